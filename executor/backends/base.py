@@ -1,0 +1,81 @@
+"""The interface between Stagewise and a module kind.
+
+A package adds a kind by naming a `Backend` subclass in the entry point group `stagewise.backends`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from ...scheduler.errors import InputError
+from ...scheduler.graph import ModuleSpec
+from ...scheduler.signature import Signature
+from ..arrays import Array, Data
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What one replica may use."""
+
+    threads: int = 1
+    device: str = "cpu"
+
+
+class Call:
+    """What a backend may want to know about the call in hand."""
+
+    def __init__(self, outputs: tuple[str, ...], deadline: float | None = None) -> None:
+        # The outputs that someone reads. Others may be left out.
+        self.outputs = outputs
+        # On the clock of `time.monotonic`.
+        self.deadline = deadline
+
+    def allocate(self, output: str, dtype: str, shape: tuple[int, ...]) -> Array | None:
+        """Shared memory to compute `output` into and return, where that saves a copy."""
+        return None
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        """For concurrent backends: `callback` runs, on any thread, once the result is unwanted."""
+
+
+class Instance(ABC):
+    """A loaded module, in one replica."""
+
+    # True if the instance never writes to an array after returning it, which spares a copy.
+    gives_up_outputs: ClassVar[bool] = False
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
+        """Outputs by name. Inputs are read-only, and absent ones are left out.
+
+        Lists and scalars are converted to the signature's types, and arrays are checked against
+        them. An optional output may be None.
+        """
+
+    def set_params(self, params: Mapping[str, Array]) -> None:
+        """Raises InputError, having changed nothing, if `params` do not fit."""
+        raise InputError("this kind of module has no parameters")
+
+    def close(self) -> None:  # noqa: B027 - most instances have nothing to close
+        """Called once, when the replica stops in good order."""
+
+
+class Backend(ABC):
+    """A module kind. Its methods report a user's mistake by raising ConfigError."""
+
+    # How many calls an instance takes at once, each on a thread. More than one is for kinds
+    # that wait instead of computing.
+    concurrency: ClassVar[int] = 1
+
+    def locate(self, spec: ModuleSpec) -> ModuleSpec:
+        """Checks the form of `spec.target` and makes its paths local. Runs no user code."""
+        return spec
+
+    @abstractmethod
+    def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
+        """The module's ports. In parallel mode this runs in a short-lived process."""
+
+    @abstractmethod
+    def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
+        """Makes the module ready to run. Called once in each replica."""

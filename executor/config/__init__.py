@@ -1,0 +1,1 @@
+"""Reads a pipeline file into a dependency map."""

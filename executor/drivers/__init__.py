@@ -1,0 +1,1 @@
+"""Drivers carry out the state machine's commands."""

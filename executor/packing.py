@@ -1,0 +1,122 @@
+"""Packs arrays into the scheduler's values, and back.
+
+In a shared buffer, numbers lie in row-major order. Text is a table of int64 offsets, one more
+than there are elements and counted from the table's start, followed by the elements' bytes.
+"""
+
+from collections.abc import Callable
+from itertools import pairwise
+from math import prod
+
+import numpy as np
+
+from ..scheduler.errors import InputError
+from ..scheduler.signature import TEXT_DTYPES
+from ..scheduler.values import Inline, Joined, Stored, Tensor, TensorList, Texts, Value
+from .arrays import NUMPY_DTYPES, Array, Data, dtype_name
+
+# Below this size a copy through the socket costs less than leasing a buffer.
+INLINE_BYTES = 32 * 1024
+_ALIGNMENT = 64
+_OFFSET_BYTES = 8
+
+# Gives a buffer of at least so many bytes: its id, and its memory as writable uint8.
+Allocate = Callable[[int], tuple[int, Array]]
+# Gives a buffer's memory as uint8.
+View = Callable[[int], Array]
+
+
+class Parcel:
+    """Data that has been measured, and waits to be packed."""
+
+    __slots__ = ("_is_list", "_pieces", "size")
+
+    def __init__(self, data: Data, expected_dtype: str | None = None) -> None:
+        self._is_list = isinstance(data, list)
+        self._pieces: list[tuple[str, Array, list[bytes] | None, int]] = []
+        self.size = 0
+        for array in data if isinstance(data, list) else (data,):
+            dtype = dtype_name(array, expected_dtype)
+            texts = _encode_texts(array, dtype) if dtype in TEXT_DTYPES else None
+            self.size += -self.size % _ALIGNMENT
+            self._pieces.append((dtype, array, texts, self.size))
+            if texts is None:
+                self.size += array.nbytes
+            else:
+                self.size += _OFFSET_BYTES * (len(texts) + 1) + sum(map(len, texts))
+
+    def pack(self, allocate: Allocate | None = None) -> Value:
+        """Copies the data: into one shared buffer if it is large and there is an `allocate`."""
+        shared = allocate(self.size) if allocate and self.size > INLINE_BYTES else None
+        tensors: list[Tensor] = []
+        for dtype, array, texts, offset in self._pieces:
+            # A lone bool stays in the message, where `when` can read it.
+            if shared and (array.size > 1 or dtype != "bool"):
+                _write(shared[1][offset:], array, texts)
+                tensors.append(Stored(dtype, array.shape, shared[0], offset))
+            elif texts is None:
+                tensors.append(Inline(dtype, array.shape, array.tobytes()))
+            else:
+                tensors.append(Texts(dtype, array.shape, texts))
+        return TensorList(tensors) if self._is_list else tensors[0]
+
+
+def pack(data: Data, expected_dtype: str | None = None) -> Value:
+    """A value that needs no shared memory."""
+    return Parcel(data, expected_dtype).pack()
+
+
+def unpack(value: Value, view: View | None = None) -> Data:
+    """Read-only arrays. Numbers are not copied: they look at the message or the shared buffer."""
+    if isinstance(value, TensorList):
+        return [unpack_tensor(item, view) for item in value.items]
+    return unpack_tensor(value, view)
+
+
+def unpack_tensor(tensor: Tensor, view: View | None = None) -> Array:
+    if isinstance(tensor, Inline):
+        return np.ndarray(tensor.shape, NUMPY_DTYPES[tensor.dtype], tensor.data)
+    if isinstance(tensor, Joined):
+        array: Array = np.concatenate([unpack_tensor(part, view) for part in tensor.parts])
+    elif isinstance(tensor, Texts):
+        array = _text_array(tensor, tensor.items)
+    else:
+        assert view is not None
+        array = _read(tensor, view(tensor.buffer)[tensor.offset :])
+    array.flags.writeable = False
+    return array
+
+
+def _encode_texts(array: Array, dtype: str) -> list[bytes]:
+    if dtype == "bytes":
+        return [bytes(item) for item in array.flat]
+    try:
+        return [item.encode() for item in array.flat]
+    except UnicodeEncodeError as error:
+        raise InputError(f"a string is not valid Unicode: {error.reason}") from None
+
+
+def _write(memory: Array, array: Array, texts: list[bytes] | None) -> None:
+    if texts is None:
+        np.copyto(np.ndarray(array.shape, array.dtype, memory), array)
+        return
+    table = np.cumsum([_OFFSET_BYTES * (len(texts) + 1), *map(len, texts)], dtype=np.int64)
+    memory[: table.nbytes] = table.view(np.uint8)
+    memory[table[0] : table[-1]] = np.frombuffer(b"".join(texts), np.uint8)
+
+
+def _read(tensor: Stored, memory: Array) -> Array:
+    count = prod(tensor.shape)
+    if tensor.dtype in TEXT_DTYPES:
+        table = memory[tensor.first * _OFFSET_BYTES :][: (count + 1) * _OFFSET_BYTES]
+        bounds = pairwise(table.view(np.int64).tolist())
+        return _text_array(tensor, [memory[start:end].tobytes() for start, end in bounds])
+    dtype = NUMPY_DTYPES[tensor.dtype]
+    start = tensor.first * dtype.itemsize
+    return memory[start : start + count * dtype.itemsize].view(dtype).reshape(tensor.shape)
+
+
+def _text_array(tensor: Tensor, items: list[bytes]) -> Array:
+    array = np.empty(len(items), dtype=object)
+    array[:] = items if tensor.dtype == "bytes" else [item.decode() for item in items]
+    return array.reshape(tensor.shape)

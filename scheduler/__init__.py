@@ -1,0 +1,1 @@
+"""Decides. Nothing here touches a file, clock, thread, socket or model runtime."""

@@ -1,0 +1,53 @@
+"""Every error a user can meet, split by whose fault it is."""
+
+
+class StagewiseError(Exception):
+    """The base of all Stagewise errors, the same in process and through a client."""
+
+
+class ConfigError(StagewiseError):
+    """A pipeline file, or something it names, is wrong. The text lists every mistake found."""
+
+
+class InputError(StagewiseError):
+    """The request does not fit the pipeline. Nothing ran."""
+
+
+class ModuleError(StagewiseError):
+    """A module raised, hung or died. `module` is its name."""
+
+    def __init__(self, message: str, module: str = "") -> None:
+        super().__init__(message)
+        self.module = module
+
+
+class OverloadedError(StagewiseError):
+    """The request was not accepted, because a limit is reached."""
+
+
+class DeadlineError(StagewiseError):
+    """The request's deadline passed before it finished."""
+
+
+class WaitTimeout(StagewiseError, TimeoutError):
+    """The wait ended first. The request lives on."""
+
+
+class CancelledError(StagewiseError):
+    """The request was cancelled."""
+
+
+class NotFoundError(StagewiseError):
+    """There is no such pipeline or ticket."""
+
+
+class StoppedError(StagewiseError):
+    """The pipeline is stopped, and accepts no more work."""
+
+
+class UnavailableError(StagewiseError):
+    """The server cannot be reached, or a worker cannot start."""
+
+
+class AuthError(StagewiseError):
+    """A token is missing or wrong, or does not allow this call."""

@@ -1,0 +1,162 @@
+"""The dependency map: a pipeline once it has been read and checked.
+
+A *source* is the text `inputs.NAME` or `MODULE.OUTPUT`. A *binding* lists sources, and takes the
+first that is present. Modules of a nested pipeline are named by their path, `outer/inner`.
+"""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from .signature import Signature, TensorType
+from .values import Value
+
+Binding = tuple[str, ...]
+Mode = Literal["parallel", "serial"]
+
+INPUTS = "inputs"
+
+
+def source_of(module: str, port: str) -> str:
+    return f"{module}.{port}"
+
+
+def split_source(source: str) -> tuple[str, str]:
+    """The module and the port. Ports may hold dots; module names may not."""
+    module, _, port = source.partition(".")
+    return module, port
+
+
+class ModuleSpec(Struct, frozen=True):
+    """What the pipeline file says of a module: all that a backend gets to see."""
+
+    name: str
+    kind: str
+    # The value under the kind's key, such as a model's path.
+    target: Any
+    # The folder of the pipeline file, which relative paths start from.
+    folder: str
+    args: dict[str, Any] = {}
+    # Local paths.
+    files: dict[str, str] = {}
+    options: dict[str, Any] = {}
+    # The names of the inputs that the file binds, and the outputs that it declares.
+    inputs: tuple[str, ...] = ()
+    outputs: dict[str, TensorType] = {}
+
+
+class Batch(Struct, frozen=True):
+    max_size: int
+    max_wait_s: float = 0.0
+    # The filler for each input that may be padded.
+    pad: dict[str, Any] = {}
+
+
+class Condition(Struct, frozen=True):
+    """The module runs if the binding is present and equals `expected`."""
+
+    binding: Binding
+    expected: bool = True
+
+
+class Module(Struct, frozen=True):
+    spec: ModuleSpec
+    # The types of one call: under `for_each`, of one item. Where the backend knows less about an
+    # input than its source does, the source's type is filled in.
+    signature: Signature
+    inputs: dict[str, Binding]
+    # A key of the root graph's `workers`. None leaves the choice to the planner.
+    worker: str | None = None
+    timeout_s: float | None = None
+    # Also true of every stateful module.
+    side_effects: bool = False
+    stateful: bool = False
+    batch: Batch | None = None
+    for_each: tuple[str, ...] = ()
+    when: Condition | None = None
+    # A nested pipeline. Its `worker`, `timeout_ms`, `batch`, `side_effects` and `stateful` are
+    # handed down to the modules inside, and it has the last two if any of them has.
+    body: "Graph | None" = None
+    # FILE:LINE:COLUMN, for errors found after loading.
+    location: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """Every source that the module waits for, once each."""
+        bindings = [*self.inputs.values(), self.when.binding if self.when else ()]
+        return tuple(dict.fromkeys(source for binding in bindings for source in binding))
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        return tuple(source_of(self.name, port) for port in self.signature.outputs)
+
+
+class Worker(Struct, frozen=True):
+    replicas: int = 1
+    # None leaves the choice to the planner.
+    threads: int | None = None
+    cpu_affinity: tuple[int, ...] = ()
+    device: str = "cpu"
+    env: dict[str, str] = {}
+    resources: dict[str, float] = {}
+
+
+class Limits(Struct, frozen=True):
+    max_requests: int = 1024
+    # None is a share of the machine's memory.
+    max_memory_bytes: int | None = None
+    result_ttl_s: float = 300.0
+
+
+class Graph(Struct, frozen=True):
+    name: str
+    # An input with a default is optional. Only axis names that the YAML gives appear in a shape.
+    inputs: dict[str, TensorType]
+    # In dependency order.
+    modules: dict[str, Module]
+    outputs: dict[str, Binding]
+    # The type of every global output; `optional` if it can be absent.
+    output_types: dict[str, TensorType]
+    # The value that a source has when the request gives it none.
+    defaults: dict[str, Value] = {}
+
+    # The rest is read on the root graph only, which also holds that of nested pipelines.
+    workers: dict[str, Worker] = {}
+    # The module behind each parameter group.
+    params: dict[str, str] = {}
+    mode: Mode = "parallel"
+    limits: Limits = Limits()
+    warmup: tuple[dict[str, Value], ...] = ()
+    ray_address: str | None = None
+    warnings: tuple[str, ...] = ()
+
+    def leaves(self) -> Iterator[Module]:
+        """Every module that a backend runs, at any depth, in dependency order."""
+        for module in self.modules.values():
+            if module.body:
+                yield from module.body.leaves()
+            else:
+                yield module
+
+    def sources_that_can_be_absent(self) -> set[str]:
+        absent = {source_of(INPUTS, name) for name, port in self.inputs.items() if port.optional}
+        absent -= self.defaults.keys()
+        for module in self.modules.values():
+            skippable = can_be_skipped(module, absent)
+            for port, output in module.signature.outputs.items():
+                if skippable or output.optional:
+                    absent.add(source_of(module.name, port))
+        return absent
+
+
+def can_be_skipped(module: Module, absent: set[str]) -> bool:
+    return module.when is not None or any(
+        absent.issuperset(binding)
+        for port, binding in module.inputs.items()
+        if port in module.for_each or not module.signature.inputs[port].optional
+    )

@@ -1,0 +1,1 @@
+"""Turns declared modules and bindings into a checked dependency map."""

@@ -1,0 +1,1 @@
+"""Passes: small functions from plan to plan."""

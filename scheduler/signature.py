@@ -1,0 +1,64 @@
+"""What is known about a value, or a module's ports, before anything runs."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+from msgspec import Struct
+
+MAX_RANK = 32
+
+ITEM_SIZES = {
+    "bool": 1,
+    "int8": 1,
+    "int16": 2,
+    "int32": 4,
+    "int64": 8,
+    "uint8": 1,
+    "uint16": 2,
+    "uint32": 4,
+    "uint64": 8,
+    "float16": 2,
+    "bfloat16": 2,
+    "float32": 4,
+    "float64": 8,
+    "complex64": 8,
+    "complex128": 16,
+}
+TEXT_DTYPES = ("string", "bytes")
+DTYPES = (*ITEM_SIZES, *TEXT_DTYPES)
+
+
+class TensorType(Struct, frozen=True, omit_defaults=True):
+    """The type of a port. `None` in a field means that anything goes."""
+
+    dtype: str | None = None
+    # An integer is fixed, -1 is free, and a name is variable.
+    shape: tuple[int | str, ...] | None = None
+    sequence: bool | None = None
+    # An input that tolerates absence, or an output that may be absent.
+    optional: bool = False
+
+    def __str__(self) -> str:
+        text = self.dtype or "any"
+        if self.shape is not None:
+            text += f" {format_shape(self.shape)}"
+        return f"sequence of {text}" if self.sequence else text
+
+
+class Signature(Struct, frozen=True):
+    """A module's ports, in their order."""
+
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType]
+    # Ports that exist but cannot carry a tensor, each with the reason.
+    refused: dict[str, str] = {}
+    accepts_params: bool = False
+
+
+def format_shape(shape: Iterable[int | str]) -> str:
+    return f"[{', '.join(map(str, shape))}]"
+
+
+def closest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that a mistyped one most likely meant."""
+    return next(iter(get_close_matches(name, list(known), n=1, cutoff=0.5)), None)

@@ -1,0 +1,128 @@
+"""Tensors as the scheduler sees them: immutable descriptions that fit in a message.
+
+Cutting a value into items, and joining results, only rewrites descriptions. The bytes in a
+shared buffer are first touched by whoever reads the value.
+"""
+
+from collections.abc import Iterator
+from math import prod
+
+from msgspec import Struct
+
+from .signature import ITEM_SIZES, TEXT_DTYPES
+
+
+class _Tensor(Struct, frozen=True, array_like=True, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class Inline(_Tensor, frozen=True, tag=0):
+    """Numbers that ride in the message, in row-major order."""
+
+    data: bytes
+
+
+class Texts(_Tensor, frozen=True, tag=1):
+    """Strings (as UTF-8) or bytes that ride in the message."""
+
+    items: list[bytes]
+
+
+class Stored(_Tensor, frozen=True, tag=2):
+    """A tensor laid out `offset` bytes into a shared buffer, from its element `first` on."""
+
+    buffer: int
+    offset: int = 0
+    first: int = 0
+
+
+class Joined(_Tensor, frozen=True, tag=3):
+    """Tensors that their reader concatenates on axis 0."""
+
+    parts: "list[Tensor]"
+
+
+Tensor = Inline | Texts | Stored | Joined
+
+
+class TensorList(Struct, frozen=True, array_like=True, gc=False, tag=4):
+    """A `sequence` value."""
+
+    items: list[Tensor]
+
+
+Value = Tensor | TensorList
+
+
+def buffers_of(value: Value | None) -> tuple[int, ...]:
+    """The shared buffers that must stay leased while `value` is in use."""
+    if type(value) is Stored:
+        return (value.buffer,)
+    if type(value) is Joined:
+        return tuple({buffer for part in value.parts for buffer in buffers_of(part)})
+    if type(value) is TensorList:
+        return tuple({buffer for item in value.items for buffer in buffers_of(item)})
+    return ()
+
+
+def count_items(value: Value) -> int | None:
+    """How many calls `for_each` makes over `value`; None for a scalar."""
+    if isinstance(value, TensorList):
+        return len(value.items)
+    return value.shape[0] if value.shape else None
+
+
+def iterate_items(value: Value) -> Iterator[Tensor]:
+    """The elements of a sequence, or the rows of a tensor, each kept as `[1, ...]`."""
+    if isinstance(value, TensorList):
+        yield from value.items
+    elif isinstance(value, Joined):
+        for part in value.parts:
+            yield from iterate_items(part)
+    else:
+        shape = (1, *value.shape[1:])
+        size = prod(shape)
+        for row in range(value.shape[0]):
+            yield _slice(value, shape, row * size, size)
+
+
+def _slice(value: Inline | Texts | Stored, shape: tuple[int, ...], first: int, size: int) -> Tensor:
+    if isinstance(value, Stored):
+        return Stored(value.dtype, shape, value.buffer, value.offset, value.first + first)
+    if isinstance(value, Texts):
+        return Texts(value.dtype, shape, value.items[first : first + size])
+    width = ITEM_SIZES[value.dtype]
+    return Inline(value.dtype, shape, value.data[first * width : (first + size) * width])
+
+
+def concatenate(parts: list[Tensor]) -> Tensor:
+    """Joins tensors on axis 0; a scalar counts as one row. Raises ValueError if they differ."""
+    head = parts[0]
+    for index, part in enumerate(parts):
+        if part.dtype != head.dtype or part.shape[1:] != head.shape[1:]:
+            raise ValueError(
+                f"item 0 gave {head.dtype} {list(head.shape)} "
+                f"and item {index} gave {part.dtype} {list(part.shape)}"
+            )
+    parts = [part if part.shape else _as_row(part) for part in parts]
+    shape = (sum(part.shape[0] for part in parts), *head.shape[1:])
+    if len(inline := [part.data for part in parts if isinstance(part, Inline)]) == len(parts):
+        return Inline(head.dtype, shape, b"".join(inline))
+    return parts[0] if len(parts) == 1 else Joined(head.dtype, shape, parts)
+
+
+def _as_row(scalar: Tensor) -> Tensor:
+    assert not isinstance(scalar, Joined)
+    return _slice(scalar, (1,), 0, 1)
+
+
+def empty_tensor(dtype: str, shape: tuple[int, ...]) -> Tensor:
+    return Texts(dtype, shape, []) if dtype in TEXT_DTYPES else Inline(dtype, shape, b"")
+
+
+def truth_of(value: Value) -> bool | None:
+    """The value of a one-element bool tensor; None for anything else."""
+    if isinstance(value, Inline) and value.dtype == "bool" and len(value.data) == 1:
+        return value.data != b"\0"
+    return None

@@ -1,0 +1,1 @@
+"""Writes pipeline files from other systems' configurations."""

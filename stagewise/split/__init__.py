@@ -1,0 +1,1 @@
+"""Cuts one ONNX model into a pipeline."""
