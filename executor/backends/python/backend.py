@@ -1,0 +1,193 @@
+"""Finds a user's function or class, and reads a signature from its parameters."""
+
+import inspect
+import os
+import traceback
+from collections.abc import Callable
+from inspect import Parameter
+from typing import Any
+
+from msgspec.structs import replace
+
+from ....scheduler.errors import ConfigError
+from ....scheduler.graph import ModuleSpec
+from ....scheduler.signature import Signature, TensorType, closest
+from ...files import resolve_file
+from ..base import Backend, Instance, Resources
+from .imports import Folder, public_text
+from .instance import PythonInstance
+
+_PACKAGE_FOLDER = os.path.dirname(__file__)
+
+
+class PythonBackend(Backend):
+    def locate(self, spec: ModuleSpec) -> ModuleSpec:
+        place, name = _split_target(spec.target)
+        if spec.options:
+            raise ConfigError("a Python module takes `args`, not `options`")
+        if both := sorted(spec.args.keys() & spec.files.keys()):
+            raise ConfigError(f"{both[0]!r} is in both `args` and `files`")
+        if not place.endswith(".py"):
+            return spec
+        return replace(spec, target=f"{resolve_file(place, spec.folder)}:{name}")
+
+    def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
+        _, target = _import_target(spec)
+        name = _split_target(spec.target)[1]
+        given = {**spec.args, **spec.files}
+        if inspect.isclass(target):
+            built_with = _Parameters(name, target)
+            called_with = _call_parameters(name, target)
+            problems = built_with.unknown(spec) + built_with.missing(given)
+            given = {}
+        else:
+            called_with = _Parameters(name, target)
+            problems = called_with.unknown(spec) + [
+                f"{port!r} is both an input and in `{_section(port, spec)}`"
+                for port in spec.inputs
+                if port in given
+            ]
+        if problems:
+            raise ConfigError("\n".join(problems))
+        inputs = {
+            port: TensorType(optional=has_default)
+            for port, has_default in called_with.named.items()
+            if port not in given
+        }
+        if called_with.takes_any:
+            inputs |= {port: TensorType() for port in spec.inputs if port not in inputs}
+        accepts_params = callable(getattr(target, "set_params", None))
+        return Signature(inputs, dict(spec.outputs), accepts_params=accepts_params)
+
+    def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
+        folder, target = _import_target(spec)
+        given = {**spec.args, **spec.files}
+        if not inspect.isclass(target):
+            return PythonInstance(spec.name, signature, folder, target, given, owned=False)
+        try:
+            built = target(**given)
+        except (Exception, SystemExit) as error:
+            raise ConfigError(f"cannot build {target.__name__}: {_describe(error)}") from error
+        return PythonInstance(spec.name, signature, folder, built, {}, owned=True)
+
+
+class _Parameters:
+    """What a callable takes by keyword."""
+
+    def __init__(
+        self, label: str, function: Callable[..., Any], *, skip_self: bool = False
+    ) -> None:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError(f"{label} is a generator; a module returns its outputs")
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except (TypeError, ValueError):  # Compiled code need not say.
+            parameters = [Parameter("keywords", Parameter.VAR_KEYWORD)]
+        if skip_self and parameters and parameters[0].kind < Parameter.VAR_POSITIONAL:
+            del parameters[0]
+        self.label = label
+        self.takes_any = any(each.kind is Parameter.VAR_KEYWORD for each in parameters)
+        # Whether each has a default.
+        self.named: dict[str, bool] = {}
+        for each in parameters:
+            if each.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY):
+                self.named[each.name] = each.default is not Parameter.empty
+            elif each.kind is Parameter.POSITIONAL_ONLY and each.default is Parameter.empty:
+                raise ConfigError(
+                    f"{label} takes {each.name!r} only by position, but a module is called with "
+                    "keywords; wrap it in a function of your own"
+                )
+
+    def unknown(self, spec: ModuleSpec) -> list[str]:
+        problems = []
+        for name in () if self.takes_any else (*spec.args, *spec.files):
+            if name not in self.named:
+                text = (
+                    f"`{_section(name, spec)}` has {name!r}, which {self.label} does not take; "
+                    f"it takes: {', '.join(self.named) or 'nothing'}"
+                )
+                problems.append(text + _suggestion(name, list(self.named)))
+        return problems
+
+    def missing(self, given: dict[str, Any]) -> list[str]:
+        return [
+            f"{self.label} needs {name!r}; give it in `args` or `files`"
+            for name, has_default in self.named.items()
+            if not has_default and name not in given
+        ]
+
+
+def _call_parameters(name: str, cls: type) -> _Parameters:
+    method = next(
+        (vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)), None
+    )
+    if method is None:
+        raise ConfigError(f"class {name} has no __call__ method to take its inputs")
+    function = method.__func__ if isinstance(method, staticmethod | classmethod) else method
+    return _Parameters(f"{name}.__call__", function, skip_self=not isinstance(method, staticmethod))
+
+
+def _section(name: str, spec: ModuleSpec) -> str:
+    return "args" if name in spec.args else "files"
+
+
+def _suggestion(name: str, known: list[str]) -> str:
+    guess = closest(name, known)
+    return f"; did you mean {guess!r}?" if guess else ""
+
+
+def _split_target(target: object) -> tuple[str, str]:
+    place, _, name = target.rpartition(":") if isinstance(target, str) else ("", "", "")
+    if not _is_dotted(name) or not (place.endswith(".py") or _is_dotted(place)):
+        raise ConfigError(f"`python` must be file.py:name or package.module:name, not {target!r}")
+    if place == "__main__":
+        raise ConfigError(
+            f"{target!r} names the running script or notebook, which workers do not have; "
+            f"move {name} to a file and write FILE.py:{name}"
+        )
+    return place, name
+
+
+def _is_dotted(text: str) -> bool:
+    return all(part.isidentifier() for part in text.split("."))
+
+
+def _import_target(spec: ModuleSpec) -> tuple[Folder, Any]:
+    place, name = _split_target(spec.target)
+    is_file = place.endswith(".py")
+    directory, shown = spec.folder, place
+    if is_file:
+        directory, shown = os.path.split(resolve_file(place, spec.folder))
+    folder = Folder.at(directory)
+    try:
+        found: Any = folder.import_file(shown) if is_file else folder.import_name(place)
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"cannot import {shown}: {_describe(error)}") from error
+    for part in name.split("."):
+        if not hasattr(found, part):
+            known = [
+                key for key, value in inspect.getmembers_static(found, callable) if key[0] != "_"
+            ]
+            raise ConfigError(f"{shown} has no {name!r}{_suggestion(part, known)}")
+        found = getattr(found, part)
+    if not callable(found):
+        raise ConfigError(f"{shown}:{name} is {type(found).__name__}, not a function or a class")
+    return folder, found
+
+
+def _describe(error: BaseException) -> str:
+    """The error on one line, with the deepest place in the user's own files that led to it."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
+    frames = [
+        (frame, line)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not frame.f_code.co_filename.startswith((_PACKAGE_FOLDER, "<"))
+        and not str(frame.f_globals.get("__name__")).startswith("importlib")
+    ]
+    own = [(frame, line) for frame, line in frames if Folder.owns(frame)]
+    text = public_text(f"{type(error).__name__}: {error}")
+    if not frames:
+        return text
+    frame, line = (own or frames)[-1]
+    return f"{frame.f_code.co_filename}:{line}: {text}"

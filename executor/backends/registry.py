@@ -1,0 +1,61 @@
+"""Finds the backend of a module kind. A backend's code is imported when it is first asked for."""
+
+from functools import cache
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ...scheduler.errors import ConfigError
+from ...scheduler.signature import closest
+from .base import Backend
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+ENTRY_POINT_GROUP = "stagewise.backends"
+# The kind of the modules that fusion makes. No pipeline file can name it.
+FUSED_KIND = "_fused"
+
+_BUILT_IN = {
+    "onnx": (".onnx.backend", "OnnxBackend"),
+    "python": (".python.backend", "PythonBackend"),
+    "remote": (".remote", "RemoteBackend"),
+    FUSED_KIND: (".onnx.fused", "FusedBackend"),
+}
+
+
+def kinds() -> tuple[str, ...]:
+    """The keys that can give a module its kind, apart from `pipeline`."""
+    return tuple(kind for kind in {**_BUILT_IN, **_entry_points()} if kind != FUSED_KIND)
+
+
+@cache
+def find_backend(kind: str) -> Backend:
+    if kind not in _BUILT_IN:
+        return _load_plugin(kind)
+    module, name = _BUILT_IN[kind]
+    backend: Backend = getattr(import_module(module, __package__), name)()
+    return backend
+
+
+def _entry_points() -> "dict[str, EntryPoint]":
+    # Slow to import, and a worker with built-in kinds never needs it.
+    from importlib.metadata import entry_points
+
+    return {point.name: point for point in entry_points(group=ENTRY_POINT_GROUP)}
+
+
+def _load_plugin(kind: str) -> Backend:
+    point = _entry_points().get(kind)
+    if point is None:
+        known = kinds()
+        message = f"there is no module kind {kind!r}; the installed ones are: {', '.join(known)}"
+        guess = closest(kind, known)
+        raise ConfigError(f"{message}; did you mean {guess!r}?" if guess else message)
+    label = f"the backend of kind {kind!r} ({point.value})"
+    try:
+        backend = point.load()()
+    except Exception as error:
+        raise ConfigError(f"{label} does not load: {type(error).__name__}: {error}") from error
+    if not isinstance(backend, Backend):
+        raise ConfigError(f"{label} is not a subclass of stagewise.backends.Backend")
+    return backend
