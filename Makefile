@@ -1,0 +1,54 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+INSTALL := "$(BIN)/pip" install --quiet --constraint constraints.txt --editable
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: help demo test lint format bench image-test docker-lint constraints
+
+help: ## List the targets
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 13
+
+demo: .venv/.examples ## Serve the embed example and rank sentences against a query
+	"$(BIN)/python" configs/embed/demo.py
+
+test: lint ## Run every check and test
+	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --durations 10 $(ARGS)
+
+lint: .venv/.dev ## Check style, types, import rules and generated stubs
+	"$(BIN)/ruff" check
+	"$(BIN)/ruff" format --check
+	.ci/typecheck "$(BIN)/mypy" --config-file ../pyproject.toml -p stagewise
+	.ci/typecheck "$(BIN)/lint-imports" --no-logo --no-cache ../pyproject.toml
+	.ci/stubs --check
+
+format: .venv/.dev ## Fix what ruff can
+	"$(BIN)/ruff" check --fix-only
+	"$(BIN)/ruff" format
+
+bench: .venv/.dev ## Compare with Triton, mosec and Ray
+	"$(BIN)/python" benchmarks/compare.py $(ARGS)
+
+image-test: .venv/.examples ## Build the CPU image, serve from it, call it and stop it
+	"$(BIN)/python" docker/image_test.py $(ARGS)
+
+docker-lint: ## Lint and validate docker/ (docs/deployment.md lists the tools)
+	hadolint docker/Dockerfile docker/Dockerfile.cuda
+	docker-compose --file docker/compose.yaml config --quiet
+	promtool check config docker/prometheus.yaml
+	kubernetes-validate --strict docker/kubernetes/*.yaml
+
+constraints: ## Pin every dependency again, at the newest versions that fit together
+	$(PYTHON) .ci/pin.py
+
+# Each stamp is as new as its last install, so pip runs only when the requirements change.
+.venv/.examples: pyproject.toml constraints.txt | .venv/bin/pip
+	$(INSTALL) ".[examples]"
+	@touch $@
+
+.venv/.dev: pyproject.toml constraints.txt | .venv/bin/pip
+	$(INSTALL) ".[examples,dev]"
+	@touch .venv/.examples $@
+
+.venv/bin/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
