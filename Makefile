@@ -29,7 +29,7 @@ bench: .venv/.dev ## Compare with Triton, mosec and Ray
 	"$(BIN)/python" benchmarks/compare.py $(ARGS)
 
 image-test: .venv/.examples ## Build the CPU image, serve from it, call it and stop it
-	"$(BIN)/python" docker/image_test.py $(ARGS)
+	"$(BIN)/python" docker/image_test.py $(if $(BASE),--base "$(BASE)")
 
 docker-lint: ## Lint and validate docker/ (docs/deployment.md lists the tools)
 	hadolint docker/Dockerfile docker/Dockerfile.cuda

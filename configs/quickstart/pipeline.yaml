@@ -1,5 +1,7 @@
 # Names colours. Needs no download and no extras:
 #   stagewise run configs/quickstart/pipeline.yaml -i 'pixels=[[250, 10, 10], [0, 20, 90]]'
+name: quickstart
+
 inputs:
   pixels: {dtype: uint8, shape: [n, 3]}
   dark_below: {dtype: float32, shape: [], default: 0.5}

@@ -1,0 +1,12 @@
+apiVersion: v1
+kind: Service
+metadata:
+  name: stagewise
+  labels: {app.kubernetes.io/name: stagewise}
+spec:
+  selector: {app.kubernetes.io/name: stagewise}
+  # A ticket is known only to the pod that issued it.
+  sessionAffinity: ClientIP
+  ports:
+    - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    - {name: http, port: 8080, targetPort: http}

@@ -1,0 +1,47 @@
+"""Where the examples are, and what their answers are compared with."""
+
+from pathlib import Path
+
+import numpy as np
+
+ROOT = Path(__file__).resolve().parents[2]
+CONFIGS = ROOT / "configs"
+
+
+class PlainEncoder:
+    """all-MiniLM-L6-v2 on one text at a time, with no padding and none of the examples' code."""
+
+    def __init__(self):
+        import onnxruntime
+        from huggingface_hub import hf_hub_download
+        from tokenizers import Tokenizer, Truncation
+
+        repository = "Xenova/all-MiniLM-L6-v2"
+        tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
+        tokenizer.padding = None
+        tokenizer.truncation = Truncation(256)
+        self._tokenizer = tokenizer.compile()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
+        model = hf_hub_download(repository, "onnx/model.onnx")
+        self._session = onnxruntime.InferenceSession(model, options)
+
+    def __call__(self, texts):
+        return np.stack([self._embed(text) for text in texts])
+
+    def _embed(self, text):
+        encoding = self._tokenizer.encode(text)
+        feeds = {
+            "input_ids": np.array([encoding.ids]),
+            "attention_mask": np.array([encoding.attention_mask]),
+            "token_type_ids": np.array([encoding.type_ids]),
+        }
+        mean = self._session.run(None, feeds)[0][0].mean(axis=0)
+        return mean / np.linalg.norm(mean)
+
+
+def calls_of(pipeline, module):
+    """How many calls the stages that hold `module` have made."""
+    stages = [stage for stage in pipeline.stats()["stages"].values() if module in stage["modules"]]
+    assert stages, f"no stage holds {module}"
+    return sum(stage["calls"] for stage in stages)
