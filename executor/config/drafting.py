@@ -1,0 +1,244 @@
+"""Drafts a pipeline from its file and those it includes. It finds files, but runs no user code."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+from ...scheduler.errors import ConfigError
+from ...scheduler.graph import INPUTS, ModuleSpec, Worker
+from ...scheduler.linking.draft import Draft, DraftModule
+from ...scheduler.linking.report import Findings, Place, did_you_mean, listing
+from ..backends import registry
+from ..files import resolve_file
+from . import entries, schema
+from .document import Scalar
+from .inspection import describe_failure
+from .scalars import Variables
+from .source_file import SourceFile, read_source_file
+
+# Those of nested pipelines count, once for each use.
+MAX_MODULES = 10_000
+MAX_NESTING = 64
+
+_PIPELINE = "pipeline"
+_SCHEMA_KINDS = ("onnx", "python", _PIPELINE, "remote")
+_BACKEND_KEYS = ("args", "files", "options", "outputs")
+_NEGATED = re.compile(r"not\s+(?=\S)")
+
+
+@dataclass
+class _Use:
+    """One use of a file: as the root, or as the body of the module `outer`."""
+
+    file: SourceFile
+    outer: DraftModule | None
+    # The files that lead here, this one last.
+    chain: tuple[SourceFile, ...]
+    prefix: str
+    used_workers: set[str] = field(default_factory=set)
+
+
+class Drafter:
+    def __init__(self, findings: Findings, variables: Variables) -> None:
+        self._findings = findings
+        self._variables = variables
+        self._kinds = tuple(dict.fromkeys((*_SCHEMA_KINDS, *registry.kinds())))
+        self._files: dict[str, SourceFile | None] = {}
+        self._module_count = 0
+        self.workers: dict[str, Worker] = {}
+        # Each after those that it includes, so the root is last.
+        self.drafts: list[tuple[Draft, SourceFile]] = []
+        # The modules that are sound enough to be inspected.
+        self.leaves: list[tuple[DraftModule, SourceFile]] = []
+
+    def draft(self, path: str) -> tuple[Draft, SourceFile]:
+        file = self._read(path, path)
+        if file is None:
+            raise ConfigError(str(self._findings))
+        return self._draft(_Use(file, None, (file,), "")), file
+
+    def _read(self, path: str, shown: str) -> SourceFile | None:
+        key = os.path.abspath(path)
+        if key not in self._files:
+            file = read_source_file(path, shown, self._findings, self._variables, self._kinds)
+            self._files[key] = file
+        return self._files[key]
+
+    def _draft(self, use: _Use) -> Draft:
+        file, entry = use.file, use.file.entry
+        file.report.begin_use()
+        self._module_count += len(entry.modules)
+        if self._module_count > MAX_MODULES:
+            message = f"the pipeline has more than the limit of {MAX_MODULES:,} modules"
+            self._findings.add(file.report.locate(("modules",), key=True), message)
+            raise ConfigError(str(self._findings))
+        for name, worker in entry.workers.items():
+            place = ("workers", name)
+            if "/" in name:
+                file.report.error(place, f"worker name {name!r} must not hold '/'", key=True)
+            self.workers[use.prefix + name] = entries.read_worker(file, worker, place)
+        modules = {name: self._module(use, name, module) for name, module in entry.modules.items()}
+        for name in entry.workers:
+            if name not in use.used_workers:
+                file.report.warn(("workers", name), f"no module uses worker {name!r}")
+                del self.workers[use.prefix + name]
+        if not entry.outputs and not any(m.side_effects or m.body for m in modules.values()):
+            file.report.error(("outputs",), "the pipeline has no outputs and no side effects")
+        inputs = None if entry.inputs is None else entries.read_ports(file, entry.inputs, (INPUTS,))
+        outputs = entries.read_outputs(file)
+        draft = Draft(file.name, use.prefix, file.report, inputs, modules, outputs, entry.params)
+        self.drafts.append((draft, file))
+        return draft
+
+    def _module(self, use: _Use, name: str, entry: schema.Module) -> DraftModule:
+        file, outer = use.file, use.outer
+        place = ("modules", name)
+        path = use.prefix + name
+        if name == INPUTS or "." in name or "/" in name:
+            advice = "a module's name cannot be 'inputs', nor hold '.' or '/'"
+            file.report.error(place, f"{name!r} cannot name a module", advice, key=True)
+        kind, target = self._kind(file, entry, place, path)
+        outputs = entries.read_ports(file, entry.outputs, (*place, "outputs"))
+        spec = ModuleSpec(
+            path,
+            kind,
+            target,
+            file.folder,
+            entry.args,
+            _find_files(file, entry, place, path),
+            entry.options,
+            tuple(entry.inputs),
+            outputs if file.report.is_sound((*place, "outputs")) else {},
+        )
+        negated = _NEGATED.match(entry.when or "")
+        stateful = entry.stateful or bool(outer and outer.stateful)
+        module = DraftModule(
+            spec,
+            place,
+            {port: entries.read_binding(sources) for port, sources in entry.inputs.items()},
+            worker=self._worker(use, entry, place, path),
+            timeout_s=entry.timeout_ms / 1000 if entry.timeout_ms else outer and outer.timeout_s,
+            side_effects=entry.side_effects or stateful or bool(outer and outer.side_effects),
+            stateful=stateful,
+            batch=entries.read_batch(file, entry.batch, (*place, "batch")),
+            for_each=entries.read_binding(entry.for_each),
+            when=entry.when[negated.end() :] if entry.when and negated else entry.when,
+            when_expected=negated is None,
+        )
+        if kind == _PIPELINE:
+            module.body = self._include(use, module, entry)
+        elif kind:
+            self._check_replicas(file, module)
+            self._locate(file, module)
+        return module
+
+    def _kind(
+        self, file: SourceFile, entry: schema.Module, place: Place, path: str
+    ) -> tuple[str, Any]:
+        """The module's kind and target; the kind is empty if a mistake hides it."""
+        kinds = [
+            kind
+            for kind in self._kinds
+            if (getattr(entry, kind) if kind in _SCHEMA_KINDS else file.node((*place, kind)))
+            is not None
+        ]
+        if len(kinds) != 1:
+            if kinds or file.report.is_sound(place):
+                found = f"is both {' and '.join(kinds)}" if kinds else "has no kind"
+                advice = f"give it exactly one of these keys: {', '.join(self._kinds)}"
+                file.report.error(place, f"module {path!r} {found}", advice, key=True)
+            return "", None
+        (kind,) = kinds
+        at = (*place, kind)
+        target = file.untyped(at, as_text=isinstance(file.node(at), Scalar))
+        if kind == "remote" and isinstance(target, dict):
+            names = [key for key in ("target", "model", "version") if target.get(key) is not None]
+            target |= {key: file.untyped((*at, key), as_text=True) for key in names}
+        return (kind, target) if file.report.is_sound(at) else ("", None)
+
+    def _worker(self, use: _Use, entry: schema.Module, place: Place, path: str) -> str | None:
+        file, named = use.file, use.file.entry.workers
+        if entry.worker is None:
+            return use.outer.worker if use.outer else None
+        if isinstance(entry.worker, schema.Worker):
+            candidates = (path if number == 1 else f"{path}-{number}" for number in count(1))
+            name = next(name for name in candidates if name not in self.workers)
+            self.workers[name] = entries.read_worker(file, entry.worker, (*place, "worker"))
+            return name
+        if entry.worker in named:
+            use.used_workers.add(entry.worker)
+            return use.prefix + entry.worker
+        if not file.report.is_damaged(("workers",)):
+            file.report.error(
+                (*place, "worker"),
+                f"module {path!r} names worker {entry.worker!r}, which is not under `workers`",
+                f"the workers are: {listing(named)}",
+                did_you_mean(file.report.guess(entry.worker, named)),
+            )
+        return None
+
+    def _check_replicas(self, file: SourceFile, module: DraftModule) -> None:
+        replicas = self.workers[module.worker].replicas if module.worker else 1
+        if module.stateful and replicas > 1:
+            file.report.error(
+                (*module.place, "stateful"),
+                f"module {module.name!r} is stateful, "
+                f"but its worker {module.worker!r} has {replicas} replicas",
+                "each replica would have a state of its own; give it a worker with one",
+            )
+
+    def _locate(self, file: SourceFile, module: DraftModule) -> None:
+        if not all(file.report.is_sound((*module.place, key)) for key in _BACKEND_KEYS):
+            return
+        if file.report.is_damaged((*module.place, "inputs")):
+            return
+        try:
+            module.spec = registry.find_backend(module.spec.kind).locate(module.spec)
+        except Exception as error:
+            place = (*module.place, module.spec.kind)
+            file.report.error(place, f"module {module.name!r}: {describe_failure(error)}")
+        else:
+            self.leaves.append((module, file))
+
+    def _include(self, use: _Use, module: DraftModule, entry: schema.Module) -> Draft | None:
+        file, report = use.file, use.file.report
+        place = (*module.place, _PIPELINE)
+        for key in _BACKEND_KEYS:
+            if getattr(entry, key):
+                message = f"module {module.name!r} is a pipeline, which takes no `{key}`"
+                report.error((*module.place, key), message, key=True)
+        try:
+            path = resolve_file(module.spec.target, file.folder)
+        except ConfigError as error:
+            report.error(place, f"module {module.name!r}: {error}")
+            return None
+        if not os.path.isfile(path):
+            advice = did_you_mean(os.path.join(module.spec.target, "pipeline.yaml"))
+            report.error(place, f"module {module.name!r}: {path} is not a file", advice)
+            return None
+        shown = os.path.normpath(os.path.join(os.path.dirname(file.shown), module.spec.target))
+        shown = self._variables.redact(shown if os.path.exists(shown) else path)
+        if any(os.path.samefile(path, outer.path) for outer in use.chain):
+            loop = " -> ".join((*(outer.shown for outer in use.chain), shown))
+            report.error(place, f"module {module.name!r} makes a file include itself: {loop}")
+            return None
+        if len(use.chain) > MAX_NESTING:
+            report.error(place, f"pipelines are nested deeper than the limit of {MAX_NESTING}")
+            return None
+        inner = self._read(path, shown)
+        return inner and self._draft(_Use(inner, module, (*use.chain, inner), f"{module.name}/"))
+
+
+def _find_files(file: SourceFile, entry: schema.Module, place: Place, path: str) -> dict[str, str]:
+    found = {}
+    for name, text in entry.files.items():
+        at = (*place, "files", name)
+        try:
+            if not file.report.is_damaged(at):
+                found[name] = resolve_file(text, file.folder)
+        except ConfigError as error:
+            file.report.error(at, f"module {path!r} file {name!r}: {error}")
+            file.report.damage(at)
+    return found

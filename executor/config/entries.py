@@ -1,0 +1,148 @@
+"""Turns a file's small entries into the graph's terms: types, workers, batches and outputs."""
+
+import re
+from itertools import count
+
+from ...scheduler.graph import Batch, Binding, Limits, Worker
+from ...scheduler.linking.report import Place, did_you_mean
+from ...scheduler.linking.tensor_types import UNKNOWN
+from ...scheduler.signature import DTYPES, TensorType
+from . import schema
+from .source_file import SourceFile
+
+MAX_CPU = 8191
+
+# Triton's and NumPy's other spellings. `float` and `int` are left out: their width is in dispute.
+_DTYPES = {
+    **{name: name for name in DTYPES},
+    **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "bf16": "bfloat16",
+    "half": "float16",
+    "single": "float32",
+    "double": "float64",
+    "bool_": "bool",
+    "str": "string",
+}
+_LIKELY_DTYPES = {"float": "float32", "int": "int64", "long": "int64", "text": "string"}
+_DEVICE = re.compile(r"cpu|cuda(?::([0-9]{1,4}))?")
+_CPU_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
+_INDEX = re.compile(r"0|[1-9][0-9]*")
+
+
+def read_ports(
+    file: SourceFile,
+    ports: list[str] | dict[str, schema.Tensor] | dict[str, schema.Input],
+    place: Place,
+) -> dict[str, TensorType]:
+    if isinstance(ports, dict):
+        return {name: _read_type(file, entry, (*place, name)) for name, entry in ports.items()}
+    types = {}
+    for index, name in enumerate(ports):
+        if name in types:
+            file.report.error((*place, index), f"{name!r} is listed twice")
+        elif not name.isprintable():
+            file.decoder.refuse((*place, index), "needs a name of printable characters")
+        types[name] = UNKNOWN
+    if not file.report.is_sound(place):
+        # A name is lost, so nobody can be blamed for using it.
+        file.report.damage(place)
+    return types
+
+
+def _read_type(file: SourceFile, entry: schema.Tensor, place: Place) -> TensorType:
+    dtype = None
+    if entry.dtype is not None:
+        word = entry.dtype.strip().lower().removeprefix("type_")
+        dtype = _DTYPES.get(word)
+        if dtype is None:
+            guess = _LIKELY_DTYPES.get(word) or file.report.guess(word, DTYPES)
+            advice = did_you_mean(guess) or f"the dtypes are: {', '.join(DTYPES)}"
+            file.report.error((*place, "dtype"), f"there is no dtype {entry.dtype!r}", advice)
+            file.report.damage((*place, "dtype"))
+    optional = entry.optional or (isinstance(entry, schema.Input) and entry.default is not None)
+    if not file.report.is_sound(place):
+        return TensorType(optional=optional)
+    sequence = entry.sequence
+    if sequence is None and (dtype or entry.shape is not None):
+        sequence = False
+    return TensorType(
+        dtype, None if entry.shape is None else tuple(entry.shape), sequence, optional
+    )
+
+
+def read_binding(sources: str | list[str]) -> Binding:
+    return (sources,) if isinstance(sources, str) else tuple(sources)
+
+
+def read_outputs(file: SourceFile) -> dict[str, Binding]:
+    outputs = file.entry.outputs
+    if isinstance(outputs, list):
+        return {str(index): read_binding(sources) for index, sources in enumerate(outputs)}
+    # Numbers that start at 0 are positions. Others, such as 887, are a model's own names.
+    if "0" in outputs and all(map(_INDEX.fullmatch, outputs)):
+        missing = next(index for index in count() if str(index) not in outputs)
+        if missing < len(outputs):
+            file.report.error(
+                ("outputs",),
+                f"the numbered outputs have a gap: there is no output {missing}",
+                f"number them from 0 to {len(outputs) - 1}, or give them names",
+                key=True,
+            )
+    return {name: read_binding(sources) for name, sources in outputs.items()}
+
+
+def read_batch(file: SourceFile, entry: schema.Batch | None, place: Place) -> Batch | None:
+    if entry is None:
+        return None
+    pad = {}
+    for port, filler in entry.pad.items():
+        if isinstance(filler, int | float | str):
+            pad[port] = filler
+        else:
+            file.decoder.refuse((*place, "pad", port), "must be one number, bool or text")
+    return Batch(entry.max_size, entry.max_wait_ms / 1000, pad)
+
+
+def read_limits(entry: schema.Limits | None) -> Limits:
+    if entry is None:
+        return Limits()
+    memory = None if entry.max_memory_mb is None else max(1, int(entry.max_memory_mb * 2**20))
+    return Limits(entry.max_requests, memory, float(entry.result_ttl_s))
+
+
+def read_worker(file: SourceFile, entry: schema.Worker, place: Place) -> Worker:
+    device = "cpu"
+    if not (match := _DEVICE.fullmatch(entry.device.strip().lower())):
+        message = f"there is no device {entry.device!r}"
+        file.report.error((*place, "device"), message, "write `cpu`, or `cuda:N` for GPU number N")
+    elif match[0] != "cpu":
+        device = f"cuda:{int(match[1] or 0)}"
+    for name in entry.env:
+        if "=" in name:
+            file.decoder.refuse((*place, "env", name), "has `=` in its name", key=True)
+    cpus = _read_cpus(file, entry, (*place, "cpu_affinity"))
+    env = entry.env if file.report.is_sound((*place, "env")) else {}
+    return Worker(entry.replicas, entry.threads, cpus, device, env, entry.resources)
+
+
+def _read_cpus(file: SourceFile, entry: schema.Worker, place: Place) -> tuple[int, ...]:
+    if entry.cpu_affinity is None:
+        return ()
+    parts = entry.cpu_affinity if isinstance(entry.cpu_affinity, list) else [entry.cpu_affinity]
+    spans = []
+    for part in ",".join(map(str, parts)).split(","):
+        match = _CPU_RANGE.fullmatch(part)
+        first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
+        if not first <= last <= MAX_CPU:
+            if file.report.is_sound(place):
+                file.report.error(
+                    place,
+                    f"`cpu_affinity` has {part.strip()!r}, which is not a CPU or a rising range",
+                    f'write it like "0-3,8" or [0, 1, 2], with numbers up to {MAX_CPU}',
+                )
+            return ()
+        spans.append((first, last))
+    cpus: list[int] = []
+    for first, last in sorted(spans):
+        cpus.extend(range(max(first, cpus[-1] + 1 if cpus else 0), last + 1))
+    return tuple(cpus)

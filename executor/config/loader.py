@@ -1,0 +1,73 @@
+"""Loads a pipeline file: read, draft, inspect, link. Every step goes on past a mistake."""
+
+import os
+
+from msgspec.structs import replace
+
+from ...scheduler.errors import ConfigError
+from ...scheduler.graph import Graph, Mode, Worker
+from ...scheduler.linking.inputs import infer_inputs
+from ...scheduler.linking.link import link
+from ...scheduler.linking.report import Findings
+from .drafting import Drafter
+from .entries import read_limits
+from .inspection import inspect_all
+from .samples import read_defaults, read_warmup
+from .scalars import Variables
+from .source_file import read_source_file
+
+
+def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Graph:
+    """The checked dependency map, or a ConfigError that lists every mistake.
+
+    `mode` overrides the file's. In parallel mode no user code runs in this process.
+    """
+    if mode not in (None, "parallel", "serial"):
+        raise ConfigError(f"mode must be 'parallel' or 'serial', not {mode!r}")
+    findings = Findings()
+    drafter = Drafter(findings, Variables())
+    root, root_file = drafter.draft(os.fspath(path))
+    entry = root_file.entry
+    mode = mode or entry.mode
+
+    _inspect(drafter, mode)
+    for draft, file in drafter.drafts:
+        infer_inputs(draft)
+        draft.defaults = read_defaults(file, draft)
+    graph = link(root)
+    warmup = read_warmup(root_file, root)
+    if findings.errors:
+        raise ConfigError(str(findings))
+    return replace(
+        graph,
+        workers=drafter.workers,
+        mode=mode,
+        limits=read_limits(entry.limits),
+        warmup=warmup,
+        ray_address=entry.cluster.ray if entry.cluster else None,
+        warnings=tuple(findings.warnings),
+    )
+
+
+def pipeline_name(path: str | os.PathLike[str]) -> str:
+    """The pipeline's name. It loads no module, and minds only mistakes that hide the name."""
+    findings = Findings()
+    file = read_source_file(os.fspath(path), os.fspath(path), findings, Variables(), ())
+    if file is None or not file.report.is_sound(("name",)):
+        raise ConfigError(str(findings))
+    return file.name
+
+
+def _inspect(drafter: Drafter, mode: Mode) -> None:
+    questions = [
+        (module.spec, drafter.workers[module.worker] if module.worker else Worker())
+        for module, _ in drafter.leaves
+    ]
+    answers = inspect_all(questions, isolated=mode == "parallel")
+    for (module, file), answer in zip(drafter.leaves, answers, strict=True):
+        if isinstance(answer, str):
+            place = (*module.place, module.spec.kind)
+            file.report.error(place, f"module {module.name!r}: {answer}")
+            file.report.damage(place)
+        else:
+            module.signature = answer

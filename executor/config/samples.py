@@ -1,0 +1,112 @@
+"""Reads the tensors that a file writes out: input defaults and warm-up requests."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...scheduler.errors import ConfigError, InputError
+from ...scheduler.graph import INPUTS, source_of
+from ...scheduler.linking.draft import Draft
+from ...scheduler.linking.report import Place, did_you_mean
+from ...scheduler.linking.sources import list_ports
+from ...scheduler.signature import TEXT_DTYPES, TensorType
+from ...scheduler.values import Value
+from ..arrays import NUMPY_DTYPES, Data, conform, conform_request
+from ..files import resolve_file
+from ..packing import pack
+from .source_file import SourceFile
+
+
+def read_defaults(file: SourceFile, draft: Draft) -> dict[str, Value]:
+    defaults = {}
+    entries = file.entry.inputs if isinstance(file.entry.inputs, dict) else {}
+    for name, entry in entries.items():
+        if entry.default is not None and file.report.is_sound((INPUTS, name)):
+            port = draft.inputs[name]
+            data = _read(file, (INPUTS, name, "default"), port, f"the default of input {name!r}")
+            if data is not None:
+                defaults[source_of(INPUTS, name)] = pack(data, port.dtype)
+    return defaults
+
+
+def read_warmup(file: SourceFile, draft: Draft) -> tuple[dict[str, Value], ...]:
+    """Each sample has the inputs that it gives, by name."""
+    if not file.report.is_sound((INPUTS,)):
+        return ()
+    samples = []
+    for index, entry in enumerate(file.entry.warmup):
+        place = ("warmup", index)
+        sample = {}
+        given = [name for name, value in entry.items() if value is not None]
+        for name in given:
+            if name not in draft.inputs:
+                file.report.error(
+                    (*place, name),
+                    f"the warm-up request gives {name!r}, which is not an input",
+                    f"the pipeline's inputs are: {list_ports(draft.inputs)}",
+                    did_you_mean(file.report.guess(name, draft.inputs)),
+                    key=True,
+                )
+                continue
+            data = _read(file, (*place, name), draft.inputs[name], f"warm-up input {name!r}")
+            if data is not None:
+                sample[name] = data
+        if len(sample) == len(given) and file.report.is_sound(place):
+            try:
+                conform_request(sample, draft.inputs)
+            except InputError as error:
+                file.report.error(place, f"in the warm-up request, {error}")
+            samples.append({n: pack(data, draft.inputs[n].dtype) for n, data in sample.items()})
+    return tuple(samples)
+
+
+def _read(file: SourceFile, place: Place, port: TensorType, label: str) -> Data | None:
+    # Where text is wanted, 010 and true are text.
+    literal = file.untyped(place, as_text=port.dtype in TEXT_DTYPES)
+    if not file.report.is_sound(place):
+        return None
+    try:
+        if isinstance(literal, dict):
+            return conform(_load(literal, port, file.folder, whole=True), port, label)
+        return conform(_with_files(literal, port, file.folder), port, label)
+    except ConfigError as error:
+        file.report.error(place, f"{label}: {error}")
+    except InputError as error:
+        file.report.error(place, str(error))
+    return None
+
+
+def _with_files(literal: Any, port: TensorType, folder: str) -> Any:
+    if isinstance(literal, list):
+        return [_with_files(item, port, folder) for item in literal]
+    if isinstance(literal, dict):
+        return _load(literal, port, folder, whole=bool(port.sequence))
+    return literal.encode() if port.dtype == "bytes" else literal
+
+
+def _load(reference: dict[str, Any], port: TensorType, folder: str, *, whole: bool) -> Any:
+    """A file's content. If it is `whole` tensor, text takes the port's rank."""
+    if list(reference) != ["file"] or not isinstance(reference["file"], str):
+        raise ConfigError("a mapping here must be {file: PATH}")
+    path = Path(resolve_file(reference["file"], folder))
+    try:
+        if not path.is_file():
+            raise ConfigError(f"{path} is not a file")
+        # By the name as typed: a cached download may have another.
+        if reference["file"].lower().endswith(".npy"):
+            # Mapping the file checks the header's shape against its size before any allocation.
+            array = np.array(np.lib.format.open_memmap(path, mode="r"))
+            # The format has no name for bfloat16, which NumPy saves as two raw bytes.
+            raw = port.dtype == "bfloat16" and array.dtype == np.dtype("V2")
+            return array.view(NUMPY_DTYPES["bfloat16"]) if raw else array
+        if port.dtype == "uint8":
+            return np.fromfile(path, np.uint8)
+        if port.dtype not in (None, *TEXT_DTYPES):
+            raise ConfigError(f"a file for a {port.dtype} input must be .npy, and {path} is not")
+        content = path.read_text("utf-8-sig") if port.dtype == "string" else path.read_bytes()
+    except (OSError, ValueError, EOFError, OverflowError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}") from None
+    if not whole:
+        return content
+    return np.array(content, dtype=object).reshape([1] * len(port.shape or ()))

@@ -1,0 +1,57 @@
+"""One pipeline file, read as far as it can be without looking at any other file."""
+
+import os
+from collections.abc import Collection
+from dataclasses import dataclass
+from functools import partial
+from pathlib import PurePath
+from typing import Any
+
+from ...scheduler.linking.report import Findings, Place, Report
+from . import schema
+from .decode import Decoder
+from .document import Node, find, locate, read_document
+from .scalars import Variables
+
+
+@dataclass
+class SourceFile:
+    # Absolute.
+    path: str
+    # What messages call the file.
+    shown: str
+    root: Node
+    entry: schema.Pipeline
+    report: Report
+    decoder: Decoder
+
+    @property
+    def folder(self) -> str:
+        return os.path.dirname(self.path)
+
+    @property
+    def name(self) -> str:
+        path = PurePath(self.path)
+        default = (path.stem == "pipeline" and path.parent.name) or path.stem
+        return self.entry.name or default
+
+    def node(self, place: Place) -> Node | None:
+        node, _, found = find(self.root, place)
+        return node if found else None
+
+    def untyped(self, place: Place, *, as_text: bool = False) -> Any:
+        """What stands at `place`, for values whose type the schema cannot know."""
+        node = self.node(place)
+        return node and self.decoder.untyped(node, place, as_text=as_text)
+
+
+def read_source_file(
+    path: str, shown: str, findings: Findings, variables: Variables, kinds: Collection[str]
+) -> SourceFile | None:
+    """None if the file is not YAML. Its mistakes go to `findings`."""
+    root = read_document(path, shown, findings)
+    if root is None:
+        return None
+    report = Report(findings, partial(locate, root), variables.redact)
+    decoder = Decoder(report, variables, kinds)
+    return SourceFile(os.path.abspath(path), shown, root, decoder.pipeline(root), report, decoder)

@@ -1,0 +1,50 @@
+"""A pipeline as its file gives it, before bindings are resolved and types checked."""
+
+from dataclasses import dataclass, field
+
+from ..graph import Batch, Binding, ModuleSpec
+from ..signature import Signature, TensorType
+from ..values import Value
+from .report import Place, Report
+
+
+@dataclass
+class DraftModule:
+    # Its name is the module's full path.
+    spec: ModuleSpec
+    place: Place
+    # Sources as typed: local module names, and perhaps indexes for outputs.
+    inputs: dict[str, Binding]
+    # None for a module that could not be inspected, a mistake that has been reported.
+    signature: Signature | None = None
+    body: "Draft | None" = None
+    worker: str | None = None
+    timeout_s: float | None = None
+    side_effects: bool = False
+    stateful: bool = False
+    batch: Batch | None = None
+    for_each: tuple[str, ...] = ()
+    when: str | None = None
+    when_expected: bool = True
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+
+@dataclass
+class Draft:
+    name: str
+    # The path of the module that includes this file, with a closing slash; empty for the root.
+    prefix: str
+    report: Report
+    # None if the file leaves its inputs to be found from the bindings.
+    declared_inputs: dict[str, TensorType] | None
+    # By local name.
+    modules: dict[str, DraftModule]
+    outputs: dict[str, Binding]
+    params: dict[str, str]
+    # Filled by `infer_inputs`: the types, and for those not declared, who asked for them.
+    inputs: dict[str, TensorType] = field(default_factory=dict)
+    inferred_from: dict[str, str] = field(default_factory=dict)
+    defaults: dict[str, Value] = field(default_factory=dict)

@@ -1,0 +1,309 @@
+"""Links a draft into a graph: resolves bindings, orders modules and checks types.
+
+Linking goes on past a mistake, with an unknown type in place of what is wrong. The graph that
+comes out means something only if nothing was reported.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from ..graph import (
+    INPUTS,
+    Batch,
+    Binding,
+    Condition,
+    Graph,
+    Module,
+    can_be_skipped,
+    source_of,
+    split_source,
+)
+from ..signature import Signature, TensorType
+from . import batching, ports
+from .draft import Draft, DraftModule
+from .order import dependency_order
+from .report import Place, Report, did_you_mean, listing
+from .sources import Source, Sources
+from .tensor_types import UNKNOWN, common, filled, gathered, item_of, with_any_rows
+
+_MAX_CYCLE_SHOWN = 40
+
+
+class _Batching(NamedTuple):
+    """A `batch`, and where it was written: on the module, or on a pipeline around it."""
+
+    batch: Batch
+    report: Report
+    place: Place
+
+
+def link(draft: Draft) -> Graph:
+    """The graph of a draft whose signatures and input types are in place."""
+    return _Linker(draft, {}, None).link()
+
+
+class _Linker:
+    def __init__(
+        self, draft: Draft, given: Mapping[str, TensorType], handed_down: _Batching | None
+    ) -> None:
+        """`given` is what the including module binds, `optional` where it can be absent."""
+        self._draft = draft
+        self._report = draft.report
+        self._handed_down = handed_down
+        inputs = {name: filled(t, given.get(name, UNKNOWN)) for name, t in draft.inputs.items()}
+        self._sources = Sources(draft, inputs)
+        self._modules: dict[str, Module] = {}
+        self._batchings: dict[str, _Batching] = {}
+        self._absent = {
+            source_of(INPUTS, name)
+            for name, port in inputs.items()
+            if port.optional and given.get(name, port).optional
+        }
+        self._absent -= draft.defaults.keys()
+
+    def link(self) -> Graph:
+        draft = self._draft
+        self._report.begin_use()
+        for name, module in draft.modules.items():
+            # Until a module is linked, which in a cycle is too late, only its ports' names count.
+            if module.signature:
+                names = dict.fromkeys(module.signature.outputs, UNKNOWN)
+                self._sources.provide(name, names, module.signature.refused)
+            elif module.spec.kind == "python" and module.spec.outputs:
+                self._sources.provide(name, module.spec.outputs, {})
+        for name in self._order():
+            self._link_module(name, draft.modules[name])
+        outputs, output_types = self._link_outputs()
+        self._check_batches()
+        self._warn_of_idle_modules()
+        return Graph(
+            draft.name,
+            draft.inputs,
+            self._modules,
+            outputs,
+            output_types,
+            draft.defaults,
+            params=self._link_params(),
+        )
+
+    def _order(self) -> list[str]:
+        modules = self._draft.modules
+        needs = {name: _needs(module) for name, module in modules.items()}
+        order, cycles = dependency_order(needs)
+        for cycle in cycles:
+            flow = [self._draft.prefix + name for name in (cycle[0], *reversed(cycle))]
+            if len(flow) > _MAX_CYCLE_SHOWN:
+                flow[_MAX_CYCLE_SHOWN // 2 : -_MAX_CYCLE_SHOWN // 2] = ["..."]
+            self._report.error(
+                needs[cycle[0]][cycle[1 % len(cycle)]],
+                f"modules feed each other in a cycle: {' -> '.join(flow)}",
+                "a pipeline has no cycles; a loop belongs inside a module",
+            )
+        return order
+
+    def _link_module(self, name: str, draft: DraftModule) -> None:
+        bound = {
+            port: self._sources.resolve(
+                binding, (*draft.place, "inputs", port), f"module {draft.name!r} input {port!r}"
+            )
+            for port, binding in draft.inputs.items()
+        }
+        wholes = {port: self._type_of(sources) for port, sources in bound.items()}
+        ports.check_for_each(draft, wholes, self._report)
+        when = self._link_condition(draft)
+        batch = self._choose_batch(draft)
+        given = {port: item_of(t) if port in draft.for_each else t for port, t in wholes.items()}
+        if batch:
+            given = {port: with_any_rows(t) for port, t in given.items()}
+
+        signature, body = draft.signature, None
+        if draft.body:
+            body = _Linker(draft.body, given, batch).link()
+            if not draft.body.report.is_damaged(("outputs",)):
+                signature = Signature(body.inputs, body.output_types)
+        if signature is None:
+            return
+        if not (draft.body and draft.body.report.is_damaged((INPUTS,))):
+            ports.check_input_names(draft, signature, self._report)
+        inputs = dict(signature.inputs)
+        for port, sources in bound.items():
+            for source in sources:
+                wanted = signature.inputs.get(port, UNKNOWN)
+                ports.check_input_type(self._draft, draft, port, wanted, source)
+            inputs[port] = filled(inputs.get(port, UNKNOWN), given[port])
+
+        inner = body.modules.values() if body else ()
+        module = Module(
+            draft.spec,
+            replace(signature, inputs=inputs),
+            {port: _binding(sources) for port, sources in bound.items()},
+            worker=draft.worker,
+            timeout_s=draft.timeout_s,
+            side_effects=draft.side_effects or any(each.side_effects for each in inner),
+            stateful=draft.stateful or any(each.stateful for each in inner),
+            batch=batch.batch if batch else None,
+            for_each=tuple(dict.fromkeys(draft.for_each)),
+            when=when,
+            body=body,
+            location=str(self._report.locate(draft.place, key=True)),
+        )
+        self._modules[module.name] = module
+        if batch and not body:
+            self._batchings[module.name] = batch
+        self._provide_outputs(name, module, draft.place, wholes)
+
+    def _type_of(self, sources: list[Source]) -> TensorType:
+        can_be_absent = self._absent.issuperset(_binding(sources))
+        return replace(common([source.type for source in sources]), optional=can_be_absent)
+
+    def _link_condition(self, draft: DraftModule) -> Condition | None:
+        if draft.when is None:
+            return None
+        consumer = f"the `when` of module {draft.name!r}"
+        (source,) = self._sources.resolve((draft.when,), (*draft.place, "when"), consumer)
+        ports.check_condition(draft, source, self._report)
+        return Condition((source.name,), draft.when_expected)
+
+    def _choose_batch(self, draft: DraftModule) -> _Batching | None:
+        """The module's own `batch`, or the one handed down, with `pad` in the module's terms."""
+        pad: dict[str, Any]
+        if draft.batch:
+            place = (*draft.place, "batch")
+            if not self._report.is_damaged((*draft.place, "inputs")):
+                at = (*place, "pad")
+                batching.check_pad_names(
+                    draft.batch.pad, draft.inputs, draft.name, at, self._report
+                )
+            pad = {port: value for port, value in draft.batch.pad.items() if port in draft.inputs}
+            return _Batching(replace(draft.batch, pad=pad), self._report, place)
+        if self._handed_down is None:
+            return None
+        outer = self._handed_down.batch
+        pad = {
+            port: outer.pad[name]
+            for port, binding in draft.inputs.items()
+            for owner, name in map(split_source, binding)
+            if owner == INPUTS and name in outer.pad
+        }
+        return self._handed_down._replace(batch=replace(outer, pad=pad))
+
+    def _provide_outputs(
+        self, name: str, module: Module, place: Place, wholes: Mapping[str, TensorType]
+    ) -> None:
+        outputs = module.signature.outputs
+        if module.for_each:
+            kinds = {wholes.get(port, UNKNOWN).sequence for port in module.for_each}
+            as_sequence = True if True in kinds else None if None in kinds else False
+            for port in (port for port, output in outputs.items() if output.sequence):
+                self._report.error(
+                    (*place, "for_each"),
+                    f"module {module.name!r} gives a sequence as {port!r} for each item, "
+                    "and sequences cannot be nested",
+                )
+            outputs = {port: gathered(output, as_sequence) for port, output in outputs.items()}
+        self._sources.provide(name, outputs, module.signature.refused)
+        skippable = can_be_skipped(module, self._absent)
+        self._absent.update(
+            source_of(module.name, port) for port, t in outputs.items() if skippable or t.optional
+        )
+
+    def _link_outputs(self) -> tuple[dict[str, Binding], dict[str, TensorType]]:
+        bindings, types = {}, {}
+        for name, binding in self._draft.outputs.items():
+            sources = self._sources.resolve(binding, ("outputs", name), f"output {name!r}")
+            bindings[name] = _binding(sources)
+            types[name] = self._type_of(sources)
+            if types[name].optional and not self._draft.prefix:
+                self._report.warn(
+                    ("outputs", name),
+                    f"output {name!r} can be absent, and is then left out of the result; "
+                    "bind it to a list to give it a fallback",
+                )
+        return bindings, types
+
+    def _check_batches(self) -> None:
+        for name, (_, report, place) in self._batchings.items():
+            module = self._modules[name]
+            if obstacle := batching.obstacle_to_batching(module, self._sources.read):
+                message = f"module {name!r} cannot be batched: {obstacle}"
+                if report is self._report:
+                    report.error(place, message, key=True)
+                else:
+                    # A pipeline's `batch` is for those of its modules that can use it.
+                    report.warn(place, message)
+                    self._modules[name] = replace(module, batch=None)
+                continue
+            for port, message, advice in batching.padding_mistakes(module):
+                at = (*place, "pad") if port is None else (*place, "pad", port)
+                report.error(at, f"module {name!r} {message}", advice)
+
+    def _warn_of_idle_modules(self) -> None:
+        for draft in self._draft.modules.values():
+            module = self._modules.get(draft.name)
+            if module and not module.side_effects and self._sources.read.isdisjoint(module.writes):
+                self._report.warn(
+                    draft.place,
+                    f"module {module.name!r} feeds nothing, so it never runs; "
+                    "`side_effects: true` keeps it",
+                )
+
+    def _link_params(self) -> dict[str, str]:
+        prefix = self._draft.prefix
+        params = {}
+        for module in self._modules.values():
+            params.update(module.body.params if module.body else {})
+        for group, path in self._draft.params.items():
+            self._check_param_group(group, path)
+            params[prefix + group] = prefix + path
+        return params
+
+    def _check_param_group(self, group: str, path: str) -> None:
+        subject = f"parameter group {group!r} names module {path!r}"
+        draft: Draft | None = self._draft
+        module = None
+        for name in path.split("/"):
+            modules = draft.modules if draft else {}
+            if name not in modules:
+                unread = draft.report.is_damaged(("modules",)) if draft else _is_unread(module)
+                if not unread:
+                    self._report.error(
+                        ("params", group),
+                        f"{subject}, which does not exist",
+                        f"the modules are: {listing(modules)}",
+                        did_you_mean(self._report.guess(name, modules)),
+                    )
+                return
+            module = modules[name]
+            draft = module.body
+        if draft:
+            advice = f"name a module inside it, as {path}/MODULE"
+            self._report.error(("params", group), f"{subject}, which is a pipeline", advice)
+        elif module and module.signature and not module.signature.accepts_params:
+            advice = "a Python module needs to be a class with a `set_params` method"
+            self._report.error(
+                ("params", group),
+                f"{subject}, which has no parameters",
+                advice if module.spec.kind == "python" else "",
+            )
+
+
+def _is_unread(module: DraftModule | None) -> bool:
+    return module is not None and module.signature is None and module.body is None
+
+
+def _binding(sources: list[Source]) -> Binding:
+    return tuple(dict.fromkeys(source.name for source in sources))
+
+
+def _needs(module: DraftModule) -> dict[str, Place]:
+    """The modules that this one reads, each with a place where it does."""
+    needs: dict[str, Place] = {}
+    for port, binding in module.inputs.items():
+        for index, source in enumerate(binding):
+            needs.setdefault(split_source(source)[0], (*module.place, "inputs", port, index))
+    if module.when:
+        needs.setdefault(split_source(module.when)[0], (*module.place, "when"))
+    needs.pop(INPUTS, None)
+    return needs

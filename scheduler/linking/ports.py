@@ -1,0 +1,92 @@
+"""Checks what a module binds against the ports that it has."""
+
+from collections.abc import Mapping
+
+from ..graph import INPUTS, split_source
+from ..signature import Signature, TensorType
+from .draft import Draft, DraftModule
+from .report import Report, did_you_mean, listing
+from .sources import Source, list_ports
+from .tensor_types import disagreement, is_fixed, item_of
+
+
+def check_input_names(module: DraftModule, signature: Signature, report: Report) -> None:
+    """Every bound input exists, and every required one is bound."""
+    place = (*module.place, "inputs")
+    unbound = {port: None for port in signature.inputs if port not in module.inputs}
+    takes = f"{module.name!r} takes: {list_ports(signature.inputs)}"
+    misnamed = 0
+    for port in module.inputs:
+        subject = f"module {module.name!r} binds input {port!r}"
+        if reason := signature.refused.get(port):
+            report.error((*place, port), f"{subject}, which cannot be used", reason, key=True)
+        elif port not in signature.inputs:
+            guess = report.guess(port, unbound)
+            if guess is None and len(unbound) == 1:
+                guess = next(iter(unbound))
+            if guess is None:
+                misnamed += 1
+            else:
+                del unbound[guess]
+            message = f"{subject}, which it does not have"
+            report.error((*place, port), message, takes, did_you_mean(guess), key=True)
+    missing = [port for port in unbound if not signature.inputs[port].optional]
+    # Inputs that are bound under a wrong name are not missing as well.
+    for port in missing if len(missing) > misnamed else ():
+        subject = f"module {module.name!r} input {port!r}"
+        if reason := signature.refused.get(port):
+            report.error(place, f"{subject} is required, but cannot be used", reason, key=True)
+        else:
+            advice = f"add `{port}: SOURCE` to the module's `inputs`"
+            report.error(place, f"{subject} is not bound", takes, advice, key=True)
+
+
+def check_input_type(
+    draft: Draft, module: DraftModule, port: str, wanted: TensorType, source: Source
+) -> None:
+    per_item = port in module.for_each
+    given = item_of(source.type) if per_item else source.type
+    if reason := disagreement(given, wanted):
+        owner, name = split_source(source.name)
+        asker = draft.inferred_from.get(name) if owner == INPUTS else None
+        draft.report.error(
+            source.place,
+            f"module {module.name!r} input {port!r} takes {wanted}, "
+            f"but {'each item of ' if per_item else ''}{source.name!r} is {given}",
+            reason,
+            f"{source.name!r} takes its type from {asker}" if asker else "",
+        )
+
+
+def check_condition(module: DraftModule, source: Source, report: Report) -> None:
+    given = source.type
+    several = any(is_fixed(axis) and axis != 1 for axis in given.shape or ())
+    if given.dtype not in (None, "bool") or given.sequence or several:
+        report.error(
+            source.place,
+            f"the `when` of module {module.name!r} takes one bool, but {source.name!r} is {given}",
+        )
+
+
+def check_for_each(module: DraftModule, wholes: Mapping[str, TensorType], report: Report) -> None:
+    """`wholes` has the type of what each input is bound to."""
+    subject = f"module {module.name!r} runs for each item of"
+    counts: dict[int | str, str] = {}
+    for index, port in enumerate(module.for_each):
+        place = (*module.place, "for_each", index)
+        whole = wholes.get(port)
+        if whole is None:
+            if not report.is_damaged((*module.place, "inputs")):
+                report.error(
+                    place,
+                    f"{subject} {port!r}, which is not one of its bound inputs",
+                    f"it binds: {listing(wholes)}",
+                    did_you_mean(report.guess(port, wholes)),
+                )
+        elif whole.sequence is False and whole.shape == ():
+            report.error(place, f"{subject} {port!r}, which is a scalar ({whole}) and has none")
+        elif whole.sequence is False and whole.shape and is_fixed(rows := whole.shape[0]):
+            counts.setdefault(rows, port)
+    if len(counts) > 1:
+        sizes = " and ".join(f"{port!r} ({rows} rows)" for rows, port in counts.items())
+        report.error((*module.place, "for_each"), f"{subject} {sizes}, which cannot be zipped")

@@ -1,0 +1,116 @@
+"""Collects a pipeline's mistakes, so that they are all told at once, and each only once.
+
+A *place* is a path of keys and indexes into a pipeline file. A place is *damaged* when what stands
+there could not be read; whatever else seems wrong at or under it follows from that, and is dropped.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
+from typing import NamedTuple
+
+from ..signature import closest
+
+Place = tuple[str | int, ...]
+
+# A guess costs a pass over all known names, so a file with thousands of mistakes gets only some.
+_MAX_GUESSES = 50
+_MAX_GUESSED_LENGTH = 200
+_MAX_LISTED = 12
+_MAX_SHOWN = 1000
+
+
+class Location(NamedTuple):
+    file: str
+    line: int = 1
+    column: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}:{self.column}"
+
+
+class Findings:
+    """The errors and warnings of a pipeline file and of those that it includes."""
+
+    def __init__(self) -> None:
+        self.errors: dict[tuple[Location, str], None] = {}
+        self.warnings: list[str] = []
+        self._guesses_left = _MAX_GUESSES
+
+    def add(self, location: Location, message: str, *notes: str) -> None:
+        lines = "\n".join(filter(None, (message, *notes))).splitlines()
+        self.errors[location, "\n  ".join(lines)] = None
+
+    def guess(self, name: str, known: Iterable[str]) -> str | None:
+        """The known name that `name` most likely meant."""
+        if self._guesses_left == 0 or len(name) > _MAX_GUESSED_LENGTH:
+            return None
+        self._guesses_left -= 1
+        by_lower_case = {candidate.lower(): candidate for candidate in known}
+        match = closest(name.lower(), by_lower_case)
+        return None if match is None else by_lower_case[match]
+
+    def __str__(self) -> str:
+        ordered = sorted(self.errors, key=lambda error: error[0])
+        lines = [f"{location}: {text}" for location, text in ordered[:_MAX_SHOWN]]
+        if len(ordered) > _MAX_SHOWN:
+            lines.append(f"and {len(ordered) - _MAX_SHOWN} more")
+        return "\n".join(lines)
+
+
+class Report:
+    """Where the mistakes of one file go."""
+
+    def __init__(
+        self,
+        findings: Findings,
+        locate: Callable[[Place, bool], Location],
+        redact: Callable[[str], str],
+    ) -> None:
+        self.findings = findings
+        self.guess = findings.guess
+        self._locate = locate
+        self._redact = redact
+        self._damaged: set[Place] = set()
+        self._holds_damage: set[Place] = set()
+        self._told_in_earlier_use: set[Place] = set()
+        self._told: set[Place] = set()
+
+    def locate(self, place: Place, *, key: bool = False) -> Location:
+        """Where the value at `place` starts, or with `key`, its name."""
+        return self._locate(place, key)
+
+    def error(self, place: Place, message: str, *notes: str, key: bool = False) -> None:
+        if not self.is_damaged(place) and place not in self._told_in_earlier_use:
+            self._told.add(place)
+            self.findings.add(self.locate(place, key=key), *map(self._redact, (message, *notes)))
+
+    def warn(self, place: Place, message: str) -> None:
+        self.findings.warnings.append(f"{self.locate(place, key=True)}: {self._redact(message)}")
+
+    def begin_use(self) -> None:
+        """A file that is included twice has its mistakes told for the first use only."""
+        self._told_in_earlier_use |= self._told
+        self._told = set()
+
+    def damage(self, place: Place) -> None:
+        self._damaged.add(place)
+        self._holds_damage.update(place[:length] for length in range(len(place)))
+
+    def is_damaged(self, place: Place) -> bool:
+        return bool(self._damaged) and any(
+            place[:length] in self._damaged for length in range(len(place) + 1)
+        )
+
+    def is_sound(self, place: Place) -> bool:
+        """True if everything at and under `place` was read."""
+        return place not in self._holds_damage and not self.is_damaged(place)
+
+
+def did_you_mean(guess: str | None, prefix: str = "") -> str:
+    return "" if guess is None else f"did you mean {prefix + guess!r}?"
+
+
+def listing(names: Collection[str], show: Callable[[str], str] = str) -> str:
+    """The first few names, for a message."""
+    text = ", ".join(map(show, islice(names, _MAX_LISTED))) or "none"
+    return text if len(names) <= _MAX_LISTED else f"{text} and {len(names) - _MAX_LISTED} more"
