@@ -1,1 +1,1 @@
-"""Cuts one ONNX model into a pipeline."""
+"""`stagewise split`: cuts one ONNX model into a pipeline of balanced parts."""
