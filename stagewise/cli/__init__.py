@@ -15,6 +15,8 @@ COMMANDS = (
     "check",
     "run",
     "serve",
+    "split",
+    "import_",
 )
 
 FAILED = 1

@@ -1,1 +1,1 @@
-"""Writes pipeline files from other systems' configurations."""
+"""`stagewise import`: writes a pipeline from another system's description of one."""

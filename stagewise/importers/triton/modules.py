@@ -1,0 +1,170 @@
+"""Decides how one Triton model runs here: its module kind, its worker and its batching."""
+
+import keyword
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...executor.config.writer import Verbatim
+from ...output_folder import path_from
+from ..draft import Draft
+from . import steps
+from .fit import missing_features
+from .pbtxt import Message
+from .repository import Model
+
+ADDRESS_VARIABLE = "TRITON_ADDRESS"
+ADAPTER = f"{steps.__name__}:{steps.PythonModel.__name__}"
+_MICROSECONDS_PER_MS = 1000
+
+
+@dataclass
+class Template:
+    """What every module made from one version of a model has in common."""
+
+    kind: str
+    # The kind's own keys, and `batch`.
+    keys: dict[str, Any]
+    worker: dict[str, Any] | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Choices:
+    # Where Triton serves the models that stay on it. None reads it from the environment.
+    address: str | None = None
+    python_is_remote: bool = False
+
+
+def make_template(
+    model: Model, wanted: int, folder: Path, choices: Choices, draft: Draft
+) -> Template:
+    """`wanted` is the step's `model_version`, and `folder` holds the pipeline file."""
+    if reason := _why_remote(model, wanted, choices):
+        return _remote(model, wanted, reason, choices, draft)
+    path = model.file(model.version(wanted))
+    draft.sources.append(path)
+    worker = _worker(model, draft)
+    if model.backend == "python":
+        _list_python_losses(model, draft)
+        keys = {"python": ADAPTER, "files": {"model": path_from(folder, path)}}
+        # Triton gives each Python model processes of its own, and such code may rely on that.
+        return Template("python", keys, worker or {})
+    if threads := _threads(model, draft):
+        worker = (worker or {}) | {"threads": threads}
+    return Template("onnx", {"onnx": path_from(folder, path)} | _batch(model), worker)
+
+
+def _why_remote(model: Model, wanted: int, choices: Choices) -> str | None:
+    config = model.config
+    if model.backend not in ("onnxruntime", "python"):
+        return f"its backend is {model.backend}"
+    ragged = any(port.get("allow_ragged_batch", False) for port in config.all("input", Message))
+    if "batch_input" in config or "batch_output" in config or ragged:
+        return "it takes ragged batches"
+    if "sequence_batching" in config:
+        return "it uses sequence_batching"
+    if "model_operations" in config:
+        return "it has custom operators"
+    if _is_decoupled(model):
+        return "it is decoupled"
+    if model.backend != "python":
+        return None
+    if choices.python_is_remote:
+        return "--python remote was given"
+    if "EXECUTION_ENV_PATH" in _parameters(model):
+        return "it has a Python environment of its own"
+    if any(group.get("kind", "") == "KIND_GPU" for group in config.all("instance_group", Message)):
+        return "it is a Python model on a GPU"
+    for name, port in model.inputs.items():
+        if port.optional and not _can_name_a_parameter(name):
+            return f"its optional input {name!r} cannot name a Python parameter"
+    missing = missing_features(model.file(model.version(wanted)))
+    return f"the adapter lacks {', '.join(missing)}" if missing else None
+
+
+def _can_name_a_parameter(name: str) -> bool:
+    reserved = keyword.iskeyword(name) or name in ("self", "super", "required")
+    return name.isascii() and name.isidentifier() and not reserved and not name.startswith("__")
+
+
+def _is_decoupled(model: Model) -> bool:
+    return model.config.child("model_transaction_policy").get("decoupled", False)
+
+
+def _remote(model: Model, wanted: int, reason: str, choices: Choices, draft: Draft) -> Template:
+    address = choices.address or Verbatim(f"${{{ADDRESS_VARIABLE}}}")
+    draft.lose(f"{model.name}: stays on Triton, at {address}, because {reason}")
+    if "sequence_batching" in model.config:
+        draft.lose(
+            f"{model.name}: sequence ids and flags are not sent, so Triton will refuse calls"
+        )
+    if _is_decoupled(model):
+        draft.lose(f"{model.name}: a module gives one response, so Triton will refuse calls")
+    # Triton goes on applying all of it.
+    model.config.dismiss(*model.config.fields)
+    target = {"target": address, "model": model.name}
+    if wanted != -1:
+        target["version"] = str(wanted)
+    return Template("remote", {"remote": target}, notes=[f"REMOTE: {reason}."])
+
+
+def _worker(model: Model, draft: Draft) -> dict[str, Any] | None:
+    """A worker has one device, so the first device named stands for all."""
+    replicas: dict[str, int] = {}
+    for group in model.config.all("instance_group", Message):
+        group.dismiss("name")
+        kind, gpus = group.get("kind", "KIND_AUTO"), group.all("gpus", int)
+        devices = [f"cuda:{gpu}" for gpu in gpus] or ["cuda:0" if kind == "KIND_GPU" else "cpu"]
+        if kind == "KIND_GPU" and not gpus:
+            draft.lose(f"{model.name}: instances on every GPU; they are now on cuda:0")
+        elif kind != "KIND_CPU" and not gpus:
+            draft.lose(f"{model.name}: {kind} may have chosen a GPU; it now runs on the CPU")
+        # Triton's own default for this backend on a CPU.
+        usual = 2 if kind == "KIND_CPU" and model.backend == "onnxruntime" else 1
+        for device in devices:
+            replicas[device] = replicas.get(device, 0) + (max(group.get("count", 0), 0) or usual)
+    if not replicas:
+        return None
+    (device, count), *others = replicas.items()
+    for other, lost in others:
+        draft.lose(f"{model.name}: its {lost} instance(s) on {other}; a worker has one device")
+    return {"replicas": count} | ({} if device == "cpu" else {"device": device})
+
+
+def _batch(model: Model) -> dict[str, Any]:
+    if "dynamic_batching" not in model.config or model.max_batch_size < 1:
+        return {}
+    batch: dict[str, float] = {"max_size": model.max_batch_size}
+    if delay := model.config.child("dynamic_batching").get("max_queue_delay_microseconds", 0):
+        whole, rest = divmod(delay, _MICROSECONDS_PER_MS)
+        batch["max_wait_ms"] = delay / _MICROSECONDS_PER_MS if rest else whole
+    return {"batch": batch}
+
+
+def _parameters(model: Model) -> dict[str, str]:
+    return {
+        entry.get("key", ""): entry.child("value").get("string_value", "")
+        for entry in model.config.all("parameters", Message)
+    }
+
+
+def _threads(model: Model, draft: Draft) -> int:
+    threads = 0
+    for key, value in _parameters(model).items():
+        if key == "intra_op_thread_count" and value.isdecimal():
+            threads = int(value)
+        else:
+            draft.lose(f"{model.name}: parameter {key} = {value}")
+    return threads
+
+
+def _list_python_losses(model: Model, draft: Draft) -> None:
+    # The adapter hands these to the model.
+    model.config.dismiss("parameters", "dynamic_batching")
+    if "dynamic_batching" in model.config:
+        # Joining rows would break the many models that read row 0 of each request.
+        draft.lose(
+            f"{model.name}: dynamic_batching; execute gets one request a call. If it handles any "
+            f"number of rows, add `batch: {{max_size: {model.max_batch_size}}}`"
+        )
