@@ -1,0 +1,105 @@
+"""Writes a request's outputs: for people, as JSON, or to a .npz file."""
+
+import base64
+import os
+import zipfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ..executor.arrays import Array, Data, dtype_name
+from ..scheduler.errors import InputError, ModuleError, StagewiseError
+from ..scheduler.signature import format_shape
+
+_SHOWN_ELEMENTS = 100
+
+
+def format_outputs(outputs: Mapping[str, Data]) -> str:
+    """Each tensor's type and values. Long ones are cut short."""
+    return "\n".join(
+        f"{name}: {dtype_name(array)} {format_shape(array.shape)}\n"
+        + np.array2string(array, separator=", ", threshold=_SHOWN_ELEMENTS, max_line_width=100)
+        for name, array in _flattened(outputs)
+    )
+
+
+def outputs_as_json(outputs: Mapping[str, Data]) -> bytes:
+    return msgspec.json.encode({name: _plain(data) for name, data in outputs.items()})
+
+
+def failure_as_json(line: int, error: StagewiseError) -> bytes:
+    details = {"line": line, "type": type(error).__name__, "message": str(error)}
+    if isinstance(error, ModuleError):
+        details["module"] = error.module
+    details["message"] = str(error).encode(errors="backslashreplace").decode()
+    return msgspec.json.encode({"error": details})
+
+
+def check_writable(file: str) -> None:
+    """Before the run, so that no result is lost to a mistyped folder."""
+    path = Path(file)
+    if path.is_dir():
+        raise InputError(f"cannot write {file}: it is a folder")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {file}: there is no folder {path.parent}")
+    if not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise InputError(f"cannot write {file}: permission denied")
+
+
+def save_outputs(outputs: Mapping[str, Data], file: str) -> None:
+    """`np.load` reads the file without unpickling."""
+    arrays = {name: _savable(name, array) for name, array in _flattened(outputs)}
+    # Not `np.savez`, which would take an output called "file" for its own argument.
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def _flattened(outputs: Mapping[str, Data]) -> Iterator[tuple[str, Array]]:
+    for name, data in outputs.items():
+        if isinstance(data, list):
+            yield from ((f"{name}[{index}]", item) for index, item in enumerate(data))
+        else:
+            yield name, data
+
+
+def _savable(name: str, array: Array) -> Array:
+    dtype = dtype_name(array)
+    if dtype == "bfloat16":
+        return array.astype(np.float32)
+    if array.dtype != object:
+        return array
+    fixed_width = array.astype(np.str_ if dtype == "string" else np.bytes_)
+    if fixed_width.tolist() == array.tolist():
+        return fixed_width
+    # NumPy's text dtypes drop trailing NULs, which binary data often has.
+    if dtype == "bytes" and array.size == 1:
+        return np.frombuffer(array.item(), np.uint8)
+    raise InputError(f"output {name!r} has elements ending in NUL, which .npz drops; use --json")
+
+
+def _plain(data: Data) -> object:
+    if isinstance(data, list):
+        return [_plain(item) for item in data]
+    dtype = dtype_name(data)
+    if dtype == "bytes":
+        return np.asarray(np.frompyfunc(_as_base64, 1, 1)(data), object).tolist()
+    if data.dtype.kind == "c":
+        return _plain(np.stack([data.real, data.imag], axis=-1))
+    if "float" not in dtype:
+        return data.tolist()
+    # Through text, float32's 0.1 is 0.1 and not 0.10000000149011612.
+    numbers = (data.astype(str) if dtype == "float32" else data).astype(np.float64)
+    plain = numbers.astype(object)
+    # JSON has no such numbers. These are protobuf's words for them.
+    plain[np.isnan(numbers)] = "NaN"
+    plain[numbers == np.inf] = "Infinity"
+    plain[numbers == -np.inf] = "-Infinity"
+    return plain.tolist()
+
+
+def _as_base64(data: bytes) -> dict[str, str]:
+    return {"base64": base64.b64encode(data).decode()}

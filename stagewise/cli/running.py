@@ -1,0 +1,160 @@
+"""The work of `stagewise run`."""
+
+import argparse
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, BinaryIO, TextIO, TypeAlias
+
+from tqdm import tqdm
+
+from ..executor.arrays import Data
+from ..scheduler.errors import InputError, OverloadedError, StagewiseError
+from . import FAILED, MISUSED, exit_status, results, values
+from .options import read_token
+
+if TYPE_CHECKING:
+    from ..client import RemotePipeline
+    from ..executor.pipeline import Pipeline
+
+AnyPipeline: TypeAlias = "Pipeline | RemotePipeline"
+Outcome = dict[str, Data] | StagewiseError
+
+_WINDOW_REQUESTS = 128
+_ROOM_POLL_S = 0.02
+
+
+def run_requests(args: argparse.Namespace) -> int:
+    if args.out:
+        results.check_writable(args.out)
+    with _keep_stdout() as stdout:
+        if args.jsonl is None:
+            return _run_one(args, stdout)
+        with values.open_lines(args.jsonl) as lines:
+            return _run_lines(args, lines, stdout)
+
+
+def _run_one(args: argparse.Namespace, stdout: BinaryIO) -> int:
+    with _open_pipeline(args) as (pipeline, ports):
+        inputs = values.parse_inputs(args.inputs, ports)
+        outputs = pipeline.infer(inputs, outputs=_wanted(args), deadline=args.deadline)
+        if args.out:
+            results.save_outputs(outputs, args.out)
+        if args.json:
+            stdout.write(results.outputs_as_json(outputs) + b"\n")
+        elif not args.out:
+            stdout.write(results.format_outputs(outputs).encode() + b"\n")
+    return 0
+
+
+def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int:
+    """One line out for each request in, so that the two can be laid side by side."""
+    total = None
+    if lines.seekable() and args.jsonl != "-" and sys.stderr.isatty():
+        total = sum(1 for _ in values.numbered_lines(lines))
+        lines.seek(0)
+    statuses: list[int] = []
+    with _open_pipeline(args) as (pipeline, ports):
+        shared = values.parse_inputs(args.inputs, ports)
+        run = partial(pipeline.run, outputs=_wanted(args), deadline=args.deadline)
+
+        def submit(text: str) -> str:
+            return run(shared | values.parse_line(text, ports))
+
+        outcomes = _outcomes(pipeline, submit, values.numbered_lines(lines))
+        with tqdm(outcomes, total=total, unit=" requests", disable=None) as progress:
+            for number, outcome in progress:
+                if isinstance(outcome, StagewiseError):
+                    statuses.append(exit_status(outcome))
+                    progress.write(f"{args.jsonl}:{number}: {outcome}", file=sys.stderr)
+                    stdout.write(results.failure_as_json(number, outcome) + b"\n")
+                else:
+                    stdout.write(results.outputs_as_json(outcome) + b"\n")
+                stdout.flush()
+    if not statuses:
+        return 0
+    print(f"error: {len(statuses)} of the requests failed", file=sys.stderr)
+    return MISUSED if MISUSED in statuses else FAILED
+
+
+def _outcomes(
+    pipeline: AnyPipeline, submit: Callable[[str], str], lines: Iterable[tuple[int, str]]
+) -> Iterator[tuple[int, Outcome]]:
+    """Like `map`, but a request that fails does not end the run."""
+    pending: deque[tuple[int, str | StagewiseError]] = deque()
+
+    def oldest() -> tuple[int, Outcome]:
+        number, ticket = pending.popleft()
+        try:
+            return number, pipeline.get_output(ticket) if isinstance(ticket, str) else ticket
+        except StagewiseError as error:
+            return number, error
+
+    for number, text in lines:
+        while True:
+            try:
+                pending.append((number, submit(text)))
+            except OverloadedError:
+                if pending:
+                    yield oldest()
+                else:  # Other clients have the server's places.
+                    time.sleep(_ROOM_POLL_S)
+                continue
+            except StagewiseError as error:
+                pending.append((number, error))
+            break
+        if len(pending) >= _WINDOW_REQUESTS:
+            yield oldest()
+    while pending:
+        yield oldest()
+
+
+def _wanted(args: argparse.Namespace) -> list[str] | None:
+    return [name.strip() for name in args.outputs.split(",")] if args.outputs else None
+
+
+@contextmanager
+def _open_pipeline(args: argparse.Namespace) -> Iterator[tuple[AnyPipeline, values.Ports]]:
+    if args.target:
+        from ..client import Client
+
+        with Client(
+            args.target,
+            token=read_token("--token", args.token, args.token_file),
+            tls=args.tls,
+            tls_ca=args.tls_ca,
+            tls_cert=args.tls_cert,
+            tls_key=args.tls_key,
+        ) as client:
+            remote = client.pipeline(args.config)
+            yield remote, remote._ports
+        return
+
+    from ..executor.pipeline import Pipeline
+
+    if args.tls or args.tls_ca or args.tls_cert or args.tls_key:
+        raise InputError("the TLS flags need --target")
+    pipeline = Pipeline(args.config, mode=args.mode, optimize=not args.no_optimize)
+    try:
+        yield pipeline, pipeline._engine.graph.inputs
+    finally:
+        pipeline.stop(drain=False)
+
+
+@contextmanager
+def _keep_stdout() -> Iterator[BinaryIO]:
+    """Standard output for results alone: what modules print goes to standard error."""
+    sys.stdout.flush()
+    original = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with open(original, "wb", closefd=False) as stdout:
+            yield stdout
+    finally:
+        sys.stdout.flush()
+        os.dup2(original, 1)
+        os.close(original)

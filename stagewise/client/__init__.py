@@ -1,0 +1,6 @@
+"""The Python client of a Stagewise server."""
+
+from .client import Client
+from .pipeline import RemotePipeline
+
+__all__ = ["Client", "RemotePipeline"]

@@ -1,0 +1,64 @@
+"""Turns a caller's arguments into messages, and replies into arrays."""
+
+from collections.abc import Iterable, Mapping
+from numbers import Real
+
+from ..executor.arrays import Data, conform_request
+from ..proto import pipeline_executor_pb2 as pb
+from ..rpc.status import decode_error
+from ..rpc.tensors import decode_tensors, encode_tensors
+from ..scheduler.errors import InputError
+from ..scheduler.signature import TensorType
+
+Inputs = Mapping[str, object]
+Outputs = dict[str, Data]
+Ports = dict[str, TensorType]
+
+
+def encode_options(
+    pipeline: str,
+    outputs: Iterable[str] | None = None,
+    deadline: float | None = None,
+    request_id: str | None = None,
+) -> bytes:
+    """A RunRequest but for its inputs."""
+    request = pb.RunRequest(pipeline=pipeline)
+    if outputs is not None:
+        if isinstance(outputs, str) or not isinstance(outputs, Iterable):
+            raise InputError(f"outputs must be a list of names, not {type(outputs).__name__}")
+        request.outputs.extend(checked_text(name, "an output's name") for name in outputs)
+        if not request.outputs:
+            raise InputError("outputs is empty; leave it out to get them all")
+    if deadline is not None:
+        request.deadline_s = checked_seconds(deadline, "deadline")
+    if request_id is not None:
+        request.request_id = checked_text(request_id, "request_id")
+    return request.SerializeToString()
+
+
+def encode_request(options: bytes, inputs: Inputs, ports: Ports) -> bytes:
+    """A whole RunRequest. Lists and scalars are converted here, since the server never does."""
+    field = pb.RunRequest.INPUTS_FIELD_NUMBER
+    return b"".join([options, *encode_tensors(field, conform_request(inputs, ports), ports)])
+
+
+def decode_reply(reply: pb.OutputReply) -> Outputs:
+    if reply.HasField("error"):
+        raise decode_error(reply.error)
+    return decode_tensors(reply.outputs, "output")
+
+
+def checked_text(text: object, what: str) -> str:
+    if not isinstance(text, str):
+        raise InputError(f"{what} must be a string, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{what} is not valid Unicode") from None
+    return text
+
+
+def checked_seconds(seconds: object, what: str) -> float:
+    if not isinstance(seconds, Real):
+        raise InputError(f"{what} must be a number of seconds, not {type(seconds).__name__}")
+    return float(seconds)

@@ -1,0 +1,78 @@
+"""The `serve` process: its event loop, its signals and its allocator."""
+
+import asyncio
+import ctypes
+import gc
+import logging
+import os
+import signal
+import sys
+from typing import Any
+
+import uvloop
+
+from .server import Server
+from .settings import Settings
+
+log = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+
+
+def run_server(settings: Settings) -> None:
+    """Serves until SIGTERM or SIGINT. SIGHUP reloads every running pipeline."""
+    _keep_large_blocks()
+    uvloop.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    server = Server(settings)
+    stop_signals: asyncio.Queue[None] = asyncio.Queue()
+    reload_wanted = asyncio.Event()
+    loop = asyncio.get_running_loop()
+    for stop_signal in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(stop_signal, stop_signals.put_nowait, None)
+    loop.add_signal_handler(signal.SIGHUP, reload_wanted.set)
+
+    reloader = asyncio.create_task(_reload_on_demand(server, reload_wanted))
+    try:
+        if await _finishes_first(asyncio.create_task(server.start()), stop_signals):
+            # What is loaded by now stays for good: the collector need not walk it again.
+            gc.freeze()
+            print(f"listening on {server.address}", flush=True)
+            await stop_signals.get()
+        reloader.cancel()
+        log.info("draining for up to %g s; signal again to stop at once", settings.grace_s)
+        await _finishes_first(asyncio.create_task(server.drain(settings.grace_s)), stop_signals)
+    finally:
+        await server.catalog.close(grace=0)
+        await server.stop()
+    if server.catalog.busy:
+        # A load cannot be interrupted, and Python would wait for its thread. Workers follow us.
+        logging.shutdown()
+        os._exit(0)
+
+
+async def _finishes_first(work: "asyncio.Task[Any]", stop_signals: "asyncio.Queue[None]") -> bool:
+    """Waits for `work`, or cancels it at the next stop signal."""
+    signalled = asyncio.create_task(stop_signals.get())
+    await asyncio.wait([work, signalled], return_when=asyncio.FIRST_COMPLETED)
+    if not signalled.cancel():
+        work.cancel()
+        return False
+    work.result()
+    return True
+
+
+async def _reload_on_demand(server: Server, wanted: asyncio.Event) -> None:
+    while await wanted.wait():
+        wanted.clear()
+        await server.catalog.reload_running()
+
+
+def _keep_large_blocks() -> None:
+    """By default glibc unmaps each large message, and the next one faults its pages in again."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -1,0 +1,151 @@
+"""The native service, `stagewise.v1.PipelineExecutor`."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+
+import grpc
+
+from ..executor.arrays import Data
+from ..executor.request import Request
+from ..proto import pipeline_executor_pb2 as pb
+from ..proto.wire import repeated_field
+from ..rpc.status import encode_error
+from ..rpc.tensors import decode_tensors, encode_ports, encode_tensors
+from ..scheduler.errors import InputError, StagewiseError, WaitTimeout
+from .calls import Context, Gate, Submission, add_service, parse
+from .catalog import Catalog
+from .stream import Stream
+
+SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PipelineExecutor"].full_name
+
+# Event loops cannot set a timer for any time at all, and no result is waited for this long.
+_FOREVER_S = 1e9
+
+
+def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, gate: Gate) -> str:
+    """Returns the service's name, for health and reflection."""
+    service = _PipelineExecutor(catalog)
+    handlers = {
+        "Init": gate.unary(service.init, pb.InitRequest, control=True),
+        "Run": gate.unary(service.run, pb.RunRequest),
+        "GetOutput": gate.unary(service.get_output, pb.GetOutputRequest),
+        "Stop": gate.unary(service.stop, pb.StopRequest, control=True),
+        "Infer": gate.unary(service.infer, pb.RunRequest),
+        "InferStream": gate.stream(service.infer_stream),
+        "Cancel": gate.unary(service.cancel, pb.CancelRequest),
+        "SetParams": gate.unary(service.set_params, pb.SetParamsRequest, control=True),
+        "Describe": gate.unary(service.describe, pb.DescribeRequest),
+        "Stats": gate.unary(service.stats, pb.StatsRequest),
+        "List": gate.unary(service.list_pipelines, pb.ListRequest),
+    }
+    add_service(server, SERVICE_NAME, handlers)
+    return SERVICE_NAME
+
+
+class _PipelineExecutor:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    async def init(self, call: pb.InitRequest, _: str | None) -> pb.InitReply:
+        graph = (await self._catalog.init(call.pipeline, reload=call.reload)).graph
+        return pb.InitReply(
+            inputs=encode_ports(graph.inputs), outputs=encode_ports(graph.output_types)
+        )
+
+    async def run(self, call: pb.RunRequest, traceparent: str | None) -> pb.RunReply:
+        request = _submission(self._catalog, call, traceparent).submit(keep=True)
+        return pb.RunReply(ticket=request.ticket)
+
+    async def get_output(self, call: pb.GetOutputRequest, _: str | None) -> bytes:
+        if not call.timeout_s >= 0:
+            raise InputError(f"timeout must be at least 0 seconds, not {call.timeout_s}")
+        engine, request = self._catalog.find(call.pipeline, call.ticket)
+        if not request.done:
+            timeout = min(call.timeout_s, _FOREVER_S) if call.HasField("timeout_s") else None
+            try:
+                async with asyncio.timeout(timeout):
+                    await request.finished()
+            except TimeoutError:
+                raise WaitTimeout(f"the request is not finished after {timeout:g} s") from None
+        return _encode_outputs(request, engine.fetch(request))
+
+    async def stop(self, call: pb.StopRequest, _: str | None) -> pb.StopReply:
+        await self._catalog.stop(call.pipeline, drain=call.drain or not call.HasField("drain"))
+        return pb.StopReply()
+
+    async def infer(self, call: pb.RunRequest, traceparent: str | None) -> bytes:
+        return _encode_outputs(*await _submission(self._catalog, call, traceparent).infer())
+
+    async def infer_stream(self, context: Context, traceparent: str | None) -> None:
+        await _InferStream(self._catalog, context, traceparent).serve()
+
+    async def cancel(self, call: pb.CancelRequest, _: str | None) -> pb.CancelReply:
+        engine, request = self._catalog.find(call.pipeline, call.ticket)
+        engine.cancel(request)
+        return pb.CancelReply()
+
+    async def set_params(self, call: pb.SetParamsRequest, _: str | None) -> pb.SetParamsReply:
+        params = decode_tensors(call.params, "parameter")
+        await self._catalog.set_params(call.pipeline, call.group, params)
+        return pb.SetParamsReply()
+
+    async def describe(self, call: pb.DescribeRequest, _: str | None) -> pb.DescribeReply:
+        engine = self._catalog.engine(call.pipeline)
+        return pb.DescribeReply(
+            inputs=encode_ports(engine.graph.inputs),
+            outputs=encode_ports(engine.graph.output_types),
+            json=json.dumps(engine.describe()),
+        )
+
+    async def stats(self, call: pb.StatsRequest, _: str | None) -> pb.StatsReply:
+        return pb.StatsReply(json=json.dumps(self._catalog.engine(call.pipeline).stats()))
+
+    async def list_pipelines(self, call: pb.ListRequest, _: str | None) -> pb.ListReply:
+        await self._catalog.rescan()
+        return pb.ListReply(pipelines=map(self._status_of, self._catalog.names))
+
+    def _status_of(self, name: str) -> pb.PipelineStatus:
+        engine = self._catalog.engines.get(name)
+        if name in self._catalog.starting:
+            return pb.PipelineStatus(name=name, state=pb.PipelineStatus.STARTING)
+        if engine is None or engine.stopped:
+            return pb.PipelineStatus(name=name, state=pb.PipelineStatus.STOPPED)
+        if problem := engine.problem:
+            return pb.PipelineStatus(name=name, state=pb.PipelineStatus.UNHEALTHY, problem=problem)
+        return pb.PipelineStatus(name=name, state=pb.PipelineStatus.READY)
+
+
+class _InferStream(Stream[pb.RunRequest]):
+    def unpack(self, data: bytes) -> Sequence[pb.RunRequest]:
+        return parse(pb.StreamRequests, data).requests
+
+    def prepare(self, message: pb.RunRequest) -> Submission:
+        return _submission(self.catalog, message, self.traceparent)
+
+    def encode_reply(
+        self, message: pb.RunRequest, request: Request, outputs: dict[str, Data]
+    ) -> bytes:
+        return _encode_outputs(request, outputs)
+
+    def encode_failure(self, message: pb.RunRequest, error: StagewiseError) -> bytes:
+        return pb.OutputReply(error=encode_error(error)).SerializeToString()
+
+    def pack(self, replies: list[bytes]) -> list[bytes]:
+        return [repeated_field(pb.StreamReplies.REPLIES_FIELD_NUMBER, replies)]
+
+
+def _submission(catalog: Catalog, call: pb.RunRequest, traceparent: str | None) -> Submission:
+    return Submission(
+        catalog.accepting_engine(call.pipeline),
+        decode_tensors(call.inputs, "input"),
+        call.outputs[:] or None,
+        call.deadline_s if call.HasField("deadline_s") else None,
+        call.request_id if call.HasField("request_id") else None,
+        traceparent,
+    )
+
+
+def _encode_outputs(request: Request, outputs: dict[str, Data]) -> bytes:
+    field = pb.OutputReply.OUTPUTS_FIELD_NUMBER
+    return b"".join(encode_tensors(field, outputs, request.output_types))
