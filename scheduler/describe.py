@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .graph import INPUTS, Graph, Module, Worker, source_of
+from .linking.report import printable
 from .signature import TensorType
 
 Json = dict[str, Any]
@@ -36,8 +37,7 @@ def format_description(description: Mapping[str, Any]) -> str:
     if description["params"]:
         lines.append("params")
         lines += (f"  {group}: {module}" for group, module in description["params"].items())
-    # A model's names are not ours, and must not steer a terminal.
-    return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def _structure(graph: Graph) -> Json:

@@ -29,6 +29,13 @@ _FORMS: dict[type, str] = {
     types.FloatType: "a number",
     types.BoolType: "true or false",
 }
+# Keys that are often written one level too high.
+_HOMES = {
+    "worker": schema.Worker.__struct_fields__,
+    "batch": schema.Batch.__struct_fields__,
+    "limits": schema.Limits.__struct_fields__,
+    "options": ("providers", "session"),
+}
 _MAX_QUOTED = 60
 
 
@@ -53,7 +60,9 @@ class Decoder:
             return {key: self.untyped(v, (*place, key), as_text=as_text) for key, v in entries}
         try:
             text = self._expand(node)
-            typed = node.plain or (is_one_variable(node.text) and not node.always_text)
+            typed = node.plain
+            if "$" in node.text:
+                typed = bool(text) and is_one_variable(node.text) and not node.always_text
             return resolve(text) if typed and not as_text else text
         except BadValue as error:
             self.refuse(place, *error.args)
@@ -108,11 +117,14 @@ class Decoder:
         return wanted.cls(**values)
 
     def _unknown_key(self, node: Mapping, key: str, known: list[str], place: Place) -> None:
-        guess = self._report.guess(key, (name for name in known if name not in node.entries))
+        home = next((home for home in _HOMES if home in known and key in _HOMES[home]), None)
+        unused = [name for name in known if name not in node.entries]
+        guess = None if home else self._report.guess(key, unused)
+        advice = f"it belongs under `{home}`" if home else did_you_mean(guess)
         self._report.findings.add(
             node.keys_at[key],
             f"{_name(place)} has an unknown key {key!r}",
-            did_you_mean(guess) or f"its keys are: {', '.join(known)}",
+            advice or f"its keys are: {', '.join(known)}",
         )
         self._report.damage((*place, key))
         if guess:

@@ -20,6 +20,7 @@ _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _CORE = "tag:yaml.org,2002:"
 _TEXT_TAGS = ("!", f"{_CORE}str")
 _TAGS = {None, *_TEXT_TAGS, *(_CORE + t for t in ("int", "float", "bool", "null", "seq", "map"))}
+_TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH}"
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -53,8 +54,11 @@ class _Unreadable(Exception):
     """A mistake that ends the parse. Its arguments are a location, a message and notes."""
 
 
-def read_document(path: str, shown: str, findings: Findings) -> Node | None:
-    """The file's tree; or None, with the reason in `findings`. Messages call the file `shown`."""
+def read_document(path: str, shown: str, findings: Findings) -> tuple[Node, int] | None:
+    """The file's tree and its count of values; or None, with the reason in `findings`.
+
+    Messages call the file `shown`.
+    """
     start = Location(shown)
     try:
         with open(path, "rb") as file:
@@ -126,7 +130,7 @@ class _Builder:
         self._anchors: dict[str, tuple[Node, int, int]] = {}
         self._values = 0
 
-    def build(self, data: bytes) -> Node:
+    def build(self, data: bytes) -> tuple[Node, int]:
         for event in yaml.parse(data, _LOADER):
             if isinstance(event, yaml.NodeEvent):
                 mark = event.start_mark
@@ -137,7 +141,7 @@ class _Builder:
         if self._root is None:
             advice = "a pipeline needs `modules` and `outputs`"
             raise _Unreadable(Location(self._file), "the file is empty", advice)
-        return self._root
+        return self._root, self._values
 
     def _start(self, event: yaml.NodeEvent, at: Location) -> None:
         tag = getattr(event, "tag", None)
@@ -169,7 +173,7 @@ class _Builder:
             message = f"with aliases expanded, the file has more than the limit of {MAX_VALUES:,}"
             raise _Unreadable(at, f"{message} values")
         if len(self._open) + height > MAX_DEPTH:
-            raise _Unreadable(at, f"values are nested deeper than the limit of {MAX_DEPTH}")
+            raise _Unreadable(at, _TOO_DEEP)
 
     def _end(self, closed: _Open) -> None:
         if isinstance(node := closed.node, Mapping):
@@ -235,6 +239,9 @@ def _explain_syntax(
     line = lines[at.line - 1] if at.line <= len(lines) else b""
     if b"\t" in line[: len(line) - len(line.lstrip())]:
         return at, "the line is indented with a tab", "YAML is indented with spaces only"
+    if "nesting depth" in str(error.problem):
+        # The scanner reads ahead, and may meet its own limit first.
+        return at, _TOO_DEEP, ""
     advice = ""
     if b"${" in line:
         advice = 'inside [...] or {...}, a variable needs quotes: "${NAME}"'

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
@@ -13,7 +14,7 @@ from ...scheduler.linking.report import Findings, Place, did_you_mean, listing
 from ..backends import registry
 from ..files import resolve_file
 from . import entries, schema
-from .document import Scalar
+from .document import MAX_VALUES, Scalar
 from .inspection import describe_failure
 from .scalars import Variables
 from .source_file import SourceFile, read_source_file
@@ -23,7 +24,6 @@ MAX_MODULES = 10_000
 MAX_NESTING = 64
 
 _PIPELINE = "pipeline"
-_SCHEMA_KINDS = ("onnx", "python", _PIPELINE, "remote")
 _BACKEND_KEYS = ("args", "files", "options", "outputs")
 _NEGATED = re.compile(r"not\s+(?=\S)")
 
@@ -44,9 +44,10 @@ class Drafter:
     def __init__(self, findings: Findings, variables: Variables) -> None:
         self._findings = findings
         self._variables = variables
-        self._kinds = tuple(dict.fromkeys((*_SCHEMA_KINDS, *registry.kinds())))
+        self._kinds = tuple(dict.fromkeys((*schema.KINDS, *registry.kinds())))
         self._files: dict[str, SourceFile | None] = {}
         self._module_count = 0
+        self._value_count = 0
         self.workers: dict[str, Worker] = {}
         # Each after those that it includes, so the root is last.
         self.drafts: list[tuple[Draft, SourceFile]] = []
@@ -69,11 +70,7 @@ class Drafter:
     def _draft(self, use: _Use) -> Draft:
         file, entry = use.file, use.file.entry
         file.report.begin_use()
-        self._module_count += len(entry.modules)
-        if self._module_count > MAX_MODULES:
-            message = f"the pipeline has more than the limit of {MAX_MODULES:,} modules"
-            self._findings.add(file.report.locate(("modules",), key=True), message)
-            raise ConfigError(str(self._findings))
+        self._count(file)
         for name, worker in entry.workers.items():
             place = ("workers", name)
             if "/" in name:
@@ -84,13 +81,26 @@ class Drafter:
             if name not in use.used_workers:
                 file.report.warn(("workers", name), f"no module uses worker {name!r}")
                 del self.workers[use.prefix + name]
-        if not entry.outputs and not any(m.side_effects or m.body for m in modules.values()):
-            file.report.error(("outputs",), "the pipeline has no outputs and no side effects")
+        if not entry.outputs and file.report.is_sound(("modules",)):
+            _check_has_effects(file, modules.values())
         inputs = None if entry.inputs is None else entries.read_ports(file, entry.inputs, (INPUTS,))
         outputs = entries.read_outputs(file)
         draft = Draft(file.name, use.prefix, file.report, inputs, modules, outputs, entry.params)
         self.drafts.append((draft, file))
         return draft
+
+    def _count(self, file: SourceFile) -> None:
+        self._module_count += len(file.entry.modules)
+        self._value_count += file.value_count
+        if self._module_count > MAX_MODULES or self._value_count > MAX_VALUES:
+            too_many_modules = self._module_count > MAX_MODULES
+            limit = f"{MAX_MODULES:,} modules" if too_many_modules else f"{MAX_VALUES:,} values"
+            self._findings.add(
+                file.report.locate(("modules",), key=True),
+                f"the pipeline has more than the limit of {limit}",
+                "a nested pipeline counts once for each use",
+            )
+            raise ConfigError(str(self._findings))
 
     def _module(self, use: _Use, name: str, entry: schema.Module) -> DraftModule:
         file, outer = use.file, use.outer
@@ -141,7 +151,7 @@ class Drafter:
         kinds = [
             kind
             for kind in self._kinds
-            if (getattr(entry, kind) if kind in _SCHEMA_KINDS else file.node((*place, kind)))
+            if (getattr(entry, kind) if kind in schema.KINDS else file.node((*place, kind)))
             is not None
         ]
         if len(kinds) != 1:
@@ -229,6 +239,12 @@ class Drafter:
             return None
         inner = self._read(path, shown)
         return inner and self._draft(_Use(inner, module, (*use.chain, inner), f"{module.name}/"))
+
+
+def _check_has_effects(file: SourceFile, modules: Iterable[DraftModule]) -> None:
+    if not any(module.side_effects or module.spec.kind == _PIPELINE for module in modules):
+        advice = "add `outputs: {NAME: MODULE.OUTPUT}`, or give a module `side_effects: true`"
+        file.report.error(("outputs",), "the pipeline has no outputs", advice, key=True)
 
 
 def _find_files(file: SourceFile, entry: schema.Module, place: Place, path: str) -> dict[str, str]:

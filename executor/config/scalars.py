@@ -68,7 +68,8 @@ class Variables:
         for match in _DOLLAR.finditer(text):
             value = os.environ.get(match[1], "") if match[1] else ""
             # A path may come back tidied, and any text may come back quoted.
-            for form in (value, value.strip(), os.path.normpath(value), repr(value)[1:-1]):
+            forms = (value, value.strip(), os.path.normpath(value))
+            for form in (*forms, *(repr(form)[1:-1] for form in forms)):
                 if len(form) >= _MIN_SECRET_LENGTH and form not in self._names_by_value:
                     self._names_by_value[form] = f"${{{match[1]}}}"
                     self._pattern = None

@@ -6,6 +6,8 @@ from msgspec import Meta, Struct
 
 from ...scheduler.signature import MAX_RANK
 
+# Other kinds come from plug-ins.
+KINDS = ("onnx", "python", "pipeline", "remote")
 _MAX_MS = 10**9
 
 
@@ -149,7 +151,7 @@ class Pipeline(Entry, kw_only=True):
     outputs: Annotated[
         dict[str, Binding] | list[Binding],
         _about('The source of each result. Those of a list are named "0", "1" and so on.'),
-    ]
+    ] = {}
     workers: Annotated[dict[str, Worker], _about("Workers that modules can share, by name.")] = {}
     params: Annotated[dict[str, Name], _about("The module behind each parameter group.")] = {}
     warmup: Annotated[

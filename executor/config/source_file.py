@@ -21,6 +21,7 @@ class SourceFile:
     # What messages call the file.
     shown: str
     root: Node
+    value_count: int
     entry: schema.Pipeline
     report: Report
     decoder: Decoder
@@ -49,9 +50,11 @@ def read_source_file(
     path: str, shown: str, findings: Findings, variables: Variables, kinds: Collection[str]
 ) -> SourceFile | None:
     """None if the file is not YAML. Its mistakes go to `findings`."""
-    root = read_document(path, shown, findings)
-    if root is None:
+    document = read_document(path, shown, findings)
+    if document is None:
         return None
+    root, value_count = document
     report = Report(findings, partial(locate, root), variables.redact)
     decoder = Decoder(report, variables, kinds)
-    return SourceFile(os.path.abspath(path), shown, root, decoder.pipeline(root), report, decoder)
+    entry = decoder.pipeline(root)
+    return SourceFile(os.path.abspath(path), shown, root, value_count, entry, report, decoder)

@@ -4,7 +4,7 @@ A *place* is a path of keys and indexes into a pipeline file. A place is *damage
 there could not be read; whatever else seems wrong at or under it follows from that, and is dropped.
 """
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from itertools import islice
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ from ..signature import closest
 
 Place = tuple[str | int, ...]
 
-# A guess costs a pass over all known names, so a file with thousands of mistakes gets only some.
-_MAX_GUESSES = 50
+# A guess costs a pass over all known names, so only so many are made among more than a few.
+_FEW_NAMES = 32
+_MAX_WIDE_GUESSES = 20
 _MAX_GUESSED_LENGTH = 200
 _MAX_LISTED = 12
 _MAX_SHOWN = 1000
@@ -33,18 +34,21 @@ class Findings:
 
     def __init__(self) -> None:
         self.errors: dict[tuple[Location, str], None] = {}
-        self.warnings: list[str] = []
-        self._guesses_left = _MAX_GUESSES
+        self.warnings: dict[str, None] = {}
+        self._wide_guesses_left = _MAX_WIDE_GUESSES
 
     def add(self, location: Location, message: str, *notes: str) -> None:
         lines = "\n".join(filter(None, (message, *notes))).splitlines()
-        self.errors[location, "\n  ".join(lines)] = None
+        self.errors[location, "\n  ".join(map(printable, lines))] = None
 
-    def guess(self, name: str, known: Iterable[str]) -> str | None:
+    def guess(self, name: str, known: Collection[str]) -> str | None:
         """The known name that `name` most likely meant."""
-        if self._guesses_left == 0 or len(name) > _MAX_GUESSED_LENGTH:
+        if len(name) > _MAX_GUESSED_LENGTH or len(self.errors) >= _MAX_SHOWN:
             return None
-        self._guesses_left -= 1
+        if len(known) > _FEW_NAMES:
+            if self._wide_guesses_left == 0:
+                return None
+            self._wide_guesses_left -= 1
         by_lower_case = {candidate.lower(): candidate for candidate in known}
         match = closest(name.lower(), by_lower_case)
         return None if match is None else by_lower_case[match]
@@ -85,7 +89,7 @@ class Report:
             self.findings.add(self.locate(place, key=key), *map(self._redact, (message, *notes)))
 
     def warn(self, place: Place, message: str) -> None:
-        self.findings.warnings.append(f"{self.locate(place, key=True)}: {self._redact(message)}")
+        self.findings.warnings[f"{self.locate(place, key=True)}: {self._redact(message)}"] = None
 
     def begin_use(self) -> None:
         """A file that is included twice has its mistakes told for the first use only."""
@@ -104,6 +108,13 @@ class Report:
     def is_sound(self, place: Place) -> bool:
         """True if everything at and under `place` was read."""
         return place not in self._holds_damage and not self.is_damaged(place)
+
+
+def printable(line: str) -> str:
+    """Names come from files and models, and must not steer a terminal."""
+    if line.isprintable():
+        return line
+    return "".join(each if each.isprintable() else repr(each)[1:-1] for each in line)
 
 
 def did_you_mean(guess: str | None, prefix: str = "") -> str:
