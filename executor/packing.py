@@ -20,8 +20,6 @@ INLINE_BYTES = 32 * 1024
 _ALIGNMENT = 64
 _OFFSET_BYTES = 8
 
-# Gives a buffer of at least so many bytes: its id, and its memory as writable uint8.
-Allocate = Callable[[int], tuple[int, Array]]
 # Gives a buffer's memory as uint8.
 View = Callable[[int], Array]
 
@@ -45,20 +43,29 @@ class Parcel:
             else:
                 self.size += _OFFSET_BYTES * (len(texts) + 1) + sum(map(len, texts))
 
-    def pack(self, allocate: Allocate | None = None) -> Value:
-        """Copies the data: into one shared buffer if it is large and there is an `allocate`."""
-        shared = allocate(self.size) if allocate and self.size > INLINE_BYTES else None
+    def pack(self) -> Value:
+        """Copies the data into a value that needs no shared memory."""
+        tensors = [_inline(dtype, array, texts) for dtype, array, texts, _ in self._pieces]
+        return TensorList(tensors) if self._is_list else tensors[0]
+
+    def pack_into(self, buffer: int, memory: Array) -> Value:
+        """Copies the data into a shared buffer, whose `memory` is given as writable uint8."""
         tensors: list[Tensor] = []
         for dtype, array, texts, offset in self._pieces:
             # A lone bool stays in the message, where `when` can read it.
-            if shared and (array.size > 1 or dtype != "bool"):
-                _write(shared[1][offset:], array, texts)
-                tensors.append(Stored(dtype, array.shape, shared[0], offset))
-            elif texts is None:
-                tensors.append(Inline(dtype, array.shape, array.tobytes()))
+            if dtype == "bool" and array.size == 1:
+                tensors.append(_inline(dtype, array, texts))
             else:
-                tensors.append(Texts(dtype, array.shape, texts))
+                _write(memory[offset:], array, texts)
+                tensors.append(Stored(dtype, array.shape, buffer, offset))
         return TensorList(tensors) if self._is_list else tensors[0]
+
+    def digest_into(self, update: Callable[[bytes], None]) -> None:
+        """Feeds a hash function with all that tells this data from other data."""
+        update(repr((self._is_list, len(self._pieces))).encode())
+        for dtype, array, texts, _ in self._pieces:
+            update(repr((dtype, array.shape, [len(text) for text in texts or ()])).encode())
+            update(array.tobytes() if texts is None else b"".join(texts))
 
 
 def pack(data: Data, expected_dtype: str | None = None) -> Value:
@@ -94,6 +101,12 @@ def _encode_texts(array: Array, dtype: str) -> list[bytes]:
         return [item.encode() for item in array.flat]
     except UnicodeEncodeError as error:
         raise InputError(f"a string is not valid Unicode: {error.reason}") from None
+
+
+def _inline(dtype: str, array: Array, texts: list[bytes] | None) -> Tensor:
+    if texts is None:
+        return Inline(dtype, array.shape, array.tobytes())
+    return Texts(dtype, array.shape, texts)
 
 
 def _write(memory: Array, array: Array, texts: list[bytes] | None) -> None:

@@ -66,6 +66,17 @@ def buffers_of(value: Value | None) -> tuple[int, ...]:
     return ()
 
 
+def size_of(value: Value) -> int:
+    """About how many bytes `value` holds. Stored text counts only its table."""
+    if isinstance(value, Inline):
+        return len(value.data)
+    if isinstance(value, Texts):
+        return sum(map(len, value.items))
+    if isinstance(value, Stored):
+        return prod(value.shape) * ITEM_SIZES.get(value.dtype, 8)
+    return sum(map(size_of, value.parts if isinstance(value, Joined) else value.items))
+
+
 def count_items(value: Value) -> int | None:
     """How many calls `for_each` makes over `value`; None for a scalar."""
     if isinstance(value, TensorList):

@@ -1,0 +1,216 @@
+"""Joins the state machine to a driver and a clock.
+
+Any thread may feed it an event. The machine and the driver run under one lock; whoever waits for
+an outcome is told after the lock is released.
+"""
+
+import logging
+import threading
+import weakref
+from asyncio import AbstractEventLoop, TimerHandle
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from math import inf
+from time import monotonic
+from typing import Any
+
+from ..scheduler.errors import StoppedError
+from ..scheduler.machine.core import Machine
+from ..scheduler.machine.events import (
+    Begin,
+    Command,
+    Discard,
+    Event,
+    Finish,
+    Kill,
+    ParamsSet,
+    Record,
+    Release,
+    Reserve,
+    Reserved,
+    Send,
+    SetParams,
+    Start,
+    Tick,
+)
+from ..scheduler.machine.messages import Failure
+from ..scheduler.machine.state import Phase
+from ..scheduler.plan import Plan
+from ..scheduler.values import Value
+from .arrays import Array
+from .drivers.base import Driver
+
+_log = logging.getLogger("stagewise")
+_READY_POLL_S = 0.005
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        plan: Plan,
+        make_driver: Callable[..., Driver],
+        loop: AbstractEventLoop,
+        max_bytes: int,
+        on_finish: Callable[[Finish, dict[int, Array]], None],
+        on_record: Callable[[Record], None] | None,
+    ) -> None:
+        """`on_finish` gets views of the outcome's buffers, which stay leased while those live."""
+        self._plan = plan
+        self._loop = loop
+        self._on_finish = on_finish
+        self._on_record = on_record
+        self._machine = Machine(plan, max_bytes, keep_records=on_record is not None)
+        self._driver = make_driver(plan, loop, self.handle)
+        self._lock = threading.Lock()
+        self._is_closed = False
+        # Filled by finalizers, which may run while their thread holds the lock.
+        self._dropped: deque[int] = deque()
+        self._param_changes: deque[Future[None]] = deque()
+        self._params_lock = threading.Lock()
+        self._wake_at = inf
+        self._timer: TimerHandle | None = None
+
+    @property
+    def shares_memory(self) -> bool:
+        return self._driver.memory is not None
+
+    def start(self) -> Failure | None:
+        """Waits until every replica is ready, or one cannot start."""
+        self.handle(Begin())
+        pause = threading.Event()
+        while True:
+            with self._lock:
+                workers = self._machine.workers.values()
+                for worker in workers:
+                    if worker.start_failure:
+                        return worker.start_failure
+                if all(len(worker.ready) == worker.size for worker in workers):
+                    return None
+            pause.wait(_READY_POLL_S)
+
+    def handle(self, event: Event) -> list[Command]:
+        """Returns the commands that were not for the driver."""
+        notices: list[Command] = []
+        with self._lock:
+            if self._is_closed:
+                return notices
+            now = monotonic()
+            if self._dropped:
+                buffers = tuple(self._dropped.popleft() for _ in range(len(self._dropped)))
+                self._carry_out(self._machine.handle(Release(buffers), now), notices)
+            self._carry_out(self._machine.handle(event, now), notices)
+            self._driver.flush()
+            wake_at = self._machine.wake_at()
+            if wake_at is not None and wake_at < self._wake_at:
+                self._wake_at = wake_at
+                self._loop.call_soon_threadsafe(self._set_timer)
+        for notice in notices:
+            if isinstance(notice, Finish):
+                self._on_finish(notice, {buffer: self._lend(buffer) for buffer in notice.buffers})
+            elif isinstance(notice, Record) and self._on_record:
+                self._on_record(notice)
+        return notices
+
+    def reserve(self, source: str, size: int) -> tuple[int, Array]:
+        """A leased buffer for one of a request's inputs."""
+        notices, memory = self.handle(Reserve(source, size)), self._driver.memory
+        assert memory is not None
+        (buffer,) = (notice.buffer for notice in notices if isinstance(notice, Reserved))
+        return buffer, memory.write(buffer)
+
+    def set_params(self, module: str, params: dict[str, Value]) -> None:
+        change: Future[None] = Future()
+        with self._params_lock:
+            if self._is_closed:
+                raise StoppedError("the pipeline is stopped")
+            self._param_changes.append(change)
+            self.handle(SetParams(module, params))
+        change.result()
+
+    @property
+    def problem(self) -> str | None:
+        with self._lock:
+            return None if self._is_closed else self._machine.problem
+
+    def reset_counters(self) -> None:
+        with self._lock:
+            self._machine.reset_counters()
+
+    def stats(self) -> dict[str, Any]:
+        self.handle(Release(()))
+        with self._lock:
+            workers = {}
+            for name, state in self._machine.workers.items():
+                ready = [] if self._is_closed else state.ready
+                workers[name] = {
+                    "replicas": state.size,
+                    "ready": len(ready),
+                    "restarts": state.restarts,
+                    "pids": [pid for replica in ready if (pid := self._driver.pid(replica.id))],
+                    "threads": self._plan.workers[name].threads,
+                    "device": self._plan.workers[name].device,
+                    "problem": state.problem,
+                }
+            stages, memory = self._machine.stage_stats(), self._machine.memory_stats()
+        return {"stages": stages, "workers": workers, "memory": memory}
+
+    def close(self) -> None:
+        """Ends the replicas. Every request must have had its outcome."""
+        with self._params_lock, self._lock:
+            if self._is_closed:
+                return
+            self._is_closed = True
+            self._carry_out(self._machine.discard_idle_buffers(), [])
+            replicas = [r for worker in self._machine.workers.values() for r in worker.replicas]
+            for replica in replicas:
+                if replica.phase is Phase.STARTING and not replica.failure:
+                    self._driver.kill(replica.id)
+            while self._param_changes:
+                self._param_changes.popleft().set_exception(StoppedError("the pipeline stopped"))
+        self._driver.close([replica.id for replica in replicas if replica.tasks])
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._set_timer)
+
+    def _carry_out(self, commands: list[Command], notices: list[Command]) -> None:
+        driver = self._driver
+        for command in commands:
+            if isinstance(command, Send):
+                driver.send(command.replica, command.order)
+            elif isinstance(command, Finish | Record | Reserved):
+                notices.append(command)
+            elif isinstance(command, Start):
+                if command.because:
+                    _log.warning("worker %r %s; starting it again", command.worker, command.because)
+                driver.start(command)
+            elif isinstance(command, Kill):
+                driver.kill(command.replica)
+            elif isinstance(command, Discard) and driver.memory:
+                driver.memory.discard(command.buffer)
+            elif isinstance(command, ParamsSet):
+                change = self._param_changes.popleft()
+                change.set_exception(command.error) if command.error else change.set_result(None)
+
+    def _lend(self, buffer: int) -> Array:
+        assert self._driver.memory is not None
+        view = self._driver.memory.read(buffer)
+        weakref.finalize(view, self._take_back, buffer).atexit = False
+        return view
+
+    def _take_back(self, buffer: int) -> None:
+        if not self._is_closed:
+            self._dropped.append(buffer)
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self.handle, Release(()))
+
+    def _set_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._wake_at < inf and not self._is_closed:
+            self._timer = self._loop.call_later(self._wake_at - monotonic(), self._tick)
+
+    def _tick(self) -> None:
+        with self._lock:
+            self._wake_at = inf
+        self.handle(Tick())

@@ -1,0 +1,39 @@
+"""Puts a module's exception into words."""
+
+import traceback
+from pathlib import Path
+
+from ...scheduler.errors import ModuleError, StagewiseError
+from ...scheduler.machine.messages import Failure
+
+_MOST_CHARACTERS = 16_000
+_OWN_CODE = str(Path(__file__).parents[1])
+
+
+def describe_failure(module: str, error: BaseException, doing: str = "") -> Failure:
+    """`doing` is what the module was about, if that was not a call: " while it loaded"."""
+    if isinstance(error, ModuleError) and error.module and not _frames_outside(error):
+        return Failure(error.module, _bounded(str(error)))
+    if isinstance(error, StagewiseError) and not _frames_outside(error):
+        text = f"module {module!r} failed{doing}: {error}"
+    else:
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        text = f"module {module!r} raised{doing}: {summary}"
+        if _frames_outside(error):
+            detail = traceback.TracebackException.from_exception(error)
+            detail.stack[:] = [f for f in detail.stack if not f.filename.startswith(_OWN_CODE)]
+            text += "\n" + "".join(detail.format()).rstrip()
+    return Failure(module, _bounded(text), type(error).__name__)
+
+
+def _frames_outside(error: BaseException) -> bool:
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(not frame.f_code.co_filename.startswith(_OWN_CODE) for frame, _ in frames)
+
+
+def _bounded(text: str) -> str:
+    text = text.encode(errors="backslashreplace").decode()
+    if len(text) <= _MOST_CHARACTERS:
+        return text
+    half = _MOST_CHARACTERS // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"

@@ -1,0 +1,215 @@
+"""The loop of a replica that is a process: orders in, reports out."""
+
+import atexit
+import gc
+import mmap
+import os
+import select
+import socket
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from queue import SimpleQueue
+
+from ...scheduler.machine.messages import (
+    ApplyParams,
+    Grant,
+    NeedBuffer,
+    Order,
+    Ready,
+    Reply,
+    Revoke,
+    RunTask,
+    Unpin,
+)
+from ..arena import Arena
+from ..arrays import Array
+from ..framing import READ_BYTES, FrameReader, frame
+from .runner import Runner
+from .setup import PROGRESS_BYTES, Launch
+from .surroundings import Surroundings
+
+
+class _Dismissed(BaseException):
+    """The dispatcher has closed the channel."""
+
+
+class _Process(Surroundings):
+    """Runs one task at a time, and reads the channel in between."""
+
+    shares_memory = True
+    fatal = (SystemExit, _Dismissed)
+
+    def __init__(self, channel: socket.socket, arena: Arena, progress: int) -> None:
+        self._channel = channel
+        self._arena = arena
+        self._progress = memoryview(mmap.mmap(progress, PROGRESS_BYTES)).cast("I")
+        self._reader: FrameReader[Order] = FrameReader(Order)
+        self._poll = select.poll()
+        self._poll.register(channel, select.POLLIN)
+        self._orders: deque[RunTask | ApplyParams] = deque()
+        # Whether each task that has not been reported on is still wanted.
+        self._wanted: dict[int, bool] = {}
+        self._grants: dict[int, SimpleQueue[int]] = {}
+        self._is_fork = False
+        os.register_at_fork(after_in_child=self._disown)
+
+    def serve(self, runner: Runner) -> None:
+        while True:
+            while not self._orders:
+                self._receive()
+            self._obey(runner, self._orders.popleft())
+
+    def send(self, reply: Reply) -> None:
+        try:
+            self._channel.sendall(frame(reply))
+        except OSError:
+            raise _Dismissed from None
+
+    def read(self, buffer: int) -> Array:
+        return self._arena.read(buffer)
+
+    def write(self, buffer: int) -> Array:
+        return self._arena.write(buffer)
+
+    def ask_for_buffer(self, task: int, output: int, size: int) -> int:
+        answer = self._grants[task] = SimpleQueue()
+        self.send(NeedBuffer(task, output, size))
+        return self._await_grant(answer)
+
+    def is_revoked(self, task: int) -> bool:
+        while self._poll.poll(0):
+            self._receive()
+        return not self._wanted[task]
+
+    def before_step(self, place: int) -> None:
+        self._progress[0] = place
+
+    def after_step(self) -> None:
+        # A module's fork that returns must not go on to write the task's results.
+        if self._is_fork:
+            os._exit(0)
+
+    def _disown(self) -> None:
+        self._is_fork = True
+        self._channel.close()
+
+    def _await_grant(self, answer: SimpleQueue[int]) -> int:
+        while answer.empty():
+            self._receive()
+        return answer.get()
+
+    def _obey(self, runner: Runner, order: RunTask | ApplyParams) -> None:
+        if isinstance(order, ApplyParams):
+            self.send(runner.apply(order))
+            return
+        report = runner.run(order)
+        del self._wanted[order.task]
+        self.send(report)
+        if runner.unpinned:
+            with suppress(IndexError):
+                self.send(Unpin([runner.unpinned.popleft() for _ in range(len(runner.unpinned))]))
+
+    def _receive(self) -> None:
+        try:
+            data = self._channel.recv(READ_BYTES)
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise _Dismissed
+        for order in self._reader.feed(data):
+            if isinstance(order, Revoke):
+                self._revoke(order.task)
+            elif isinstance(order, Grant):
+                self._grants.pop(order.task).put(order.buffer)
+            else:
+                if isinstance(order, RunTask):
+                    self._wanted[order.task] = True
+                self._orders.append(order)
+
+    def _revoke(self, task: int) -> None:
+        if task in self._wanted:
+            self._wanted[task] = False
+
+
+class _ConcurrentProcess(_Process):
+    """Runs each task on a thread, while the main thread alone reads the channel."""
+
+    def __init__(self, channel: socket.socket, arena: Arena, progress: int, calls: int) -> None:
+        super().__init__(channel, arena, progress)
+        self._threads = ThreadPoolExecutor(calls)
+        self._lock = threading.RLock()
+        self._on_revoke: dict[int, Callable[[], object]] = {}
+
+    def send(self, reply: Reply) -> None:
+        with self._lock:
+            super().send(reply)
+
+    def is_revoked(self, task: int) -> bool:
+        return not self._wanted[task]
+
+    def on_revoke(self, task: int, callback: Callable[[], object]) -> None:
+        self._on_revoke[task] = callback
+        if not self._wanted[task]:
+            callback()
+
+    def _await_grant(self, answer: SimpleQueue[int]) -> int:
+        return answer.get()
+
+    def _obey(self, runner: Runner, order: RunTask | ApplyParams) -> None:
+        self._threads.submit(self._obey_now, runner, order)
+
+    def _obey_now(self, runner: Runner, order: RunTask | ApplyParams) -> None:
+        try:
+            super()._obey(runner, order)
+        except _Dismissed:
+            return
+        except BaseException:
+            # A task that is never reported on would hang its request; a death is recovered from.
+            os._exit(1)
+        if isinstance(order, RunTask):
+            self._on_revoke.pop(order.task, None)
+
+    def _revoke(self, task: int) -> None:
+        super()._revoke(task)
+        if callback := self._on_revoke.pop(task, None):
+            callback()
+
+
+def serve(channel_descriptor: int, arena_descriptor: int, progress: int) -> None:
+    channel, arena = socket.socket(fileno=channel_descriptor), Arena(arena_descriptor)
+    # Nothing follows the launch message until this replica has said that it is ready.
+    reader: FrameReader[Launch] = FrameReader(Launch)
+    while not (launches := reader.feed(data := channel.recv(READ_BYTES))):
+        if not data:
+            return
+    setup, sys.path[:] = launches[0].setup, launches[0].sys_path
+    if setup.concurrency > 1:
+        process: _Process = _ConcurrentProcess(channel, arena, progress, setup.concurrency)
+    else:
+        process = _Process(channel, arena, progress)
+    runner = Runner(setup, process)
+    with suppress(_Dismissed):
+        outcome = runner.load()
+        process.after_step()
+        gc.freeze()
+        process.send(outcome)
+        if isinstance(outcome, Ready):
+            try:
+                process.serve(runner)
+            except SystemExit as leaving:
+                _leave(leaving.code if isinstance(leaving.code, int) else 1)
+    runner.close()
+    _leave(0)
+
+
+def _leave(status: int) -> None:
+    """Without waiting for threads that a module left running."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(status)

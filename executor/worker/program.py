@@ -1,0 +1,86 @@
+"""A stage, compiled for one choice of outputs: where each step reads and writes."""
+
+from dataclasses import dataclass
+
+from ...scheduler.plan import Stage, Step
+from ...scheduler.signature import TensorType
+from ..backends.base import Instance
+
+
+@dataclass(frozen=True, slots=True)
+class Result:
+    port: str
+    type: TensorType
+    label: str
+    cell: int
+    # A model's own annotations may be wrong where its results are right.
+    is_trusted: bool
+    feeds_a_step: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Instruction:
+    place: int
+    step: Step
+    instance: Instance
+    reads: tuple[tuple[str, int], ...]
+    results: tuple[Result, ...]
+    ports: tuple[str, ...]
+    # The outputs that leave the stage: each port's place in the stage's `writes`.
+    leaving: dict[str, int]
+    # The cells that no later step reads.
+    frees: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """Cells hold the stage's slots, and after them its `writes`."""
+
+    instructions: tuple[Instruction, ...]
+    slot_count: int
+    write_count: int
+    kept: tuple[tuple[int, Result], ...]
+
+
+def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]) -> Program:
+    slots, writes = stage.slots(), stage.writes
+    cells = {slot.binding: cell for cell, slot in enumerate(slots)}
+    cells |= {(source,): cell for cell, source in enumerate(writes, start=len(slots))}
+    kept = {writes[place]: place for place in keep}
+    running = {id(step) for step in stage.steps_for(set(kept))}
+    read_later: set[int] = set()
+    instructions: list[Instruction] = []
+    results_by_source: dict[str, Result] = {}
+    for place in reversed(range(len(stage.steps))):
+        step = stage.steps[place]
+        if id(step) not in running:
+            continue
+        module = step.module
+        if len(stage.steps) == 1:
+            reads = tuple((slot.port, cell) for cell, slot in enumerate(slots))
+        else:
+            reads = tuple((port, cells[binding]) for port, binding in module.inputs.items())
+        results = []
+        for port, source in step.outputs.items():
+            cell = cells[source,]
+            if source in kept or cell in read_later:
+                is_trusted = step.is_model and port not in module.spec.outputs
+                port_type, label = module.signature.outputs[port], f"output {port!r}"
+                result = Result(port, port_type, label, cell, is_trusted, cell in read_later)
+                results.append(results_by_source.setdefault(source, result))
+        last_read = {cell for _, cell in reads} - read_later
+        read_later |= last_read
+        instructions.append(
+            Instruction(
+                place=place,
+                step=step,
+                instance=instances[place],
+                reads=reads,
+                results=tuple(results),
+                ports=tuple(result.port for result in results),
+                leaving={port: kept[s] for port, s in step.outputs.items() if s in kept},
+                frees=tuple(last_read - {len(slots) + output for output in keep}),
+            )
+        )
+    outputs = tuple((place, results_by_source[source]) for source, place in kept.items())
+    return Program(tuple(reversed(instructions)), len(slots), len(writes), outputs)

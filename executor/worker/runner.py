@@ -1,0 +1,220 @@
+"""Holds one replica's modules, and runs its tasks. The same in every driver."""
+
+import sys
+from collections import deque
+from collections.abc import Callable, Mapping
+from functools import lru_cache
+from time import monotonic
+from typing import Any
+
+from ...scheduler.errors import InputError
+from ...scheduler.machine.messages import (
+    ApplyParams,
+    ParamsApplied,
+    Ready,
+    Report,
+    Row,
+    RunTask,
+    StartFailed,
+)
+from ...scheduler.plan import Step
+from ...scheduler.values import TensorList, Value
+from ..arrays import Array, Data, conform
+from ..backends.base import Call, Instance, Resources
+from ..backends.registry import find_backend
+from ..packing import unpack
+from .failures import describe_failure
+from .joining import JoinedCalls, NotSeparable
+from .program import Instruction, Program, compile_stage
+from .setup import Setup
+from .surroundings import Surroundings
+from .transfer import Transfer
+
+# What a class's `set_params` raises when it is given the wrong thing.
+_REFUSALS = (InputError, LookupError, TypeError, ValueError)
+
+
+class _TaskCall(Call):
+    def __init__(
+        self, place: Surroundings, task: RunTask, transfer: Transfer, deadline: float | None
+    ) -> None:
+        self.deadline = deadline
+        self.leaving: Mapping[str, int] = {}
+        self._place = place
+        self._task = task
+        self._transfer = transfer
+
+    def allocate(self, output: str, dtype: str, shape: tuple[int, ...]) -> Array | None:
+        if output not in self.leaving or len(self._task.calls) > 1:
+            return None
+        return self._transfer.allocate(self.leaving[output], dtype, shape)
+
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        self._place.on_revoke(self._task.task, callback)
+
+
+class Runner:
+    def __init__(self, setup: Setup, place: Surroundings) -> None:
+        self._setup = setup
+        self._place = place
+        self._instances: dict[int, list[Instance]] = {}
+        self._by_module: dict[str, tuple[Step, Instance]] = {}
+        self._program = lru_cache(maxsize=max(256, 4 * len(setup.stages)))(self._compile)
+        # Buffers that were reported as pinned, and that no module looks at any longer.
+        self.unpinned: deque[int] = deque()
+
+    def load(self) -> Ready | StartFailed:
+        worker, name = self._setup.worker, ""
+        try:
+            for number, stage in self._setup.stages.items():
+                for step in stage.steps:
+                    name, module = step.parts[0], step.module
+                    resources = Resources(worker.threads or 1, step.device or worker.device)
+                    backend = find_backend(module.spec.kind)
+                    instance = backend.load(module.spec, module.signature, resources)
+                    self._instances.setdefault(number, []).append(instance)
+                    self._by_module |= dict.fromkeys(step.parts, (step, instance))
+            for name, params in self._setup.params.items():
+                self._set_params(name, params)
+        except BaseException as error:
+            return StartFailed(describe_failure(name, error, " while it loaded"))
+        return Ready()
+
+    def apply(self, order: ApplyParams) -> ParamsApplied:
+        try:
+            self._set_params(order.module, order.params)
+        except Exception as error:
+            failure = describe_failure(order.module, error, " in set_params")
+            if isinstance(error, _REFUSALS):
+                failure.kind = InputError.__name__
+            return ParamsApplied(failure, changed=not isinstance(error, InputError))
+        return ParamsApplied()
+
+    def run(self, task: RunTask) -> Report:
+        report = Report(task.task, started_at=monotonic())
+        transfer = Transfer(self._place, task, report)
+        self._execute(task, transfer, report)
+        transfer.close(self.unpinned.append)
+        report.ended_at = monotonic()
+        return report
+
+    def close(self) -> None:
+        for number, instances in reversed(self._instances.items()):
+            for step, instance in zip(self._setup.stages[number].steps, instances, strict=False):
+                try:
+                    instance.close()
+                except Exception as error:
+                    print(describe_failure(step.parts[0], error, " in close").text, file=sys.stderr)
+
+    def _compile(self, stage: int, keep: tuple[int, ...]) -> Program:
+        return compile_stage(self._setup.stages[stage], self._instances[stage], keep)
+
+    def _set_params(self, module: str, params: dict[str, Value]) -> None:
+        step, instance = self._by_module[module]
+        prefix = f"{module}." if len(step.parts) > 1 else ""
+        arrays: dict[str, Any] = {prefix + name: unpack(value) for name, value in params.items()}
+        instance.set_params(arrays)
+
+    def _execute(self, task: RunTask, transfer: Transfer, report: Report) -> None:
+        program, place = self._program(task.stage, task.keep), self._place
+        deadline = None if task.seconds_left is None else report.started_at + task.seconds_left
+        call = _TaskCall(place, task, transfer, deadline)
+        instruction = program.instructions[0]
+        try:
+            cells, joined = _read_inputs(task, program, transfer)
+            for instruction in program.instructions:
+                if place.is_revoked(task.task):
+                    return
+                place.before_step(instruction.place)
+                call.outputs, call.leaving = instruction.ports, instruction.leaving
+                began = monotonic()
+                try:
+                    results = instruction.instance.run(_inputs_of(instruction, cells), call)
+                finally:
+                    place.after_step()
+                    report.compute_s += monotonic() - began
+                _take_results(instruction, results, cells)
+            report.results = _write_outputs(program, cells, joined, len(task.calls), transfer)
+        except place.fatal:
+            raise
+        except NotSeparable as error:
+            report.failure = describe_failure(instruction.step.parts[0], InputError(str(error)))
+        except BaseException as error:
+            report.failure = describe_failure(instruction.step.parts[0], error)
+
+
+def _read_inputs(
+    task: RunTask, program: Program, transfer: Transfer
+) -> tuple[list[Data | None], JoinedCalls | None]:
+    rows: list[list[Any]] = [
+        [None if value is None else unpack(value, transfer.view) for value in row]
+        for row in task.calls
+    ]
+    cells, joined = rows[0], None
+    if len(rows) > 1:
+        (only,) = program.instructions
+        calls = [{port: row[at] for port, at in only.reads if row[at] is not None} for row in rows]
+        joined = JoinedCalls(only.step.module, calls)
+        cells = [joined.inputs.get(port) for port, _ in only.reads]
+    return cells + [None] * program.write_count, joined
+
+
+def _inputs_of(instruction: Instruction, cells: list[Data | None]) -> dict[str, Data]:
+    inputs: dict[str, Data] = {}
+    for port, cell in instruction.reads:
+        if (data := cells[cell]) is not None:
+            inputs[port] = data.copy() if isinstance(data, list) else data
+    return inputs
+
+
+def _take_results(
+    instruction: Instruction, results: Mapping[str, Any], cells: list[Data | None]
+) -> None:
+    is_ours = instruction.instance.gives_up_outputs
+    for result in instruction.results:
+        data = results.get(result.port)
+        if data is None:
+            if not result.type.optional:
+                raise InputError(f"it gave no value for {result.label}")
+            continue
+        if not result.is_trusted:
+            data = conform(data, result.type, result.label)
+        if result.feeds_a_step:
+            if isinstance(data, list):
+                data = [_freeze(item, is_ours) for item in data]
+            else:
+                data = _freeze(data, is_ours)
+        cells[result.cell] = data
+    for cell in instruction.frees:
+        cells[cell] = None
+
+
+def _freeze(array: Array, is_ours: bool) -> Array:
+    """The next step may keep this, so it must not change when its maker runs again."""
+    if not is_ours or not array.flags.c_contiguous:
+        array = array.copy()
+    array.flags.writeable = False
+    return array
+
+
+def _write_outputs(
+    program: Program,
+    cells: list[Data | None],
+    joined: JoinedCalls | None,
+    calls: int,
+    transfer: Transfer,
+) -> list[Row]:
+    rows: list[Row] = [[] for _ in range(calls)]
+    for output, result in program.kept:
+        data = cells[result.cell]
+        if data is None:
+            for row in rows:
+                row.append(None)
+        elif joined is None:
+            rows[0].append(transfer.pack(output, data, result.type.dtype))
+        else:
+            parts = transfer.pack(output, joined.separate(result.port, data), result.type.dtype)
+            assert isinstance(parts, TensorList)
+            for row, part in zip(rows, parts.items, strict=True):
+                row.append(part)
+    return rows

@@ -1,0 +1,198 @@
+"""The state machine's one entrance: `handle(event, now)` returns the commands to carry out."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import lru_cache, partial
+from math import inf
+from typing import Any
+
+from ..errors import CancelledError, DeadlineError, StagewiseError
+from ..plan import Plan
+from .buffers import IDLE_S, BufferPool
+from .events import (
+    Begin,
+    Cancel,
+    Command,
+    Died,
+    Discard,
+    Event,
+    Heard,
+    Release,
+    Reserve,
+    Reserved,
+    SetParams,
+    Submit,
+    Tick,
+)
+from .fleet import Fleet
+from .flow import Flow
+from .messages import NeedBuffer, ParamsApplied, Ready, Report, Unpin
+from .params import ParamChanges
+from .routes import build_route, build_stages
+from .state import Phase, Request, Shared, StageCounters, WorkerState
+from .tasks import Tasks
+from .timers import Timers
+
+
+class Machine:
+    def __init__(self, plan: Plan, max_bytes: int, *, keep_records: bool = False) -> None:
+        self.workers = {
+            name: WorkerState(name, worker.replicas, plan.concurrency.get(name, 1))
+            for name, worker in plan.workers.items()
+        }
+        self.pool = BufferPool(lambda buffer: self._shared.commands.append(Discard(buffer)))
+        self._storage = plan.storage
+        self._route = lru_cache(maxsize=64)(
+            partial(build_route, plan.root, build_stages(plan, self.workers))
+        )
+        self._shared = shared = Shared(Timers(), self.pool, [])
+        self._flow = Flow(shared)
+        self._tasks = Tasks(shared, self._flow, max_bytes, keep_records)
+        self._fleet = Fleet(shared, self._flow, self._tasks)
+        self._changes = ParamChanges(shared, self._flow, self._tasks, self._fleet)
+        self._is_trim_due = False
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            Begin: self._begin,
+            Reserve: self._reserve,
+            Release: lambda event: self.pool.release(event.buffers, shared.now),
+            Submit: self._submit,
+            Cancel: self._cancel,
+            SetParams: self._set_params,
+            Heard: self._hear,
+            Died: self._bury,
+            Tick: lambda event: shared.timers.run_due(shared.now),
+        }
+
+    def handle(self, event: Event, now: float) -> list[Command]:
+        shared = self._shared
+        shared.now = now
+        self._handlers[type(event)](event)
+        self._flow.settle()
+        if self._changes.backlog:
+            self._changes.advance()
+        self._tasks.dispatch()
+        if self.pool.managed_bytes and not self._is_trim_due and self.pool.has_idle:
+            self._is_trim_due = True
+            shared.timers.add(now + IDLE_S, self._trim)
+        commands, shared.commands = shared.commands, []
+        return commands
+
+    def wake_at(self) -> float | None:
+        """When the machine next wants a `Tick`."""
+        return self._shared.timers.earliest()
+
+    @property
+    def tickets(self) -> list[str]:
+        """The requests that have not finished."""
+        return list(self._flow.requests)
+
+    @property
+    def problem(self) -> str | None:
+        return next((worker.problem for worker in self.workers.values() if worker.problem), None)
+
+    def stage_stats(self) -> dict[str, dict[str, Any]]:
+        stages = [stage for worker in self.workers.values() for stage in worker.stages]
+        return {
+            stage.name: {
+                "worker": stage.stage.worker,
+                "modules": list(stage.stage.modules),
+                "queued": len(stage.queue),
+                **asdict(stage.counters),
+            }
+            for stage in sorted(stages, key=lambda stage: stage.number)
+        }
+
+    def memory_stats(self) -> dict[str, int]:
+        return {
+            "managed_bytes": self.pool.managed_bytes,
+            "leased_bytes": self.pool.leased_bytes,
+            "buffers_created": self.pool.created,
+            "reused_tensors": self.pool.reused,
+            "copies": self._tasks.copies,
+            "bytes_moved": self._tasks.bytes_moved,
+        }
+
+    def reset_counters(self) -> None:
+        self._tasks.copies = self._tasks.bytes_moved = 0
+        for worker in self.workers.values():
+            for stage in worker.stages:
+                stage.counters = StageCounters()
+
+    def discard_idle_buffers(self) -> list[Command]:
+        self.pool.trim(inf)
+        commands, self._shared.commands = self._shared.commands, []
+        return commands
+
+    def _begin(self, event: Begin) -> None:
+        for worker in self.workers.values():
+            for index in range(worker.size):
+                self._fleet.start(worker, index)
+
+    def _reserve(self, event: Reserve) -> None:
+        group = self._storage[event.source]
+        self.pool.learn(group, event.size)
+        self._tasks.copies += 1
+        self._tasks.bytes_moved += event.size
+        self._shared.commands.append(Reserved(self.pool.acquire(group, event.size)))
+
+    def _submit(self, event: Submit) -> None:
+        route = self._route(event.outputs)
+        request = Request(event.ticket, route, event.inputs, event.deadline, event.is_rehearsal)
+        self._flow.admit(request)
+        if event.deadline is not None:
+            if event.deadline <= self._shared.now:
+                self._expire(request)
+                return
+            request.timer = self._shared.timers.add(event.deadline, partial(self._expire, request))
+        if self._changes.backlog:
+            self._changes.backlog[request] = None
+        else:
+            self._flow.begin(request)
+
+    def _cancel(self, event: Cancel) -> None:
+        if request := self._flow.requests.get(event.ticket):
+            self._abort(request, CancelledError("the request was cancelled"))
+
+    def _expire(self, request: Request) -> None:
+        self._abort(request, DeadlineError("the request's deadline passed before it finished"))
+
+    def _abort(self, request: Request, error: StagewiseError) -> None:
+        self._changes.backlog.pop(request, None)
+        self._flow.finish(request, error)
+
+    def _set_params(self, event: SetParams) -> None:
+        (worker,) = (
+            worker
+            for worker in self.workers.values()
+            if any(event.module in stage.stage.modules for stage in worker.stages)
+        )
+        self._changes.ask(event, worker)
+
+    def _hear(self, event: Heard) -> None:
+        replica = self._fleet.replicas.get(event.replica)
+        for reply in event.replies:
+            if replica is None or replica.phase is Phase.DOOMED:
+                return
+            if isinstance(reply, Report):
+                self._tasks.commit(replica, reply)
+            elif isinstance(reply, NeedBuffer):
+                self._tasks.grant(replica, reply)
+            elif isinstance(reply, Unpin):
+                for buffer in reply.buffers:
+                    replica.pins.remove(buffer)
+                self.pool.release(reply.buffers, self._shared.now)
+            elif isinstance(reply, Ready):
+                self._fleet.welcome(replica)
+            elif isinstance(reply, ParamsApplied):
+                self._changes.hear(replica, reply)
+            else:
+                replica.failure = reply.failure
+
+    def _bury(self, event: Died) -> None:
+        if replica := self._fleet.replicas.get(event.replica):
+            self._fleet.bury(replica, event)
+            self._changes.note_death(replica, event.cause)
+
+    def _trim(self) -> None:
+        self._is_trim_due = False
+        self.pool.trim(self._shared.now)

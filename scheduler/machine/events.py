@@ -1,0 +1,132 @@
+"""Events go into the state machine and commands come out.
+
+A replica's id is new for every start, so what a dead one said cannot be taken for its successor's.
+"""
+
+from msgspec import Struct
+
+from ..errors import StagewiseError
+from ..values import Value
+from .messages import Order, Reply, Report
+
+
+class Begin(Struct):
+    """Start the workers."""
+
+
+class Reserve(Struct):
+    """Lease a buffer to write a request's input into. Answered by `Reserved`."""
+
+    source: str
+    size: int
+
+
+class Release(Struct):
+    """Give back the leases that came with `Reserved` or `Finish`."""
+
+    buffers: tuple[int, ...]
+
+
+class Submit(Struct):
+    """An accepted request. It takes over the leases on its inputs."""
+
+    ticket: str
+    # By source.
+    inputs: dict[str, Value]
+    outputs: tuple[str, ...]
+    deadline: float | None = None
+    # A warm-up, which skips modules with side effects.
+    is_rehearsal: bool = False
+
+
+class Cancel(Struct):
+    ticket: str
+
+
+class SetParams(Struct):
+    """Answered by `ParamsSet`, in the order of asking."""
+
+    module: str
+    params: dict[str, Value]
+
+
+class Heard(Struct):
+    replica: int
+    replies: list[Reply]
+
+
+class Died(Struct):
+    """The replica is reaped, and all that it said has been heard."""
+
+    replica: int
+    cause: str
+    # The step of its stage that it had reached, where the driver knows.
+    step: int = 0
+
+
+class Tick(Struct):
+    """The time that `Machine.wake_at` asked for has come."""
+
+
+Event = Begin | Reserve | Release | Submit | Cancel | SetParams | Heard | Died | Tick
+
+
+class Start(Struct):
+    replica: int
+    worker: str
+    index: int
+    # The parameters set so far, by module.
+    params: dict[str, dict[str, Value]]
+    # What became of the replica that it replaces.
+    because: str | None = None
+
+
+class Send(Struct):
+    replica: int
+    order: Order
+
+
+class Kill(Struct):
+    """End the replica. `Died` must follow."""
+
+    replica: int
+
+
+class Reserved(Struct):
+    buffer: int
+
+
+class Discard(Struct):
+    """Return a buffer's pages to the system."""
+
+    buffer: int
+
+
+class Finish(Struct):
+    """A request's one outcome. Whoever takes it holds a lease on each of `buffers`."""
+
+    ticket: str
+    outputs: dict[str, Value]
+    error: StagewiseError | None = None
+    buffers: tuple[int, ...] = ()
+
+
+class ParamsSet(Struct):
+    error: StagewiseError | None
+
+
+class Record(Struct):
+    """What became of a task, for a machine that was asked to keep records."""
+
+    stage: str
+    worker: str
+    index: int
+    tickets: tuple[str, ...]
+    queued_at: float
+    sent_at: float
+    queue_s: float
+    transfer_s: float
+    report: Report
+
+
+Command = Start | Send | Kill | Reserved | Discard | Finish | ParamsSet | Record

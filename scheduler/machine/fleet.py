@@ -1,0 +1,141 @@
+"""Keeps every worker's replicas alive, and decides what a death costs.
+
+The rules:
+- A dead replica is replaced at once. One that cannot start is tried again ever more slowly, and
+  while a worker has no replica for that reason, calls to it fail.
+- Only what was running is blamed. Tasks queued behind it go back to the queue unmarked.
+- A blamed call runs again, alone, up to `MAX_ATTEMPTS` times in all; never if it has side effects.
+- Lost state is always reported to some request.
+"""
+
+from functools import partial
+from itertools import count
+
+from ..errors import ModuleError, UnavailableError
+from ..values import Value
+from .events import Died, Start
+from .flow import Flow
+from .messages import Failure
+from .state import Phase, Replica, Request, Shared, StageState, Task, WorkerState
+from .tasks import Tasks
+
+MAX_ATTEMPTS = 3
+_FIRST_BACKOFF_S = 0.1
+_LONGEST_BACKOFF_S = 10.0
+
+
+class Fleet:
+    def __init__(self, shared: Shared, flow: Flow, tasks: Tasks) -> None:
+        self._shared = shared
+        self._flow = flow
+        self._tasks = tasks
+        self._ids = count(1)
+        self.replicas: dict[int, Replica] = {}
+        # All that has been set, by module: what a new replica starts with.
+        self.params: dict[str, dict[str, Value]] = {}
+        # Starts put off while a change of parameters is undecided.
+        self._postponed: list[tuple[WorkerState, int, str | None, int]] | None = None
+
+    def start(
+        self, worker: WorkerState, index: int, because: str | None = None, failed_starts: int = 0
+    ) -> None:
+        if self._postponed is not None:
+            self._postponed.append((worker, index, because, failed_starts))
+            return
+        replica = Replica(next(self._ids), worker, index, failed_starts)
+        self.replicas[replica.id] = replica
+        worker.replicas.append(replica)
+        hosted = {module for stage in worker.stages for module in stage.stage.modules}
+        params = {module: values for module, values in self.params.items() if module in hosted}
+        self._shared.commands.append(Start(replica.id, worker.name, index, params, because))
+
+    def postpone_starts(self) -> None:
+        self._postponed = []
+
+    def resume_starts(self) -> None:
+        postponed, self._postponed = self._postponed, None
+        for start in postponed or ():
+            self.start(*start)
+
+    def welcome(self, replica: Replica) -> None:
+        replica.phase = Phase.READY
+        replica.worker.ready.append(replica)
+        replica.worker.start_failure = None
+        self._shared.stirred[replica.worker] = None
+
+    def bury(self, replica: Replica, death: Died) -> None:
+        worker, phase = replica.worker, replica.phase
+        del self.replicas[replica.id]
+        worker.replicas.remove(replica)
+        if phase is Phase.READY:
+            worker.ready.remove(replica)
+        replica.phase = Phase.DOOMED
+        if phase is Phase.STARTING:
+            self._back_off(replica, death.cause)
+        else:
+            self._recover(replica, death, by_itself=phase is Phase.READY)
+            worker.restarts += 1
+            self.start(worker, replica.index, death.cause)
+        if problem := worker.problem:
+            for request in _requests_queued_at(*worker.waiting):
+                self._flow.finish(request, UnavailableError(problem))
+
+    def _back_off(self, replica: Replica, cause: str) -> None:
+        worker = replica.worker
+        because = f"could not start: {replica.failure.text if replica.failure else cause}"
+        retry = partial(self.start, worker, replica.index, because, replica.failed_starts + 1)
+        # A kill from outside may hit a replica as it starts, and says nothing about the next try.
+        if replica.failure or replica.failed_starts + 1 >= MAX_ATTEMPTS:
+            text = f"its process {cause} while it loaded"
+            worker.start_failure = replica.failure or Failure(worker.stages[0].head.name, text)
+        delay = min(_LONGEST_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(replica.failed_starts, 16))
+        self._shared.timers.add(self._shared.now + delay, retry)
+
+    def _recover(self, replica: Replica, death: Died, *, by_itself: bool) -> None:
+        tasks, worker = list(replica.tasks.values()), replica.worker
+        replica.tasks.clear()
+        for stage in worker.stages:
+            if stage.head.stateful:
+                cause = death.cause if by_itself else "was replaced"
+                self._report_lost_state(stage, cause, [t for t in tasks if t.stage is stage])
+        for place in reversed(range(len(tasks))):
+            task = tasks[place]
+            if by_itself and place < worker.concurrency:
+                self._blame(task, death)
+            for call in reversed(task.calls):
+                self._flow.enqueue(call, first=True)
+            self._tasks.retire(task)
+        self._shared.pool.release(replica.pins, self._shared.now)
+
+    def _blame(self, task: Task, death: Died) -> None:
+        stage = task.stage
+        steps = stage.stage.steps
+        module = steps[death.step if death.step < len(steps) else 0].parts[0]
+        text = f"the process of module {module!r} {death.cause}"
+        stage.counters.failed += 1
+        for call in task.calls:
+            call.deaths += 1
+            call.batch_key = None
+            if stage.head.side_effects:
+                reason = "it has side effects, so the call is not tried again"
+            elif call.deaths >= MAX_ATTEMPTS:
+                reason = f"the call was tried {MAX_ATTEMPTS} times"
+            else:
+                continue
+            self._flow.finish(call.frame.request, ModuleError(f"{text}; {reason}", module))
+
+    def _report_lost_state(self, stage: StageState, cause: str, tasks: list[Task]) -> None:
+        name = stage.head.name
+        text = f"the process of stateful module {name!r} {cause}, and its state is lost"
+        waiting = [call.frame.request for task in tasks for call in task.calls]
+        waiting += _requests_queued_at(stage)
+        waiting += [request for request, turn in stage.turns.items() if turn]
+        waiting = [request for request in waiting if not request.finished]
+        already_told = any(task.timed_out for task in tasks)
+        stage.lost_state = None if waiting or already_told else text
+        for request in waiting:
+            self._flow.finish(request, ModuleError(text, name))
+
+
+def _requests_queued_at(*stages: StageState) -> list[Request]:
+    return [call.frame.request for stage in stages for call in stage.queue]

@@ -1,0 +1,322 @@
+"""Moves requests through their stages.
+
+The rules:
+- A stage fires once all stages that it reads from have ended, or is skipped as soon as its
+  condition is false or a value that it requires is absent.
+- A request holds a lease on each of its values until the last stage that reads it has ended.
+- A request finishes once: when its last stage ends, or at its first failure.
+- A stateful stage takes requests in the order in which they began.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import count
+
+from ..errors import InputError, ModuleError, StagewiseError, UnavailableError
+from ..graph import INPUTS, Binding, source_of, split_source
+from ..values import Value, buffers_of, truth_of
+from .batching import classify
+from .events import Finish, Send
+from .messages import Revoke, Row
+from .spreads import gather, spread_over
+from .state import Call, Frame, Node, Phase, Request, Route, Shared, Spread, StageState
+
+_FIRED = -1
+
+
+def _first_present(values: dict[str, Value | None], binding: Binding) -> Value | None:
+    for source in binding:
+        if (value := values.get(source)) is not None:
+            return value
+    return None
+
+
+def _known_absent(values: dict[str, Value | None], binding: Binding) -> bool:
+    return all(values.get(source, False) is None for source in binding)
+
+
+class Flow:
+    def __init__(self, shared: Shared) -> None:
+        self._shared = shared
+        self._ranks = count()
+        # Consequences wait here instead of on the stack, which a long chain would overflow.
+        self._agenda: deque[tuple[Request | None, Callable[[], None]]] = deque()
+        self.requests: dict[str, Request] = {}
+
+    def admit(self, request: Request) -> None:
+        """Takes over the leases on a new request's inputs."""
+        self.requests[request.ticket] = request
+        for value in request.inputs.values():
+            for buffer in buffers_of(value):
+                request.leases[buffer] = 1
+
+    def begin(self, request: Request) -> None:
+        self._shared.running[request] = None
+        for stage in request.route.stateful:
+            stage.turns[request] = None
+        reserved = tuple(request.leases)
+        inputs, request.inputs = request.inputs, {}
+        request.root = self._open(request, request.route, next(self._ranks), inputs, None)
+        self._drop(request, reserved)
+        self._enter(request.root)
+
+    def settle(self) -> None:
+        """Follows up all that the event in hand has set in motion."""
+        while self._agenda:
+            request, action = self._agenda.popleft()
+            if request is None or not request.finished:
+                action()
+
+    def deliver(self, call: Call, results: Row) -> None:
+        """A call has given its results, whose buffers the caller holds until this returns."""
+        frame, spread = call.frame, call.spread
+        if spread is None:
+            self._end(frame, call.node, results)
+            return
+        for value in results:
+            self._hold(frame.request, buffers_of(value))
+        spread.results[call.item] = results
+        spread.returned += 1
+        self._feed(frame, call.node, spread)
+
+    def enqueue(self, call: Call, *, first: bool = False) -> None:
+        stage, request = call.node.stage, call.frame.request
+        worker = stage.worker
+        assert worker is not None
+        if request.finished:
+            return
+        if stage.lost_state:
+            error, stage.lost_state = ModuleError(stage.lost_state, stage.head.name), None
+            self.finish(request, error)
+        elif worker.start_failure and worker.problem:
+            self.finish(request, UnavailableError(worker.problem))
+        else:
+            call.task = None
+            request.calls[call] = stage.queue[call] = None
+            if first:
+                stage.queue.move_to_end(call, last=False)
+            worker.waiting[stage] = self._shared.stirred[worker] = None
+
+    def finish(
+        self,
+        request: Request,
+        error: StagewiseError | None = None,
+        outputs: dict[str, Value] | None = None,
+    ) -> None:
+        if request.finished:
+            return
+        shared = self._shared
+        request.finished = True
+        request.root = None
+        del self.requests[request.ticket]
+        shared.running.pop(request, None)
+        if request.timer:
+            shared.timers.cancel(request.timer)
+        buffers: tuple[int, ...] = ()
+        if request.leases:
+            buffers = tuple({b for value in (outputs or {}).values() for b in buffers_of(value)})
+            shared.pool.retain(buffers)
+            held = [buffer for buffer, times in request.leases.items() for _ in range(times)]
+            shared.pool.release(held, shared.now)
+        if request.calls:
+            self._withdraw_calls(request)
+        for stage in request.route.stateful:
+            self._pass_turn(stage, request)
+        shared.commands.append(Finish(request.ticket, outputs or {}, error, buffers))
+
+    def _withdraw_calls(self, request: Request) -> None:
+        calls, request.calls = request.calls, {}
+        for call in calls:
+            stage = call.node.stage
+            if call.task is None and stage.worker:
+                del stage.queue[call]
+                self._shared.stirred[stage.worker] = None
+                if not stage.queue:
+                    del stage.worker.waiting[stage]
+        for task in dict.fromkeys(call.task for call in calls if call.task):
+            unwanted = all(call.frame.request.finished for call in task.calls)
+            if unwanted and task.replica.phase is Phase.READY and task.id in task.replica.tasks:
+                self._shared.commands.append(Send(task.replica.id, Revoke(task.id)))
+
+    def _open(
+        self,
+        request: Request,
+        route: Route,
+        rank: int,
+        inputs: dict[str, Value],
+        parent: Call | None,
+    ) -> Frame:
+        frame = Frame(
+            request, route, rank, route.presets.copy(), route.waits.copy(), len(route.nodes), parent
+        )
+        for source, value in inputs.items():
+            self._store(frame, source, value)
+        return frame
+
+    def _enter(self, frame: Frame) -> None:
+        if not frame.unfinished:
+            self._close(frame)
+        for node in frame.route.roots:
+            frame.waits[node.index] = _FIRED
+            self._agenda.append((frame.request, partial(self._fire, frame, node)))
+
+    def _close(self, frame: Frame) -> None:
+        bindings = frame.route.outputs
+        results = [_first_present(frame.values, binding) for binding in bindings.values()]
+        if frame.parent is None:
+            pairs = zip(bindings, results, strict=True)
+            self.finish(frame.request, None, {name: v for name, v in pairs if v is not None})
+            return
+        self.deliver(frame.parent, results)
+        for buffers in frame.buffers.values():
+            self._drop(frame.request, buffers)
+
+    def _store(self, frame: Frame, source: str, value: Value | None) -> None:
+        frame.values[source] = value
+        buffers = buffers_of(value)
+        if buffers and frame.readers.setdefault(source, frame.route.readers.get(source, 0)):
+            frame.buffers[source] = buffers
+            self._hold(frame.request, buffers)
+
+    def _fire(self, frame: Frame, node: Node) -> None:
+        values, stage = frame.values, node.stage
+        inputs = [_first_present(values, binding) for binding in node.bindings]
+        runs = True
+        if node.when:
+            condition = _first_present(values, node.when.binding)
+            if condition is not None and truth_of(condition) is None:
+                self._reject(frame, node, "needs a bool scalar for `when`", node.when.binding)
+                return
+            runs = condition is not None and truth_of(condition) == node.when.expected
+        for slot in node.required:
+            runs = runs and inputs[slot] is not None
+        if not runs or (frame.request.is_rehearsal and stage.head.side_effects):
+            self._end(frame, node, [None] * len(node.keep))
+        elif stage.head.stateful and frame.parent is None:
+            stage.turns[frame.request] = node, inputs
+            self._next_turn(stage)
+        else:
+            self._run(frame, node, inputs)
+
+    def _run(self, frame: Frame, node: Node, inputs: Row) -> None:
+        if not node.stage.head.for_each:
+            self._issue(Call(frame, node, inputs, frame.rank, self._shared.now))
+            return
+        try:
+            spread = spread_over(node, inputs)
+        except ValueError as error:
+            sources = (source for slot in node.stage.slots if slot.each for source in slot.binding)
+            self._reject(frame, node, str(error), sources)
+        else:
+            self._feed(frame, node, spread)
+
+    def _feed(self, frame: Frame, node: Node, spread: Spread) -> None:
+        """Keeps a window of items under way, each ranked as a new request would be."""
+        request, total = frame.request, len(spread.results)
+        while spread.issued < min(total, spread.returned + node.stage.window):
+            inputs, rank = next(spread.items), next(self._ranks)
+            spread.issued += 1
+            self._issue(
+                Call(frame, node, inputs, rank, self._shared.now, spread, spread.issued - 1)
+            )
+        if spread.returned < total:
+            return
+        try:
+            results = gather(node, spread)
+        except ValueError as error:
+            self._reject(frame, node, str(error), ())
+            return
+        self._end(frame, node, results)
+        for row in spread.results:
+            for value in row:
+                self._drop(request, buffers_of(value))
+
+    def _issue(self, call: Call) -> None:
+        node = call.node
+        if node.body:
+            self._agenda.append((call.frame.request, partial(self._descend, call, node.body)))
+            return
+        if batch := node.stage.head.batch:
+            classify(call, batch)
+        self.enqueue(call)
+
+    def _descend(self, call: Call, body: Route) -> None:
+        pairs = zip(call.node.stage.slots, call.inputs, strict=True)
+        inputs = {source_of(INPUTS, slot.port): v for slot, v in pairs if v is not None}
+        self._enter(self._open(call.frame.request, body, call.rank, inputs, call))
+
+    def _end(self, frame: Frame, node: Node, results: Row) -> None:
+        request = frame.request
+        for source, value in zip(node.kept_sources, results, strict=True):
+            self._store(frame, source, value)
+        for source in node.reads:
+            self._have_read(frame, source)
+        if node.stage.head.stateful and frame.parent is None:
+            self._pass_turn(node.stage, request)
+        waits = frame.waits
+        for successor in node.successors:
+            waits[successor.index] -= 1
+            left = waits[successor.index]
+            if left == 0 or (left > 0 and self._is_ruled_out(frame, successor)):
+                waits[successor.index] = _FIRED
+                if left == 0:
+                    action = partial(self._fire, frame, successor)
+                else:
+                    action = partial(self._end, frame, successor, [None] * len(successor.keep))
+                self._agenda.append((request, action))
+        frame.unfinished -= 1
+        if not frame.unfinished:
+            self._close(frame)
+
+    def _have_read(self, frame: Frame, source: str) -> None:
+        # A source that is still to come is counted too: its reader was skipped ahead of it.
+        if source in frame.buffers or source not in frame.values:
+            left = frame.readers.get(source, frame.route.readers[source]) - 1
+            frame.readers[source] = left
+            if not left:
+                self._drop(frame.request, frame.buffers.pop(source, ()))
+
+    def _is_ruled_out(self, frame: Frame, node: Node) -> bool:
+        values = frame.values
+        if node.when and all(source in values for source in node.when.binding):
+            condition = _first_present(values, node.when.binding)
+            if condition is None or truth_of(condition) is (not node.when.expected):
+                return True
+        return any(_known_absent(values, node.bindings[slot]) for slot in node.required)
+
+    def _pass_turn(self, stage: StageState, request: Request) -> None:
+        stage.turns.pop(request, None)
+        if stage.turn_holder is request:
+            stage.turn_holder = None
+        self._agenda.append((None, partial(self._next_turn, stage)))
+
+    def _next_turn(self, stage: StageState) -> None:
+        while stage.turns and stage.turn_holder is None:
+            request, turn = next(iter(stage.turns.items()))
+            if turn is None or request.root is None:
+                return
+            del stage.turns[request]
+            # One call keeps its place in the queue; several must be through before the next's.
+            if stage.head.for_each or stage.stage.body:
+                stage.turn_holder = request
+            self._run(request.root, *turn)
+
+    def _reject(self, frame: Frame, node: Node, text: str, sources: Iterable[str]) -> None:
+        """Fails the request: as the caller's fault, if the values at fault are its inputs."""
+        name = node.stage.head.name
+        text = f"module {name!r} {text}"
+        from_caller = frame.parent is None and {split_source(s)[0] for s in sources} == {INPUTS}
+        self.finish(frame.request, InputError(text) if from_caller else ModuleError(text, name))
+
+    def _hold(self, request: Request, buffers: tuple[int, ...]) -> None:
+        if buffers and not request.finished:
+            self._shared.pool.retain(buffers)
+            for buffer in buffers:
+                request.leases[buffer] = request.leases.get(buffer, 0) + 1
+
+    def _drop(self, request: Request, buffers: tuple[int, ...]) -> None:
+        if buffers and not request.finished:
+            self._shared.pool.release(buffers, self._shared.now)
+            for buffer in buffers:
+                request.leases[buffer] -= 1

@@ -1,0 +1,98 @@
+"""What the dispatcher and a replica say to each other. A report on a task is its only commit."""
+
+from msgspec import Struct
+
+from ..values import Value
+
+# The values of one call: an input for each of the stage's slots, or a result for each kept output.
+Row = list[Value | None]
+
+
+class Message(Struct, array_like=True, gc=False):
+    pass
+
+
+class RunTask(Message, tag=0):
+    task: int
+    stage: int
+    # The outputs to bring back, by their place in the stage's `writes`.
+    keep: tuple[int, ...]
+    # More than one is a batch.
+    calls: list[Row]
+    # A buffer for each output that is expected to be large.
+    grants: dict[int, int]
+    seconds_left: float | None
+
+
+class Revoke(Message, tag=1):
+    """Nobody wants the task any more. It is still reported on."""
+
+    task: int
+
+
+class Grant(Message, tag=2):
+    """The answer to `NeedBuffer`."""
+
+    task: int
+    buffer: int
+
+
+class ApplyParams(Message, tag=3):
+    module: str
+    params: dict[str, Value]
+
+
+Order = RunTask | Revoke | Grant | ApplyParams
+
+
+class Ready(Message, tag=10):
+    """The replica has loaded its modules."""
+
+
+class Failure(Struct, array_like=True, gc=False):
+    module: str
+    text: str
+    # The name of the error's class.
+    kind: str = "ModuleError"
+
+
+class Report(Message, tag=11):
+    """A task has ended: with results, with a failure, or with neither if it was revoked."""
+
+    task: int
+    results: list[Row] | None = None
+    failure: Failure | None = None
+    # The bytes that each large output took.
+    sizes: dict[int, int] = {}
+    # Buffers that a module still looks at. They stay leased until `Unpin`.
+    pinned: list[int] = []
+    started_at: float = 0.0
+    ended_at: float = 0.0
+    compute_s: float = 0.0
+    copies: int = 0
+    bytes_moved: int = 0
+
+
+class NeedBuffer(Message, tag=12):
+    task: int
+    output: int
+    size: int
+
+
+class Unpin(Message, tag=13):
+    buffers: list[int]
+
+
+class ParamsApplied(Message, tag=14):
+    failure: Failure | None = None
+    # False if the module is known to be as it was.
+    changed: bool = True
+
+
+class StartFailed(Message, tag=15):
+    """The replica could not load its modules, and is about to exit."""
+
+    failure: Failure
+
+
+Reply = Ready | Report | NeedBuffer | Unpin | ParamsApplied | StartFailed

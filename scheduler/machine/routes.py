@@ -1,0 +1,100 @@
+"""Compiles a plan into what the machine walks for every request."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import count
+
+from ..graph import INPUTS, source_of
+from ..plan import Block, Plan
+from ..values import Value
+from .state import Node, Route, StageState, WorkerState
+
+# With `pad`, lengths can only be matched from a choice of several batches' worth.
+_PAD_CHOICE = 4
+
+
+def build_stages(plan: Plan, workers: dict[str, WorkerState]) -> list[StageState]:
+    """The root block's stages, numbered as `Block.walk` does."""
+    return _build_block(plan, plan.root, workers, count())
+
+
+def _build_block(
+    plan: Plan, block: Block, workers: dict[str, WorkerState], numbers: Iterator[int]
+) -> list[StageState]:
+    states = []
+    for stage in block.stages:
+        worker = workers[stage.worker] if stage.worker is not None else None
+        groups = tuple(plan.storage.get(source, -1) for source in stage.writes)
+        state = StageState(
+            next(numbers), stage, stage.name, stage.head, stage.slots(), groups, worker, []
+        )
+        if stage.body:
+            state.body = _build_block(plan, stage.body, workers, numbers)
+            widest = max((inner.window for inner in state.body), default=1)
+            state.window = 1 if stage.head.stateful else widest + len(state.body)
+        elif worker:
+            worker.stages.append(state)
+            state.is_steady = all(step.is_model for step in stage.steps)
+            if batch := stage.head.batch:
+                state.patience = batch.max_size * (_PAD_CHOICE if batch.pad else 1)
+            state.window = 2 * worker.size * worker.concurrency * max(2, state.patience)
+        states.append(state)
+    return states
+
+
+def build_route(block: Block, stages: list[StageState], outputs: tuple[str, ...]) -> Route:
+    bindings = {name: block.outputs[name] for name in outputs}
+    readers = Counter({source for binding in bindings.values() for source in binding})
+    nodes: list[Node] = []
+    for state in reversed(stages):
+        if node := _build_node(state, readers):
+            readers.update(node.reads)
+            nodes.append(node)
+    nodes.reverse()
+
+    producers = {source: node for node in nodes for source in node.kept_sources}
+    waits = []
+    for index, node in enumerate(nodes):
+        node.index = index
+        before = dict.fromkeys(producers[source] for source in node.reads if source in producers)
+        for producer in before:
+            producer.successors.append(node)
+        waits.append(len(before))
+
+    presets: dict[str, Value | None] = {source_of(INPUTS, name): None for name in block.inputs}
+    return Route(
+        nodes=nodes,
+        roots=[node for node in nodes if not waits[node.index]],
+        stateful=[node.stage for node in nodes if node.stage.head.stateful],
+        waits=waits,
+        readers=dict(readers),
+        presets=presets | block.defaults,
+        outputs=bindings,
+    )
+
+
+def _build_node(state: StageState, readers: Counter[str]) -> Node | None:
+    stage = state.stage
+    kept = {place: source for place, source in enumerate(stage.writes) if source in readers}
+    steps = stage.steps_for(set(kept.values()))
+    if not steps:
+        return None
+    used = {binding for step in steps for binding in step.module.inputs.values()}
+    bindings = tuple(slot.binding if slot.binding in used else () for slot in state.slots)
+    when = stage.head.when
+    reads = [source for binding in (*bindings, when.binding if when else ()) for source in binding]
+    body = None
+    if stage.body:
+        ports = list(stage.steps[0].outputs)
+        body = build_route(stage.body, state.body, tuple(ports[place] for place in kept))
+    return Node(
+        index=0,
+        stage=state,
+        bindings=bindings,
+        required=tuple(i for i, slot in enumerate(state.slots) if slot.required and bindings[i]),
+        when=when,
+        reads=tuple(dict.fromkeys(reads)),
+        keep=tuple(kept),
+        kept_sources=tuple(kept.values()),
+        body=body,
+    )

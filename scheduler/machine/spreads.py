@@ -1,0 +1,74 @@
+"""`for_each`: cuts a stage's inputs into items, and gathers the items' results."""
+
+from collections.abc import Iterator
+from itertools import repeat
+
+from ..signature import TensorType
+from ..values import (
+    Tensor,
+    TensorList,
+    Value,
+    concatenate,
+    count_items,
+    empty_tensor,
+    iterate_items,
+)
+from .messages import Row
+from .state import Node, Spread
+
+
+def spread_over(node: Node, inputs: Row) -> Spread:
+    """Raises ValueError if the inputs cannot be zipped."""
+    slots = node.stage.slots
+    named = {
+        slot.port: value
+        for slot, value in zip(slots, inputs, strict=True)
+        if slot.each and value is not None
+    }
+    counts = {port: count_items(value) for port, value in named.items()}
+    for port, size in counts.items():
+        if size is None:
+            raise ValueError(f"cannot run for each of {port!r}, which is a scalar")
+    if len(set(counts.values())) > 1:
+        sizes = ", ".join(f"{port!r} has {size}" for port, size in counts.items())
+        raise ValueError(f"needs as many items in each `for_each` input, but {sizes}")
+    columns: list[Iterator[Value | None]] = [
+        iterate_items(named[slot.port]) if slot.each else repeat(value)
+        for slot, value in zip(slots, inputs, strict=True)
+    ]
+    return Spread(
+        items=map(list, zip(*columns, strict=False)),
+        results=[[]] * (next(iter(counts.values())) or 0),
+        as_sequence=any(isinstance(value, TensorList) for value in named.values()),
+    )
+
+
+def gather(node: Node, spread: Spread) -> Row:
+    """Raises ValueError if the results cannot be concatenated."""
+    ports = list(node.stage.head.signature.outputs.items())
+    gathered: Row = []
+    for column, place in enumerate(node.keep):
+        name, port = ports[place]
+        values = [value for row in spread.results if (value := row[column]) is not None]
+        try:
+            absent = bool(spread.results) and not values
+            gathered.append(None if absent else _join(values, port, spread.as_sequence))
+        except ValueError as error:
+            raise ValueError(f"cannot concatenate output {name!r}: {error}") from None
+    return gathered
+
+
+def _join(values: list[Value], port: TensorType, as_sequence: bool) -> Value:
+    tensors: list[Tensor] = []
+    for value in values:
+        if isinstance(value, TensorList):
+            as_sequence = True
+            tensors.extend(value.items)
+        else:
+            tensors.append(value)
+    if as_sequence or port.sequence:
+        return TensorList(tensors)
+    if tensors:
+        return concatenate(tensors)
+    others = (max(axis, 0) if isinstance(axis, int) else 0 for axis in (port.shape or ())[1:])
+    return empty_tensor(port.dtype or "float32", (0, *others))

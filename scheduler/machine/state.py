@@ -1,0 +1,226 @@
+"""What the state machine remembers.
+
+A request runs in a *frame*, which holds its values. When a stage's inputs are there it makes a
+*call*, or under `for_each` a *spread* of calls. Calls wait in their stage's queue, and leave it
+in a *task*: alone, or as a batch. The call of a nested pipeline runs in a frame of its own.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from ..graph import Binding, Condition, Module
+from ..plan import Slot, Stage
+from ..values import Value
+from .buffers import BufferPool
+from .events import Command
+from .messages import Failure, Row
+from .timers import Timers
+
+
+@dataclass(slots=True, eq=False)
+class StageCounters:
+    tasks: int = 0
+    calls: int = 0
+    failed: int = 0
+    queue_s: float = 0.0
+    transfer_s: float = 0.0
+    compute_s: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class StageState:
+    number: int
+    stage: Stage
+    name: str
+    head: Module
+    slots: tuple[Slot, ...]
+    # The storage group of each of the stage's `writes`.
+    groups: tuple[int, ...]
+    worker: "WorkerState | None"
+    body: "list[StageState]"
+    # How many calls of one spread may be under way.
+    window: int = 1
+    # How many later requests may overtake this stage's calls, so that a batch can gather.
+    patience: int = 0
+    queue: "OrderedDict[Call, None]" = field(default_factory=OrderedDict)
+    # The outputs that were large last time.
+    large: tuple[int, ...] = ()
+    # It runs only models, whose time does not jump from one call to the next.
+    is_steady: bool = False
+    # A moving average of a task's time in the replica.
+    typical_s: float = float("inf")
+    batch_timer: int = 0
+    # Stateful: every request that has yet to pass, in order, with its inputs once they are there.
+    turns: "OrderedDict[Request, tuple[Node, Row] | None]" = field(default_factory=OrderedDict)
+    turn_holder: "Request | None" = None
+    # Stateful: why its state was lost, until a request has been told.
+    lost_state: str | None = None
+    counters: StageCounters = field(default_factory=StageCounters)
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A stage, as one choice of global outputs uses it."""
+
+    index: int
+    stage: StageState
+    # For each slot; empty where only a step that does not run would read it.
+    bindings: tuple[Binding, ...]
+    required: tuple[int, ...]
+    when: Condition | None
+    reads: tuple[str, ...]
+    keep: tuple[int, ...]
+    kept_sources: tuple[str, ...]
+    body: "Route | None"
+    successors: "list[Node]" = field(default_factory=list)
+
+
+@dataclass(slots=True, eq=False)
+class Route:
+    """The stages that one choice of global outputs needs."""
+
+    nodes: list[Node]
+    roots: list[Node]
+    stateful: list[StageState]
+    # For each node, how many others it waits for.
+    waits: list[int]
+    # For each source, how many nodes and global outputs read it.
+    readers: dict[str, int]
+    # Every input as absent, then the defaults.
+    presets: dict[str, Value | None]
+    outputs: dict[str, Binding]
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    ticket: str
+    route: Route
+    inputs: dict[str, Value]
+    deadline: float | None
+    is_rehearsal: bool
+    timer: int = 0
+    finished: bool = False
+    root: "Frame | None" = None
+    # Every lease that its frames and spreads hold, so that all can be dropped at once.
+    leases: dict[int, int] = field(default_factory=dict)
+    # Its calls that are queued or in a task.
+    calls: "dict[Call, None]" = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Frame:
+    request: Request
+    route: Route
+    # Lower runs first.
+    rank: int
+    # None is an absent value; a source that is not here is not known yet.
+    values: dict[str, Value | None]
+    # For each node, how many others it still waits for; negative once it has fired.
+    waits: list[int]
+    unfinished: int
+    parent: "Call | None"
+    # Each source that lies in shared buffers, and how many have yet to read it.
+    buffers: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    readers: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass(slots=True, eq=False)
+class Spread:
+    items: Iterator[Row]
+    results: list[Row]
+    as_sequence: bool
+    issued: int = 0
+    returned: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Call:
+    frame: Frame
+    node: Node
+    inputs: Row
+    rank: int
+    queued_at: float
+    spread: Spread | None = None
+    item: int = 0
+    task: "Task | None" = None
+    deaths: int = 0
+    # Calls with equal keys may be joined. None runs alone.
+    batch_key: object = None
+    rows: int = 1
+    length: int = 0
+    # It has been passed over for the sake of an idle replica, and waits no longer.
+    ripe: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    id: int
+    stage: StageState
+    calls: list[Call]
+    replica: "Replica"
+    sent_at: float
+    # Held until the report or the replica's death, whatever becomes of the requests.
+    leases: list[int]
+    timer: int = 0
+    # A request has been failed for its taking too long.
+    timed_out: bool = False
+
+
+class Phase(Enum):
+    STARTING = auto()
+    READY = auto()
+    # Told to die: what it says no longer counts.
+    DOOMED = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Replica:
+    id: int
+    worker: "WorkerState"
+    index: int
+    # How many starts in a row have failed in this place.
+    failed_starts: int
+    phase: Phase = Phase.STARTING
+    failure: Failure | None = None
+    # In the order that it runs them.
+    tasks: dict[int, Task] = field(default_factory=dict)
+    pins: list[int] = field(default_factory=list)
+    last_ended_at: float = 0.0
+
+
+@dataclass(slots=True, eq=False)
+class WorkerState:
+    name: str
+    size: int
+    concurrency: int
+    stages: list[StageState] = field(default_factory=list)
+    # The stages that have calls queued.
+    waiting: dict[StageState, None] = field(default_factory=dict)
+    replicas: list[Replica] = field(default_factory=list)
+    ready: list[Replica] = field(default_factory=list)
+    restarts: int = 0
+    # Why the latest start failed, until one succeeds.
+    start_failure: Failure | None = None
+
+    @property
+    def problem(self) -> str | None:
+        if self.ready or self.start_failure is None:
+            return None
+        return f"worker {self.name!r} cannot start: {self.start_failure.text}"
+
+
+@dataclass(slots=True, eq=False)
+class Shared:
+    """What all parts of the machine work on."""
+
+    timers: Timers
+    pool: BufferPool
+    # What the event in hand has led to so far.
+    commands: list[Command]
+    now: float = 0.0
+    # The requests that have begun and not finished, oldest first.
+    running: OrderedDict[Request, None] = field(default_factory=OrderedDict)
+    # The workers that may be able to take a task.
+    stirred: dict[WorkerState, None] = field(default_factory=dict)

@@ -1,0 +1,37 @@
+"""The first plan: a stage for each module that matters."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from ..graph import Graph
+from ..plan import Block, Plan, Stage, Step
+from .flatten import flatten
+
+
+def lower(graph: Graph) -> Plan:
+    dropped: list[str] = []
+    root = _block(flatten(graph), set(graph.params.values()), dropped)
+    used = {stage.worker for stage in root.walk()}
+    workers = {name: worker for name, worker in graph.workers.items() if name in used}
+    reasons = (f"{name!r} is dropped: it feeds nothing and has no side effects" for name in dropped)
+    return Plan(root, workers).noting(*reasons)
+
+
+def _block(graph: Graph, with_params: Collection[str], dropped: list[str]) -> Block:
+    read = {source for binding in graph.outputs.values() for source in binding}
+    stages = []
+    for module in reversed(graph.modules.values()):
+        # A module in a parameter group is loaded even if it never runs, to take `set_params`.
+        leaves = module.body.leaves() if module.body else (module,)
+        has_params = any(leaf.name in with_params for leaf in leaves)
+        if read.isdisjoint(module.writes) and not module.side_effects and not has_params:
+            dropped.append(module.name)
+            continue
+        read.update(module.reads)
+        if module.body:
+            body = _block(module.body, with_params, dropped)
+            stages.append(Stage((Step.of(replace(module, body=None)),), body=body))
+        else:
+            stages.append(Stage((Step.of(module),), module.worker))
+    return Block(graph.inputs, tuple(reversed(stages)), graph.outputs, graph.defaults)

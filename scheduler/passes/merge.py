@@ -1,0 +1,113 @@
+"""Joins consecutive stages of one worker into one task, which saves a trip to the dispatcher."""
+
+from msgspec.structs import replace
+
+from ..graph import INPUTS, can_be_skipped, source_of
+from ..plan import Block, Plan, Stage
+from .ancestry import ancestors_of, producers_of
+
+
+def merge_stages(plan: Plan) -> Plan:
+    merged = replace(plan, root=plan.root.rewrite(lambda block: _merge(block, plan)))
+    return merged.noting(
+        *(
+            f"{stage.name!r} is one task: its modules follow each other in {stage.worker!r}"
+            for stage in merged.root.walk()
+            if len(stage.steps) > 1
+        )
+    )
+
+
+def _merge(block: Block, plan: Plan) -> Block:
+    """A stage joins the task of its latest producer, if that makes nothing else wait."""
+    stages, producers, ancestors = block.stages, producers_of(block), ancestors_of(block)
+    absent = _sources_that_can_be_absent(block)
+    consumers: list[list[int]] = [[] for _ in stages]
+    for place, stage in enumerate(stages):
+        for source in stage.reads:
+            if source in producers:
+                consumers[producers[source]].append(place)
+
+    # By first member: the members, and the stages outside that read from them.
+    tasks: dict[int, tuple[list[int], set[int]]] = {}
+    first_of: list[int] = []
+    for place, stage in enumerate(stages):
+        before = {first_of[producers[s]] for s in stage.reads if s in producers}
+        first = max(before, default=place)
+        joins = (
+            first != place
+            and _may_share_a_task(stages[first], stage, plan)
+            and _shares_its_fate(stage, set(tasks[first][0]), producers, absent)
+            # All else that it reads is there before the task starts.
+            and all(ancestors[first] >> other & 1 for other in before - {first})
+            and all(_can_wait(other, place, stages, ancestors, plan) for other in tasks[first][1])
+        )
+        first_of.append(first if joins else place)
+        members, readers = tasks.setdefault(first_of[place], ([], set()))
+        members.append(place)
+        readers.discard(place)
+        readers.update(consumers[place])
+    joined = (
+        replace(stages[first], steps=tuple(s for place in members for s in stages[place].steps))
+        for first, (members, _) in tasks.items()
+    )
+    return replace(block, stages=tuple(joined))
+
+
+def _is_plain(stage: Stage) -> bool:
+    head = stage.head
+    has_own_rules = head.for_each or head.batch or head.side_effects or head.timeout_s is not None
+    return not has_own_rules and stage.body is None
+
+
+def _may_share_a_task(first: Stage, stage: Stage, plan: Plan) -> bool:
+    return (
+        first.worker == stage.worker
+        and stage.worker not in plan.concurrency
+        and _is_plain(first)
+        and _is_plain(stage)
+    )
+
+
+def _shares_its_fate(
+    stage: Stage, members: set[int], producers: dict[str, int], absent: dict[str, bool]
+) -> bool:
+    """Whether the stage runs exactly when the task does."""
+    module = stage.head
+    if module.when or any(len(binding) != 1 for binding in module.inputs.values()):
+        return False
+    needs_the_task = False
+    for port, (source,) in module.inputs.items():
+        if producers.get(source) in members:
+            if absent.get(source):
+                return False
+            needs_the_task |= not module.signature.inputs[port].optional
+        elif source in absent:
+            return False
+    return needs_the_task
+
+
+def _can_wait(
+    reader: int, place: int, stages: tuple[Stage, ...], ancestors: list[int], plan: Plan
+) -> bool:
+    """Whether another reader of the task loses nothing when the stage at `place` is added to it."""
+    if reader == place or ancestors[reader] >> place & 1:
+        return True
+    worker = stages[place].worker
+    return stages[reader].worker == worker and plan.workers[worker or ""].replicas == 1
+
+
+def _sources_that_can_be_absent(block: Block) -> dict[str, bool]:
+    """Each with whether it can be absent even though its module ran."""
+    inputs = (source_of(INPUTS, name) for name, port in block.inputs.items() if port.optional)
+    absent = {source: False for source in inputs if source not in block.defaults}
+    known = set(absent)
+    for stage in block.stages:
+        for step in stage.steps:
+            skippable = can_be_skipped(step.module, known)
+            for port, source in step.outputs.items():
+                optional = step.module.signature.outputs[port].optional
+                if skippable or optional:
+                    absent[source] = optional
+                    known.add(source)
+    return absent

@@ -1,0 +1,58 @@
+"""Puts tensors whose lifetimes cannot overlap into the same storage group."""
+
+from itertools import count
+
+from msgspec.structs import replace
+
+from ..graph import INPUTS, source_of
+from ..plan import Block, Plan
+from .ancestry import ancestors_of, readers_of
+
+# Bounds the search, which would be quadratic in a very wide graph.
+_CANDIDATES = 64
+
+
+def separate_storage(plan: Plan) -> Plan:
+    """A group for every tensor that leaves its stage."""
+    sources = [source_of(INPUTS, name) for name in plan.root.inputs]
+    for block in _blocks(plan):
+        leaving = readers_of(block).keys() | _outputs(block)
+        stages = (stage for stage in block.stages if not stage.body)
+        sources += [source for stage in stages for source in stage.writes if source in leaving]
+    return replace(plan, storage={source: group for group, source in enumerate(sources)})
+
+
+def share_storage(plan: Plan) -> Plan:
+    """A tensor takes over a group if all that read the group's last tensor end before it is made.
+
+    Inputs and global outputs keep groups of their own: they also live while the request waits to
+    start or to be fetched.
+    """
+    storage = dict(plan.storage)
+    for block in _blocks(plan):
+        ancestors, readers, outputs = ancestors_of(block), readers_of(block), _outputs(block)
+        last_readers: dict[int, int] = {}
+        for stage, before in zip(block.stages, ancestors, strict=True):
+            for source in stage.writes:
+                if source in storage and source not in outputs:
+                    free = (group for group, mask in last_readers.items() if not mask & ~before)
+                    storage[source] = group = next(free, storage[source])
+                    last_readers[group] = readers[source]
+                    if len(last_readers) > _CANDIDATES:
+                        del last_readers[next(iter(last_readers))]
+    numbers = dict(zip(dict.fromkeys(storage.values()), count(), strict=False))
+    shared = replace(plan, storage={source: numbers[group] for source, group in storage.items()})
+    if len(numbers) == len(storage):
+        return shared
+    return shared.noting(
+        f"{len(storage)} tensors share {len(numbers)} storage groups: "
+        "within a group, each is dead before the next is made"
+    )
+
+
+def _blocks(plan: Plan) -> list[Block]:
+    return [plan.root, *(stage.body for stage in plan.root.walk() if stage.body)]
+
+
+def _outputs(block: Block) -> set[str]:
+    return {source for binding in block.outputs.values() for source in binding}
