@@ -1,56 +1,99 @@
-"""Runs ONNX models."""
+"""The `onnx` kind. Importing it, and `locate`, leave ONNX Runtime unloaded."""
 
-import os
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from msgspec.structs import replace
 
-from ....scheduler.errors import ConfigError
+from ....scheduler.errors import ConfigError, InputError, ModuleError
 from ....scheduler.graph import ModuleSpec
-from ....scheduler.signature import Signature, TensorType
-from ...arrays import Data
-from ...files import resolve_file
+from ....scheduler.signature import Signature
+from ...arrays import Array, Data
+from ...files import HUB_PREFIX, fetch_siblings, resolve_file
 from ..base import Backend, Call, Instance, Resources
+from ..cache import Cache
+from .caller import Caller
+from .compiler import Compiler
+from .model_file import ModelFile, check_file, external_locations
+from .ports import refine
+from .runtime import reason_of
+from .settings import read_settings
 
 
 class OnnxBackend(Backend):
     def locate(self, spec: ModuleSpec) -> ModuleSpec:
-        return replace(spec, target=resolve_file(spec.target, spec.folder))
+        if not isinstance(spec.target, str):
+            raise ConfigError(f"`onnx` must be the path of a model, not {spec.target!r}")
+        if spec.args or spec.files:
+            raise ConfigError(
+                "an ONNX module takes no `args` or `files`; its settings are `options`"
+            )
+        read_settings(spec.options)
+        path = resolve_file(spec.target, spec.folder)
+        check_file(path)
+        if spec.target.startswith(HUB_PREFIX):
+            fetch_siblings(spec.target, external_locations(path, Cache()))
+        return replace(spec, target=path)
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
-        session = _open(spec, resources)
-        return Signature(
-            {port.name: _type(port) for port in session.get_inputs()},
-            {port.name: _type(port) for port in session.get_outputs()},
-            accepts_params=True,
-        )
+        compiler = compiler_for(spec, resources, Cache())
+        return refine(compiler.signature(file_of(spec, compiler.cache)), spec.outputs)
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
-        return OnnxInstance(_open(spec, resources))
+        compiler = compiler_for(spec, resources, Cache())
+        return OnnxInstance(spec.name, signature, file_of(spec, compiler.cache), compiler, {})
 
 
 class OnnxInstance(Instance):
-    def __init__(self, session: Any) -> None:
-        self._session = session
+    gives_up_outputs = True
+
+    def __init__(
+        self,
+        name: str,
+        signature: Signature,
+        file: ModelFile,
+        compiler: Compiler,
+        params: Mapping[str, Array],
+    ) -> None:
+        self._name = name
+        self._signature = signature
+        self._outputs = tuple(port for port in signature.outputs if port not in signature.refused)
+        self._file = file
+        self._compiler = compiler
+        self._params = params
+        session = compiler.open_with(file, params, name) if params else compiler.open(file)
+        self._caller = Caller(session, signature)
 
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
-        return dict(zip(call.outputs, self._session.run(call.outputs, dict(inputs)), strict=False))
+        try:
+            return self._caller.run(inputs, call.outputs or self._outputs, call)
+        except Exception as error:
+            raise ModuleError(
+                f"module {self._name!r} failed: {reason_of(error)}", self._name
+            ) from None
+
+    def set_params(self, params: Mapping[str, Array]) -> None:
+        if self._file.ort_format:
+            raise InputError(
+                f"module {self._name!r} is in ORT format, whose initializers are fixed"
+            )
+        # Copied, since they are read again by the next change.
+        merged = {**self._params, **deepcopy(dict(params))}
+        try:
+            session = self._compiler.open_with(self._file, merged, self._name)
+        except ConfigError as error:
+            raise InputError(f"module {self._name!r} cannot take the parameters: {error}") from None
+        self._caller, self._params = Caller(session, self._signature), merged
+
+    def close(self) -> None:
+        # Frees the weights and the threads now, whoever still refers to the instance.
+        vars(self).pop("_caller", None)
 
 
-def _type(port: Any) -> TensorType:
-    dtype = port.type.removeprefix("tensor(").removesuffix(")")
-    dtype = {"float": "float32", "double": "float64"}.get(dtype, dtype)
-    return TensorType(dtype, tuple(-1 if axis is None else axis for axis in port.shape), False)
+def compiler_for(spec: ModuleSpec, resources: Resources, cache: Cache) -> Compiler:
+    return Compiler(read_settings(spec.options, resources.device), resources.threads, cache)
 
 
-def _open(spec: ModuleSpec, resources: Resources) -> Any:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = resources.threads
-    try:
-        return onnxruntime.InferenceSession(spec.target, options, ["CPUExecutionProvider"])
-    except Exception as error:
-        raise ConfigError(f"cannot load {spec.target}: {error}") from None
+def file_of(spec: ModuleSpec, cache: Cache) -> ModelFile:
+    return ModelFile.at(resolve_file(spec.target, spec.folder), cache)

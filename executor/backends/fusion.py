@@ -1,0 +1,94 @@
+"""Makes one module, with one ONNX graph and one session, out of several."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from ...scheduler.errors import ConfigError
+from ...scheduler.graph import Module, ModuleSpec
+from .base import Resources
+from .onnx.ports import stranded_bfloat16
+from .onnx.recipe import Part, Recipe
+from .onnx.settings import read_settings
+from .registry import FUSED_KIND, find_backend
+
+
+class NotFusable(Exception):
+    """The modules must keep their own sessions. The text says why."""
+
+    @property
+    def reason(self) -> str:
+        return str(self)
+
+
+def fuse(modules: Sequence[Module], outputs: Sequence[str], folder: str) -> Module:
+    """One module that does the work of `modules`, which are in dependency order.
+
+    Its inputs are named by the outside sources they read, and its outputs by `outputs`, the
+    sources that others read. Its parameters are named MODULE.INITIALIZER. The fused model goes in
+    the compile cache, or in `folder` if that is read-only. This loads ONNX Runtime and the models.
+    """
+    for module in modules:
+        _check_module(module, modules[0])
+    parts = {
+        module.name: Part(
+            module.spec, module.signature, {port: s for port, (s,) in module.inputs.items()}
+        )
+        for module in modules
+    }
+    recipe = Recipe(parts, tuple(dict.fromkeys(outputs)), folder)
+    _check_tensors(recipe)
+    first = modules[0]
+    spec = ModuleSpec(
+        name="+".join(parts),
+        kind=FUSED_KIND,
+        target=msgspec.to_builtins(recipe),
+        folder=first.spec.folder,
+        options=first.spec.options,
+    )
+    signature = recipe.module_signature()
+    try:
+        # Proves that ONNX Runtime takes the graph, and leaves it in the cache for the replicas.
+        find_backend(FUSED_KIND).load(spec, signature, Resources()).close()
+    except ConfigError as error:
+        raise NotFusable(str(error)) from None
+    inputs = {source: (source,) for source in signature.inputs}
+    return Module(spec, signature, inputs, worker=first.worker, location=first.location)
+
+
+def _check_module(module: Module, first: Module) -> None:
+    label = f"module {module.name!r}"
+    if module.spec.kind != "onnx":
+        raise NotFusable(f"{label} is not an ONNX model")
+    keys = {
+        "when": module.when,
+        "for_each": module.for_each,
+        "batch": module.batch,
+        "timeout_ms": module.timeout_s,
+        "stateful": module.stateful,
+        "side_effects": module.side_effects,
+    }
+    for key, value in keys.items():
+        if value:
+            raise NotFusable(f"{label} has `{key}`, which applies to it alone")
+    for port, binding in module.inputs.items():
+        if len(binding) != 1:
+            raise NotFusable(f"input {port!r} of {label} chooses among sources")
+    if read_settings(module.spec.options) != read_settings(first.spec.options):
+        raise NotFusable(f"modules {first.name!r} and {module.name!r} have different `options`")
+
+
+def _check_tensors(recipe: Recipe) -> None:
+    if not recipe.outputs:
+        raise NotFusable("nothing reads the outputs")
+    passed = [source for _, source, _ in recipe.bindings() if recipe.is_inside(source)]
+    for source in (*passed, *recipe.outputs):
+        if recipe.output_type(source).optional:
+            raise NotFusable(f"{source!r} may be absent")
+    for source in passed:
+        # On the CPU, ONNX Runtime computes in float32 and rounds only at the graph's edge.
+        if recipe.output_type(source).dtype == "float16":
+            raise NotFusable(f"{source!r} is float16, and one graph would round it differently")
+    graph = recipe.graph_signature()
+    for source, reason in stranded_bfloat16(graph.inputs, graph.outputs).items():
+        raise NotFusable(f"{source!r} cannot leave the fused graph: {reason}")

@@ -1,0 +1,151 @@
+"""Turns models into sessions, through the compile cache where that pays.
+
+A cached model is already optimised and its weights are already packed for this CPU's kernels, so
+a session only maps them, and every replica shares the same pages.
+"""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import date
+from pathlib import Path
+
+from ....scheduler.errors import ConfigError
+from ....scheduler.signature import Signature
+from ...arrays import Array
+from ..cache import Cache, key_of, size_of
+from . import runtime
+from .model_file import SMALL_MODEL_BYTES, ModelFile
+from .ports import read_signature
+from .runtime import Session
+from .settings import CPU, Settings
+
+# Raise it when the same model would be cached differently: its signature, or a fused graph.
+_FORMAT = 1
+_MODEL = "model.onnx"
+# A user who sets one of these wants the optimiser to run on the original.
+_OPTIMIZER_ENTRIES = (
+    "ep.",
+    "session.disable_prepacking",
+    "session.graph_optimization_level",
+    "session.load_model_format",
+    "session.optimized_model",
+    "session.save_",
+)
+
+# Opens a session on the original files, and saves the optimised model if given a path.
+Build = Callable[[Path | None], Session]
+
+
+class Compiler:
+    def __init__(self, settings: Settings, threads: int, cache: Cache) -> None:
+        runtime.check_providers(settings)
+        self.cache = cache
+        self._settings = settings
+        self._threads = threads
+        # Other providers compile nodes into a form that cannot be saved.
+        self._on_cpu = all(name == CPU for name, _ in settings.providers)
+        self._can_save = self._on_cpu and not any(
+            key.startswith(_OPTIMIZER_ENTRIES) for key in settings.session
+        )
+
+    def signature(self, file: ModelFile) -> Signature:
+        """Also fills the cache, so that replicas find the model ready."""
+        if file.size < SMALL_MODEL_BYTES:
+            return read_signature(self.open(file), file)
+        key = self._key("signature", file.digest)
+        signature = self.cache.recall(key, Signature)
+        # Opening shows that the device is there, and brings back a model that was evicted.
+        session = self.open(file)
+        if signature is None:
+            signature = read_signature(session, file)
+            file.check_unchanged(self.cache)
+            self.cache.note(key, signature)
+        return signature
+
+    def open(self, file: ModelFile) -> Session:
+        if file.size < SMALL_MODEL_BYTES or file.ort_format:
+            return self._open_original(file, None)
+        return self.cached(file.digest, file.size, lambda path: self._open_original(file, path))
+
+    def open_with(self, file: ModelFile, params: Mapping[str, Array], module: str) -> Session:
+        """From the original, since optimisation folds initializers into each other."""
+        from . import protos
+
+        model = file.read()
+        file.check_unchanged(self.cache)
+        protos.replace_initializers(model, params, module)
+        if not file.locations:
+            return self.open_draft(model.SerializeToString())
+        with self.cache.scratch() as folder:
+            return self.open_draft(protos.write(model, folder))
+
+    def open_draft(self, model: Path | bytes, save_to: Path | None = None) -> Session:
+        return runtime.open_session(model, self._settings, self._threads, save_to=save_to)
+
+    def cached(self, digest: str, size: int, build: Build) -> Session:
+        """The session that `build` makes, where `digest` stands for all that it reads."""
+        if not self._can_save or size > self.cache.limit_bytes:
+            return build(None)
+        key = self._key("model", digest)
+        if session := self._open_entry(key):
+            return session
+        # Tried again the next day, or with another limit: the disk may only have been full.
+        hopeless = key_of("not cached", key, self.cache.limit_bytes, date.today())
+        if self.cache.recall(hopeless, bool) or not self.cache.is_writable():
+            return build(None)
+        self._fill(key, build)
+        if session := self._open_entry(key):
+            return session
+        # If the fault is the model's own, this is what reports it.
+        session = build(None)
+        self.cache.note(hopeless, True)
+        return session
+
+    def _key(self, what: str, digest: str) -> str:
+        return key_of(what, _FORMAT, digest, self._settings, runtime.machine())
+
+    def _fill(self, key: str, build: Build) -> None:
+        with suppress(ConfigError, OSError), self.cache.scratch() as folder:
+            build(folder / _MODEL)
+            if size_of(folder) <= self.cache.limit_bytes:
+                self.cache.publish(key, folder)
+
+    def _open_entry(self, key: str) -> Session | None:
+        if entry := self.cache.find(key):
+            try:
+                return runtime.open_session(
+                    entry / _MODEL, self._settings, self._threads, optimized=True
+                )
+            except ConfigError:
+                self.cache.discard(key)
+        return None
+
+    def _open_original(self, file: ModelFile, save_to: Path | None) -> Session:
+        try:
+            session = self._open_files(file, save_to)
+        except ConfigError as error:
+            if not file.ort_format:
+                file.read()  # Has the plainer message for a corrupt file.
+            raise ConfigError(f"ONNX Runtime cannot load {file.path}: {error}") from None
+        # Or the new content would be cached under the old one's key.
+        file.check_unchanged(self.cache)
+        return session
+
+    def _open_files(self, file: ModelFile, save_to: Path | None) -> Session:
+        try:
+            return runtime.open_session(
+                file.data or file.path,
+                self._settings,
+                self._threads,
+                ort_format=file.ort_format,
+                save_to=save_to,
+            )
+        except ConfigError:
+            if not (file.locations and os.path.islink(file.path)):
+                raise
+        # ONNX Runtime follows only some links to external data, and which depends on its version.
+        from . import protos
+
+        with self.cache.scratch() as folder:
+            return self.open_draft(protos.write(file.read(), folder), save_to)

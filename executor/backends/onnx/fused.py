@@ -1,0 +1,166 @@
+"""Runs a fused module: as one session when it can, and part by part when it must.
+
+Part by part is how a call runs when an input is absent, when only some parts are needed, and when
+the one session has failed. So such calls, and all errors, are just what they are without fusion.
+"""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ....scheduler.errors import ConfigError, InputError, ModuleError
+from ....scheduler.graph import ModuleSpec, source_of, split_source
+from ....scheduler.signature import Signature, TensorType
+from ...arrays import Array, Data, conform
+from ..base import Backend, Call, Instance, Resources
+from ..cache import Cache, key_of
+from .backend import OnnxInstance, compiler_for, file_of
+from .caller import Caller
+from .recipe import Recipe, fits, shape_output
+from .runtime import Session
+
+_Params = Mapping[str, Mapping[str, Array]]
+_REMEMBERED_SUBSETS = 256
+
+
+class FusedBackend(Backend):
+    """`spec.target` is a recipe, from which the graph can be built again if the cache loses it."""
+
+    def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
+        return msgspec.convert(spec.target, Recipe).module_signature()
+
+    def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
+        recipe = msgspec.convert(spec.target, Recipe)
+        return FusedInstance(recipe, spec, resources)
+
+
+class FusedInstance(Instance):
+    gives_up_outputs = True
+
+    def __init__(self, recipe: Recipe, spec: ModuleSpec, resources: Resources) -> None:
+        self._recipe = recipe
+        self._cache = Cache(recipe.spare_folder)
+        self._compiler = compiler_for(spec, resources, self._cache)
+        self._files = {name: file_of(part.spec, self._cache) for name, part in recipe.parts.items()}
+        self._params: _Params = {}
+        self._parts: dict[str, OnnxInstance] = {}
+        self._signature = recipe.graph_signature()
+        self._input_count = len(self._signature.inputs)
+        self._checks = {shape_output(s): shapes for s, shapes in recipe.shape_checks().items()}
+        self._check_names = tuple(self._checks)
+        self._live_parts = recipe.needed_for(recipe.outputs)
+        self._needs_all_parts: dict[tuple[str, ...], bool] = {}
+
+        facts = [
+            (name, self._files[name].digest, part.inputs) for name, part in recipe.parts.items()
+        ]
+        digest = key_of(facts, recipe.outputs, self._signature, self._check_names)
+        size = sum(file.size for file in self._files.values())
+        session = self._compiler.cached(digest, size, lambda path: self._build({}, path))
+        self._caller = Caller(session, self._signature)
+
+    def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
+        names = call.outputs or self._recipe.outputs
+        whole = self._needs_all_parts.get(names)
+        if whole is None:
+            whole = self._learn_subset(names)
+        if whole and len(inputs) == self._input_count:
+            try:
+                outputs = self._caller.run(inputs, names + self._check_names, call)
+            except Exception:
+                pass  # The optimiser mixes the parts' nodes, so only the parts can say who failed.
+            else:
+                if not self._checks or self._passes_checks(outputs):
+                    return outputs
+        return self._run_parts(inputs, names)
+
+    def set_params(self, params: Mapping[str, Array]) -> None:
+        merged = {name: dict(values) for name, values in self._params.items()}
+        changed = {split_source(key)[0] for key in params}
+        for key, value in params.items():
+            name, initializer = split_source(key)
+            if name not in self._files:
+                raise InputError(f"{key!r} names none of the modules {', '.join(self._files)}")
+            merged.setdefault(name, {})[initializer] = deepcopy(value)
+        try:
+            for name in changed.difference(self._live_parts):
+                self._compiler.open_with(self._files[name], merged[name], name)
+            session = self._build(merged, None)
+        except ConfigError as error:
+            modules = ", ".join(map(repr, sorted(changed)))
+            raise InputError(f"module {modules} cannot take the parameters: {error}") from None
+        self._caller, self._params = Caller(session, self._signature), merged
+        for name in changed:
+            self._parts.pop(name, None)
+
+    def close(self) -> None:
+        vars(self).pop("_caller", None)
+        self._parts.clear()
+
+    def _build(self, params: _Params, save_to: Path | None) -> Session:
+        from .merge import write_merged
+
+        try:
+            with self._cache.scratch() as folder:
+                draft = write_merged(self._recipe, self._files, params, folder)
+                session = self._compiler.open_draft(draft, save_to)
+        except OSError as error:
+            raise ConfigError(f"cannot write the fused model: {error}") from None
+        for file in self._files.values():
+            file.check_unchanged(self._cache)
+        return session
+
+    def _learn_subset(self, names: tuple[str, ...]) -> bool:
+        if len(self._needs_all_parts) >= _REMEMBERED_SUBSETS:
+            self._needs_all_parts.clear()
+        whole = self._needs_all_parts[names] = self._recipe.needed_for(names) == self._live_parts
+        return whole
+
+    def _passes_checks(self, outputs: dict[str, Any]) -> bool:
+        for name, shapes in self._checks.items():
+            found = tuple(outputs.pop(name).tolist())
+            if not all(fits(found, shape) for shape in shapes):
+                return False
+        return True
+
+    def _run_parts(self, inputs: Mapping[str, Data], names: tuple[str, ...]) -> dict[str, Any]:
+        values = dict(inputs)
+        needed = self._recipe.needed_for(names)
+        read = {*names, *(s for name in needed for s in self._recipe.parts[name].inputs.values())}
+        for name in needed:
+            part = self._recipe.parts[name]
+            ports = part.signature
+            if any(
+                s not in values and not ports.inputs[p].optional for p, s in part.inputs.items()
+            ):
+                continue
+            feed = {
+                port: _checked(values[source], ports.inputs[port], name, f"input {port!r}")
+                for port, source in part.inputs.items()
+                if source in values
+            }
+            wanted = tuple(port for port in ports.outputs if source_of(name, port) in read)
+            for port, value in self._part(name).run(feed, Call(wanted)).items():
+                label = f"output {port!r}"
+                values[source_of(name, port)] = _checked(value, ports.outputs[port], name, label)
+        return {source: values.get(source) for source in names}
+
+    def _part(self, name: str) -> OnnxInstance:
+        if name not in self._parts:
+            signature, params = self._recipe.parts[name].signature, self._params.get(name, {})
+            try:
+                part = OnnxInstance(name, signature, self._files[name], self._compiler, params)
+            except ConfigError as error:
+                raise ModuleError(f"module {name!r} failed: {error}", name) from None
+            self._parts[name] = part
+        return self._parts[name]
+
+
+def _checked(value: object, kind: TensorType, module: str, label: str) -> Data:
+    try:
+        return conform(value, kind, label)
+    except InputError as error:
+        raise ModuleError(f"module {module!r} failed: {error}", module) from None

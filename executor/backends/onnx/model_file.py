@@ -1,0 +1,122 @@
+"""A model on disk: its files, their hash, and why they cannot be read if they cannot."""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ....scheduler.errors import ConfigError
+from ..cache import Cache, key_of
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+# Below this size a model loads faster than the cache can be asked about it.
+SMALL_MODEL_BYTES = 1 << 20
+
+_MISTAKES = {
+    b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
+    b"<!doctype html": "is a web page; download the raw file instead",
+    b"<html": "is a web page; download the raw file instead",
+}
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    path: str
+    ort_format: bool
+    # The content of a small model with no other files, so that it outlives an edit of the file.
+    data: bytes | None
+    # Its external data files, as the model names them.
+    locations: tuple[str, ...]
+    # Of all its files together.
+    size: int
+    digest: str
+
+    @staticmethod
+    def at(path: str, cache: Cache) -> "ModelFile":
+        ort_format = check_file(path)[4:8] == b"ORTM"
+        size = os.path.getsize(path)
+        if size < SMALL_MODEL_BYTES:
+            data = Path(path).read_bytes()
+            # The key under which a tensor names its external file.
+            if ort_format or b"location" not in data:
+                return ModelFile(path, ort_format, data, (), size, hashlib.sha256(data).hexdigest())
+        digests = [cache.digest(path)]
+        locations = () if ort_format else _locations(path, digests[0], cache)
+        for location in locations:
+            weights = _find_weights(path, location)
+            digests.append(cache.digest(weights))
+            size += os.path.getsize(weights)
+        return ModelFile(path, ort_format, None, locations, size, key_of(digests))
+
+    @cached_property
+    def folder(self) -> str:
+        return os.path.dirname(self.path)
+
+    def check_unchanged(self, cache: Cache) -> None:
+        if self.data is None and ModelFile.at(self.path, cache).digest != self.digest:
+            raise ConfigError(f"{self.path} has changed since it was loaded; reload the pipeline")
+
+    def read(self) -> "ModelProto":
+        """The graph and its inline weights. External tensors name their files by absolute path."""
+        from . import protos
+
+        model = protos.parse(self.path, self.data)
+        for entry in protos.location_entries(model):
+            entry.value = os.path.join(self.folder, entry.value)
+        return model
+
+
+def check_file(path: str, label: str = "model") -> bytes:
+    """The file's first bytes, once they rule out the common mistakes."""
+    if os.path.isdir(path):
+        models = sorted(file.name for file in Path(path).glob("*.onnx"))
+        hint = f"; it holds: {', '.join(models)}" if models else ""
+        raise ConfigError(f"{label} {path} is a folder, not a file{hint}")
+    if not os.path.isfile(path):
+        raise ConfigError(f"{label} {path} does not exist")
+    try:
+        with open(path, "rb") as file:
+            head = file.read(64)
+    except OSError as error:
+        raise ConfigError(f"cannot read {label} {path}: {error.strerror}") from None
+    if not head:
+        raise ConfigError(f"{label} {path} is empty")
+    for start, mistake in _MISTAKES.items():
+        if head.lower().startswith(start):
+            raise ConfigError(f"{label} {path} {mistake}")
+    return head
+
+
+def external_locations(path: str, cache: Cache) -> tuple[str, ...]:
+    """The files that the model keeps its weights in, whether or not they are there."""
+    return () if check_file(path)[4:8] == b"ORTM" else _locations(path, cache.digest(path), cache)
+
+
+def _locations(path: str, digest: str, cache: Cache) -> tuple[str, ...]:
+    def read() -> list[str]:
+        from . import protos
+
+        return sorted({entry.value for entry in protos.location_entries(protos.parse(path))})
+
+    locations = cache.remember(key_of("locations", digest), list[str], read)
+    for location in locations:
+        if os.path.isabs(location) or os.path.normpath(location).split(os.sep)[0] == "..":
+            raise ConfigError(f"model {path} names external data outside its folder: {location!r}")
+    return tuple(locations)
+
+
+def _find_weights(model: str, location: str) -> str:
+    folder = os.path.dirname(model)
+    path = os.path.join(folder, location)
+    check_file(path, f"external data of {os.path.basename(model)}:")
+    # In a store of links, such as the Hub's cache, the model is one too. Elsewhere a link would
+    # let a downloaded archive read any file as weights, which ONNX Runtime also refuses.
+    if not os.path.islink(model) and not Path(path).resolve().is_relative_to(
+        Path(folder).resolve()
+    ):
+        raise ConfigError(f"external data {path} is a link to a file outside the model's folder")
+    return path

@@ -1,0 +1,134 @@
+"""Reads a signature from a model, and refines it with what the pipeline file declares."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from ....scheduler.errors import ConfigError
+from ....scheduler.signature import DTYPES, Signature, TensorType, closest
+from .model_file import ModelFile
+from .runtime import Session
+
+_TYPE = re.compile(r"(?:optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
+_NUMPY_NAMES = {"float": "float32", "double": "float64"}
+
+
+def read_signature(session: Session, file: ModelFile) -> Signature:
+    """A refused port keeps its place, so that indexes hold and a required input stays required."""
+    refused: dict[str, str] = {}
+
+    def read(ports: list[Any], *, have_defaults: bool = False) -> dict[str, TensorType]:
+        types = {}
+        for port in ports:
+            if isinstance(kind := port_type(port), str):
+                refused[port.name], kind = kind, TensorType()
+            optional = have_defaults or port.type.startswith("optional")
+            types[port.name] = replace(kind, optional=optional)
+        return types
+
+    inputs = read(session.get_inputs())
+    inputs |= read(session.get_overridable_initializers(), have_defaults=True)
+    outputs = read(session.get_outputs())
+    signature = Signature(inputs, outputs, refused | stranded_bfloat16(inputs, outputs))
+    return signature if file.ort_format else _with_graph_facts(signature, file)
+
+
+def port_type(port: Any) -> TensorType | str:
+    """The type of one of a session's ports, or why it cannot carry a tensor."""
+    match = _TYPE.fullmatch(port.type)
+    if not match:
+        hint = "; export the model without ZipMap" if "seq(map" in port.type else ""
+        return f"it is {port.type}, and only tensors and sequences of tensors pass between modules{hint}"
+    dtype = _NUMPY_NAMES.get(match["element"], match["element"])
+    sequence = bool(match["sequence"])
+    if dtype not in DTYPES or dtype.startswith("complex") or (sequence and dtype == "bfloat16"):
+        return f"it is {port.type}, which ONNX Runtime cannot exchange with NumPy"
+    # ONNX Runtime gives [] for a scalar and for an unknown rank alike.
+    shape = tuple(-1 if axis in (None, "") or _is_negative(axis) else axis for axis in port.shape)
+    return TensorType(dtype, shape or None, sequence)
+
+
+def stranded_bfloat16(
+    inputs: Mapping[str, TensorType], outputs: Mapping[str, TensorType]
+) -> dict[str, str]:
+    """The only call that returns bfloat16 takes no strings and handles no sequences."""
+    if not any(kind.dtype == "string" for kind in inputs.values()) and not any(
+        kind.sequence for kind in (*inputs.values(), *outputs.values())
+    ):
+        return {}
+    reason = "it is bfloat16, which ONNX Runtime cannot return beside string inputs or sequences"
+    return {name: reason for name, kind in outputs.items() if kind.dtype == "bfloat16"}
+
+
+def _is_negative(axis: int | str) -> bool:
+    return isinstance(axis, int) and axis < 0
+
+
+def _with_graph_facts(signature: Signature, file: ModelFile) -> Signature:
+    from .annotations import derive_output_shapes, reconcile, shape_of
+    from .protos import graphs_in
+
+    model = file.read()
+    scalar_inputs = {port.name for port in model.graph.input if shape_of(port.type) == ()}
+    scalar_outputs = {port.name for port in model.graph.output if shape_of(port.type) == ()}
+    accepts_params = any(graph.initializer for graph in graphs_in(model.graph))
+    derived = derive_output_shapes(model)
+    inputs = {
+        name: replace(kind, shape=()) if name in scalar_inputs else kind
+        for name, kind in signature.inputs.items()
+    }
+    outputs = {}
+    for name, kind in signature.outputs.items():
+        annotated = () if name in scalar_outputs else kind.shape
+        outputs[name] = replace(kind, shape=reconcile(annotated, derived.get(name)))
+    return Signature(inputs, outputs, signature.refused, accepts_params)
+
+
+def refine(signature: Signature, declared: Mapping[str, TensorType]) -> Signature:
+    outputs = dict(signature.outputs)
+    problems = []
+    for name, wanted in declared.items():
+        if name in signature.refused:
+            problems.append(f"output {name!r} cannot be used: {signature.refused[name]}")
+        elif name not in outputs:
+            guess = closest(name, outputs)
+            problems.append(
+                f"the model has no output {name!r}; it has: {', '.join(outputs)}"
+                + (f"; did you mean {guess!r}?" if guess else "")
+            )
+        elif _contradicts(wanted, outputs[name]):
+            problems.append(
+                f"output {name!r} is declared {wanted}, but the model gives {outputs[name]}"
+            )
+        else:
+            outputs[name] = _merge(wanted, outputs[name])
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return replace(signature, outputs=outputs)
+
+
+def is_fixed(axis: int | str) -> bool:
+    return isinstance(axis, int) and axis >= 0
+
+
+def _contradicts(declared: TensorType, found: TensorType) -> bool:
+    if declared.dtype not in (None, found.dtype) or declared.sequence not in (None, found.sequence):
+        return True
+    if declared.shape is None or found.shape is None:
+        return False
+    return len(declared.shape) != len(found.shape) or any(
+        is_fixed(said) and is_fixed(axis) and said != axis
+        for said, axis in zip(declared.shape, found.shape, strict=True)
+    )
+
+
+def _merge(declared: TensorType, found: TensorType) -> TensorType:
+    shape = found.shape if declared.shape is None else declared.shape
+    if declared.shape and found.shape:
+        shape = tuple(
+            axis if is_fixed(axis) or said == -1 else said
+            for said, axis in zip(declared.shape, found.shape, strict=True)
+        )
+    return replace(found, shape=shape, optional=found.optional or declared.optional)

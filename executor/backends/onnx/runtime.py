@@ -1,0 +1,124 @@
+"""Opens ONNX Runtime sessions. The only file that imports it, and only when first needed."""
+
+import os
+import platform
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from ....scheduler.errors import ConfigError
+from ....scheduler.signature import closest
+from .settings import Settings
+
+# An onnxruntime.InferenceSession. The library ships no types.
+Session = Any
+
+_DEFAULT_ENTRIES = {
+    # A pool that spins while it waits takes the core of the next module, or of the next worker.
+    "session.intra_op.allow_spinning": "0",
+    "session.inter_op.allow_spinning": "0",
+}
+_FATAL_ONLY = 4
+_WEIGHTS = "weights.bin"
+_CPU_FACTS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
+
+
+@cache
+def library() -> Any:
+    # Read once, at import.
+    telemetry_is_off = os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1"
+    import onnxruntime
+
+    if telemetry_is_off:
+        onnxruntime.disable_telemetry_events()
+    return onnxruntime
+
+
+@cache
+def machine() -> tuple[str, ...]:
+    """What an optimised model is specific to."""
+    facts = [library().__version__, library().get_build_info(), platform.machine()]
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if not line.strip():  # The end of the first processor.
+                return tuple(facts)
+            if line.partition(":")[0].strip() in _CPU_FACTS:
+                facts.append(line)
+    # With no way to tell processors apart, share nothing with other machines.
+    return (*facts, platform.node())
+
+
+def check_providers(settings: Settings) -> None:
+    available = library().get_available_providers()
+    for name, _ in settings.providers:
+        if name not in available:
+            text = f"{name} is not available; this ONNX Runtime has: {', '.join(available)}"
+            if name.startswith(("CUDA", "Tensorrt")):
+                text += "; a CUDA device needs onnxruntime-gpu in place of onnxruntime"
+            elif guess := closest(name, available):
+                text += f"; did you mean {guess!r}?"
+            raise ConfigError(text)
+
+
+def open_session(
+    model: str | bytes | Path,
+    settings: Settings,
+    threads: int,
+    *,
+    ort_format: bool = False,
+    optimized: bool = False,
+    save_to: Path | None = None,
+) -> Session:
+    """`save_to` writes the optimised model, to be opened later with `optimized`.
+
+    Raises ConfigError, with the reason alone.
+    """
+    check_providers(settings)
+    runtime = library()
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.inter_op_num_threads = 1
+    # Errors reach the user as exceptions, so the log would only repeat them.
+    options.log_severity_level = _FATAL_ONLY
+    entries = {**_DEFAULT_ENTRIES, "session.load_model_format": "ORT" if ort_format else "ONNX"}
+    if optimized:
+        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    if save_to:
+        options.optimized_model_filepath = str(save_to)
+        entries["session.optimized_model_external_initializers_file_name"] = _WEIGHTS
+        entries["session.save_external_prepacked_constant_initializers"] = "1"
+    try:
+        _configure(options, entries | settings.session)
+        session = runtime.InferenceSession(model, options, settings.providers, enable_fallback=0)
+    except Exception as error:  # Its exceptions have no common base.
+        raise ConfigError(reason_of(error)) from None
+    session.disable_fallback()
+    for name, _ in settings.providers:
+        if name not in session.get_providers():
+            raise ConfigError(f"{name} did not start: its device or its libraries are missing")
+    return session
+
+
+def _configure(options: Any, entries: Mapping[str, str]) -> None:
+    for key, value in entries.items():
+        options.add_session_config_entry(key, value)
+    if (level := entries.get("session.log_severity_level")) is not None:
+        options.log_severity_level = int(level)
+
+
+def reason_of(error: Exception) -> str:
+    """ONNX Runtime's message, without its status codes and places in its own source."""
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(r"Load model from .* failed:", "", text)
+    text = re.sub(
+        r"/\S+\.(?:cc|h):\d+ [^()]*?::[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)? ", "", text
+    )
+    text = re.sub(
+        r"Non-zero status code returned while running (\w+) node\. Name:'(.*?)' Status Message:",
+        lambda match: f"{match[1]} node {match[2]!r}:" if match[2] else f"{match[1]} node:",
+        text,
+    )
+    return " ".join(text.split()) or type(error).__name__

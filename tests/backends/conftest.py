@@ -1,0 +1,9 @@
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path, monkeypatch):
+    """A compile cache of the test's own."""
+    monkeypatch.setenv("STAGEWISE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("STAGEWISE_CACHE_MAX_MB", raising=False)
+    return tmp_path / "cache" / "compiled"
