@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 
 from .options import Subparsers, hide_tokens
 
@@ -19,5 +20,7 @@ def run(args: argparse.Namespace) -> None:
     from ..scheduler.describe import describe, format_description
 
     hide_tokens()
-    description = describe(load_graph(args.config))
+    graph = load_graph(args.config)
+    sys.stderr.writelines(f"warning: {warning}\n" for warning in graph.warnings)
+    description = describe(graph)
     print(json.dumps(description, indent=2) if args.json else format_description(description))

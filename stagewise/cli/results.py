@@ -30,10 +30,10 @@ def outputs_as_json(outputs: Mapping[str, Data]) -> bytes:
 
 
 def failure_as_json(line: int, error: StagewiseError) -> bytes:
-    details = {"line": line, "type": type(error).__name__, "message": str(error)}
+    message = str(error).encode(errors="backslashreplace").decode()
+    details = {"line": line, "type": type(error).__name__, "message": message}
     if isinstance(error, ModuleError):
         details["module"] = error.module
-    details["message"] = str(error).encode(errors="backslashreplace").decode()
     return msgspec.json.encode({"error": details})
 
 

@@ -5,8 +5,8 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, TextIO, TypeAlias
 
@@ -66,7 +66,10 @@ def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int
             return run(shared | values.parse_line(text, ports))
 
         outcomes = _outcomes(pipeline, submit, values.numbered_lines(lines))
-        with tqdm(outcomes, total=total, unit=" requests", disable=None) as progress:
+        with (
+            closing(outcomes),
+            tqdm(outcomes, total=total, unit=" requests", disable=None) as progress,
+        ):
             for number, outcome in progress:
                 if isinstance(outcome, StagewiseError):
                     statuses.append(exit_status(outcome))
@@ -83,34 +86,49 @@ def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int
 
 def _outcomes(
     pipeline: AnyPipeline, submit: Callable[[str], str], lines: Iterable[tuple[int, str]]
-) -> Iterator[tuple[int, Outcome]]:
+) -> Generator[tuple[int, Outcome], None, None]:
     """Like `map`, but a request that fails does not end the run."""
     pending: deque[tuple[int, str | StagewiseError]] = deque()
 
     def oldest() -> tuple[int, Outcome]:
-        number, ticket = pending.popleft()
-        try:
-            return number, pipeline.get_output(ticket) if isinstance(ticket, str) else ticket
-        except StagewiseError as error:
-            return number, error
+        number, ticket = pending[0]
+        outcome = _outcome_of(pipeline, ticket)
+        pending.popleft()
+        return number, outcome
 
-    for number, text in lines:
-        while True:
-            try:
-                pending.append((number, submit(text)))
-            except OverloadedError:
+    try:
+        for number, text in lines:
+            while isinstance(ticket := _try(submit, text), OverloadedError):
                 if pending:
                     yield oldest()
                 else:  # Other clients have the server's places.
                     time.sleep(_ROOM_POLL_S)
-                continue
-            except StagewiseError as error:
-                pending.append((number, error))
-            break
-        if len(pending) >= _WINDOW_REQUESTS:
+            pending.append((number, ticket))
+            if len(pending) >= _WINDOW_REQUESTS:
+                yield oldest()
+        while pending:
             yield oldest()
-    while pending:
-        yield oldest()
+    finally:
+        # A run that is cut short gives its places back to the server.
+        for _, ticket in reversed(pending):
+            if isinstance(ticket, str):
+                with suppress(StagewiseError):
+                    pipeline.cancel(ticket)
+                    pipeline.get_output(ticket, timeout=0)
+
+
+def _try(submit: Callable[[str], str], text: str) -> str | StagewiseError:
+    try:
+        return submit(text)
+    except StagewiseError as error:
+        return error
+
+
+def _outcome_of(pipeline: AnyPipeline, ticket: str | StagewiseError) -> Outcome:
+    try:
+        return pipeline.get_output(ticket) if isinstance(ticket, str) else ticket
+    except StagewiseError as error:
+        return error
 
 
 def _wanted(args: argparse.Namespace) -> list[str] | None:

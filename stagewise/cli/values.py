@@ -100,7 +100,11 @@ def _parse_value(text: str, port: TensorType, name: str) -> object:
 
 
 def _is_texts(value: object) -> bool:
-    return all(map(_is_texts, value)) if isinstance(value, list) else isinstance(value, str | dict)
+    while isinstance(value, list) and value:
+        value = value[0]
+    if isinstance(value, dict):
+        return value.keys() in ({"file"}, {"base64"})
+    return isinstance(value, str | list)
 
 
 def _adapt(value: object, port: TensorType, name: str) -> object:
