@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnx_ir as ir
 
 from ..executor.arrays import Array
 from . import runtime
@@ -27,6 +26,7 @@ _BUDGET_S = 3.0
 # The runtime stops recording at a million events, and reading them is slow long before.
 _MOST_EVENTS = 60_000
 _BLOCKED_SUFFIX = "_nchwc"
+_CONVOLUTION_INPUTS = 3
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,20 @@ def profile(model: Model, sample: Mapping[str, Array], scratch: Path) -> Profile
     path = scratch / "optimised.onnx"
     optimised = _optimise(model, path)
     nodes = list(optimised.graph.node)
-    places = _Matcher(model).places_of(nodes)
+    places = _places_of(nodes, model)
     for index, node in enumerate(nodes):
         node.name = f"stagewise.{index}"
     onnx.save(optimised, path)
     fastest = _time_nodes(path, sample, len(nodes))
     seconds = [0.0] * len(model.row)
+    written: dict[str, int] = {}
     for node, place in zip(nodes, places, strict=True):
+        if place is None:
+            # Such as a cast or a change of layout: it goes with what feeds it.
+            place = max((written.get(name, 0) for name in node.input), default=0)
+        written |= dict.fromkeys(filter(None, node.output), place)
         seconds[place] += fastest.get(node.name, 0.0)
-    return Profile(seconds, {place + 1 for place in places} - {len(model.row)})
+    return Profile(seconds, {place + 1 for place in places if place is not None})
 
 
 def _optimise(model: Model, path: Path) -> onnx.ModelProto:
@@ -81,47 +86,30 @@ def _time_nodes(path: Path, sample: Mapping[str, Array], count: int) -> dict[str
     return {name: min(seconds) for name, seconds in times.items()}
 
 
-class _Matcher:
-    """Finds the place in a model's row that each optimised node stands for."""
+def _places_of(nodes: list[onnx.NodeProto], model: Model) -> list[int | None]:
+    """The place in the row that each optimised node stands for; None if the runtime added it."""
+    by_tensor = {name_of(value): writer for value, writer in model.writers.items()}
+    by_node = {node.name: place for place, node in enumerate(model.row) if node.name}
+    places: list[int | None] = []
+    for node in nodes:
+        # A node moved to the blocked layout writes a new tensor, and takes the old one's name.
+        old_output = node.name.removesuffix(_BLOCKED_SUFFIX)
+        if known := [by_tensor[name] for name in node.output if name in by_tensor]:
+            places.append(max(known))
+        elif old_output != node.name and old_output in by_tensor:
+            places.append(_end_of_fusion(node, by_tensor[old_output], model))
+        else:
+            places.append(by_node.get(node.name))
+    return places
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._tensors: dict[str, ir.Value] = {name_of(value): value for value in model.writers}
-        self._nodes = {node.name: place for place, node in enumerate(model.row) if node.name}
 
-    def places_of(self, nodes: list[onnx.NodeProto]) -> list[int]:
-        named = [self._by_name(node) for node in nodes]
-        claimed = {
-            place
-            for node, place in zip(nodes, named, strict=True)
-            if place is not None and node.op_type != "ReorderOutput"
-        }
-        written: dict[str, int] = {}
-        places = []
-        for node, place in zip(nodes, named, strict=True):
-            after = max((written.get(name, 0) for name in node.input), default=0)
-            if place is None:
-                # Added by the runtime, such as a cast: it goes with what feeds it.
-                place = after
-            elif node.name.endswith(_BLOCKED_SUFFIX):
-                place = self._end_of_fusion(place, claimed)
-            places.append(place)
-            written |= dict.fromkeys(filter(None, node.output), place)
-        return places
-
-    def _by_name(self, node: onnx.NodeProto) -> int | None:
-        names = list(node.output)
-        if node.name.endswith(_BLOCKED_SUFFIX):
-            # A node moved to the blocked layout writes a new tensor, and takes the old one's name.
-            names.append(node.name.removesuffix(_BLOCKED_SUFFIX))
-        known = [self._model.writers[self._tensors[n]] for n in names if n in self._tensors]
-        return max(known) if known else self._nodes.get(node.name)
-
-    def _end_of_fusion(self, place: int, claimed: set[int]) -> int:
-        """Such a node may then swallow the sum and the activation that follow, keeping its name."""
-        row = self._model.row
-        while len(readers := self._model.readers.get(row[place].outputs[0], ())) == 1:
-            if readers[0] in claimed or readers[0] == len(row):
-                break
-            place = readers[0]
-        return place
+def _end_of_fusion(node: onnx.NodeProto, place: int, model: Model) -> int:
+    """A blocked convolution may swallow a sum and then an activation, and keep its name."""
+    swallowed = [{"Add", "Sum"}] if len(node.input) > _CONVOLUTION_INPUTS else []
+    swallowed += [{each.s.decode()} for each in node.attribute if each.name == "activation"]
+    for op_types in swallowed:
+        readers = model.readers.get(model.row[place].outputs[0], [])
+        only_reader = readers[0] if len(readers) == 1 else len(model.row)
+        if only_reader < len(model.row) and model.row[only_reader].op_type in op_types:
+            place = only_reader
+    return place
