@@ -41,7 +41,7 @@ class Message:
 
     def all(self, name: str, kind: type[T]) -> list[T]:
         self._read.add(name)
-        found = []
+        found: list[T] = []
         for value in self.fields.get(name, []):
             if kind is bool and value in (0, 1):
                 value = bool(value)

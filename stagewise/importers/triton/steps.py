@@ -110,8 +110,8 @@ class _Configuration:
     """config.pbtxt in the JSON form that a model is given, and that it may complete."""
 
     def __init__(self, home: Path) -> None:
-        defaults = {"name": home.name, "backend": "python", "max_batch_size": 0, "parameters": {}}
-        self._fields: dict[str, Any] = defaults | _to_json(read_config(home))
+        self._fields: dict[str, Any] = {"name": home.name, "backend": "python", "max_batch_size": 0}
+        self._fields |= {"parameters": {}} | _to_json(read_config(home))
         for side in ("input", "output"):
             self._fields.setdefault(side, [])
         for port in self._fields["input"]:
