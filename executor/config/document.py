@@ -4,11 +4,12 @@ The tree is built from the parser's events, without recursion, so that a file pa
 refused as soon as the limit is reached.
 """
 
+import os
 from dataclasses import dataclass, field
 
 import yaml
 
-from ...scheduler.linking.report import Findings, Location, Place
+from ...scheduler.linking.report import Findings, Location, Place, printable
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_DEPTH = 64
@@ -61,8 +62,13 @@ def read_document(path: str, shown: str, findings: Findings) -> tuple[Node, int]
     """
     start = Location(shown)
     try:
+        # Paths reach workers as UTF-8.
+        os.path.abspath(path).encode()
         with open(path, "rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
+    except UnicodeEncodeError:
+        findings.add(Location(printable(shown)), "the file's path is not UTF-8", "rename it")
+        return None
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         findings.add(start, f"the pipeline file cannot be read: {reason}")
@@ -79,6 +85,8 @@ def read_document(path: str, shown: str, findings: Findings) -> tuple[Node, int]
         findings.add(*error.args)
     except yaml.MarkedYAMLError as error:
         findings.add(*_explain_syntax(error, data, shown))
+    except UnicodeDecodeError:
+        findings.add(start, "the file is not valid YAML: a tag's escapes are not UTF-8")
     except yaml.reader.ReaderError as error:
         findings.add(
             Location(shown, data.count(b"\n", 0, error.position) + 1),
@@ -93,7 +101,8 @@ def find(root: Node, place: Place) -> tuple[Node, Location, bool]:
     node, key_at = root, root.at
     for step in place:
         if isinstance(node, Mapping) and isinstance(step, str) and step in node.entries:
-            node, key_at = node.entries[step], node.keys_at[step]
+            key_at = node.keys_at[step]
+            node = node.entries[step]
         elif isinstance(node, Sequence) and str(step).isdecimal() and int(step) < len(node.items):
             node = node.items[int(step)]
             key_at = node.at

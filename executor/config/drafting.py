@@ -123,13 +123,14 @@ class Drafter:
             outputs if file.report.is_sound((*place, "outputs")) else {},
         )
         negated = _NEGATED.match(entry.when or "")
+        outer_timeout_s = outer.timeout_s if outer else None
         stateful = entry.stateful or bool(outer and outer.stateful)
         module = DraftModule(
             spec,
             place,
             {port: entries.read_binding(sources) for port, sources in entry.inputs.items()},
             worker=self._worker(use, entry, place, path),
-            timeout_s=entry.timeout_ms / 1000 if entry.timeout_ms else outer and outer.timeout_s,
+            timeout_s=entry.timeout_ms / 1000 if entry.timeout_ms else outer_timeout_s,
             side_effects=entry.side_effects or stateful or bool(outer and outer.side_effects),
             stateful=stateful,
             batch=entries.read_batch(file, entry.batch, (*place, "batch")),
@@ -238,7 +239,9 @@ class Drafter:
             report.error(place, f"pipelines are nested deeper than the limit of {MAX_NESTING}")
             return None
         inner = self._read(path, shown)
-        return inner and self._draft(_Use(inner, module, (*use.chain, inner), f"{module.name}/"))
+        if inner is None:
+            return None
+        return self._draft(_Use(inner, module, (*use.chain, inner), f"{module.name}/"))
 
 
 def _check_has_effects(file: SourceFile, modules: Iterable[DraftModule]) -> None:

@@ -77,6 +77,10 @@ def read_binding(sources: str | list[str]) -> Binding:
 def read_outputs(file: SourceFile) -> dict[str, Binding]:
     outputs = file.entry.outputs
     if isinstance(outputs, list):
+        for index in range(len(outputs)):
+            # From here on, the output goes by its name.
+            if not file.report.is_sound(("outputs", index)):
+                file.report.damage(("outputs", str(index)))
         return {str(index): read_binding(sources) for index, sources in enumerate(outputs)}
     # Numbers that start at 0 are positions. Others, such as 887, are a model's own names.
     if "0" in outputs and all(map(_INDEX.fullmatch, outputs)):
@@ -126,7 +130,7 @@ def read_worker(file: SourceFile, entry: schema.Worker, place: Place) -> Worker:
 
 
 def _read_cpus(file: SourceFile, entry: schema.Worker, place: Place) -> tuple[int, ...]:
-    if entry.cpu_affinity is None:
+    if entry.cpu_affinity is None or entry.cpu_affinity == []:
         return ()
     parts = entry.cpu_affinity if isinstance(entry.cpu_affinity, list) else [entry.cpu_affinity]
     spans = []

@@ -12,9 +12,9 @@ from ...scheduler.linking.report import Place, did_you_mean
 from ...scheduler.linking.sources import list_ports
 from ...scheduler.signature import TEXT_DTYPES, TensorType
 from ...scheduler.values import Value
-from ..arrays import NUMPY_DTYPES, Data, conform, conform_request
+from ..arrays import NUMPY_DTYPES, conform, conform_request
 from ..files import resolve_file
-from ..packing import pack
+from ..packing import pack, unpack
 from .source_file import SourceFile
 
 
@@ -24,9 +24,9 @@ def read_defaults(file: SourceFile, draft: Draft) -> dict[str, Value]:
     for name, entry in entries.items():
         if entry.default is not None and file.report.is_sound((INPUTS, name)):
             port = draft.inputs[name]
-            data = _read(file, (INPUTS, name, "default"), port, f"the default of input {name!r}")
-            if data is not None:
-                defaults[source_of(INPUTS, name)] = pack(data, port.dtype)
+            value = _read(file, (INPUTS, name, "default"), port, f"the default of input {name!r}")
+            if value is not None:
+                defaults[source_of(INPUTS, name)] = value
     return defaults
 
 
@@ -49,27 +49,29 @@ def read_warmup(file: SourceFile, draft: Draft) -> tuple[dict[str, Value], ...]:
                     key=True,
                 )
                 continue
-            data = _read(file, (*place, name), draft.inputs[name], f"warm-up input {name!r}")
-            if data is not None:
-                sample[name] = data
+            value = _read(file, (*place, name), draft.inputs[name], f"warm-up input {name!r}")
+            if value is not None:
+                sample[name] = value
         if len(sample) == len(given) and file.report.is_sound(place):
             try:
-                conform_request(sample, draft.inputs)
+                conform_request({name: unpack(sample[name]) for name in sample}, draft.inputs)
             except InputError as error:
                 file.report.error(place, f"in the warm-up request, {error}")
-            samples.append({n: pack(data, draft.inputs[n].dtype) for n, data in sample.items()})
+            samples.append(sample)
     return tuple(samples)
 
 
-def _read(file: SourceFile, place: Place, port: TensorType, label: str) -> Data | None:
+def _read(file: SourceFile, place: Place, port: TensorType, label: str) -> Value | None:
     # Where text is wanted, 010 and true are text.
     literal = file.untyped(place, as_text=port.dtype in TEXT_DTYPES)
     if not file.report.is_sound(place):
         return None
     try:
         if isinstance(literal, dict):
-            return conform(_load(literal, port, file.folder, whole=True), port, label)
-        return conform(_with_files(literal, port, file.folder), port, label)
+            content = _load(literal, port, file.folder, whole=True)
+        else:
+            content = _with_files(literal, port, file.folder)
+        return pack(conform(content, port, label), port.dtype)
     except ConfigError as error:
         file.report.error(place, f"{label}: {error}")
     except InputError as error:
@@ -86,7 +88,7 @@ def _with_files(literal: Any, port: TensorType, folder: str) -> Any:
 
 
 def _load(reference: dict[str, Any], port: TensorType, folder: str, *, whole: bool) -> Any:
-    """A file's content. If it is `whole` tensor, text takes the port's rank."""
+    """A file's content. Text that is a `whole` tensor takes the port's rank."""
     if list(reference) != ["file"] or not isinstance(reference["file"], str):
         raise ConfigError("a mapping here must be {file: PATH}")
     path = Path(resolve_file(reference["file"], folder))

@@ -65,6 +65,13 @@ class Sources:
             self._report.error(place, f"{subject}, which cannot be used", reason)
             return text, UNKNOWN
         if port not in ports and owner != INPUTS and _is_index(port, len(ports)):
+            if refused := self._refused.get(owner):
+                # The signature does not say where among the outputs those stood.
+                message = (
+                    f"{subject}, but indexes are unclear, since {listing(refused)} is left out"
+                )
+                self._report.error(place, message, self._describe(owner), "use the output's name")
+                return text, UNKNOWN
             port = list(ports)[int(port)]
         if port not in ports:
             self._report.error(

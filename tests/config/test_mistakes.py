@@ -107,6 +107,7 @@ WARMUP_MISTAKES = [
     ("[[1]]", "{file: stages.py}", "23:32", ["must be .npy"]),
     ("[[1]]", "{path: stages.py}", "23:32", ["{file: PATH}"]),
     ("[[1]]", "{file: objects.npy}", "23:32", ["objects.npy cannot be read"]),
+    ("[[1]]", "{file: empty.npy}", "23:32", ["empty.npy cannot be read"]),
     ("[[1]]", "{file: huge.npy}", "23:32", ["huge.npy cannot be read"]),
 ]
 
@@ -130,6 +131,7 @@ def test_one_mistake_gives_one_error(project, mistake):
 @pytest.mark.parametrize("mistake", WARMUP_MISTAKES, ids=lambda mistake: mistake[1])
 def test_warmup_mistakes(project, mistake):
     np.save(project.folder / "objects.npy", np.array([{}]), allow_pickle=True)
+    project.write("empty.npy", b"")
     with open(project.folder / "huge.npy", "wb") as file:
         header = {"descr": "<i8", "fortran_order": False, "shape": (10**6, 10**6)}
         np.lib.format.write_array_header_1_0(file, header)
@@ -215,6 +217,7 @@ def test_a_port_that_carries_no_tensor_is_refused_only_if_bound(project):
     first, reason = project.error(text + "[m.table]").splitlines()
     assert first.endswith("output '0' is bound to 'm.table', which cannot be used")
     assert "map" in reason
+    assert "use the output's name" in project.error(text + "[m.0]")
 
 
 def test_a_long_cycle_is_one_short_error(project):

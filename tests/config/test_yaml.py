@@ -62,6 +62,7 @@ REFUSED = {
     "open bracket": (CLEAN.replace("3]", "3"), "flow sequence that starts on line 3"),
     "bare variable": (CLEAN.replace("rows.onnx", "${M}"), 'needs quotes: "${NAME}"'),
     "python tag": ("name: !!python/name:os.getcwd", "the tag '!!python/name:os.getcwd'"),
+    "bad tag": ("name: !%C0%80 a", "not valid YAML"),
     "no anchor": ("name: *a", "the alias *a has no complete anchor"),
     "own anchor": ("name: &a [*a]", "the alias *a has no complete anchor"),
     "merged text": ("<<: a", "`<<` takes a mapping"),
@@ -86,6 +87,8 @@ def test_a_path_that_is_no_file(project):
         load_graph(project.folder / "missing.yaml")
     with pytest.raises(ConfigError, match="cannot be read: Is a directory"):
         load_graph(project.folder)
+    with pytest.raises(ConfigError, match="path is not UTF-8"):
+        load_graph(project.folder / "caf\udce9" / "pipeline.yaml")
 
 
 def test_names_stay_as_typed(project):
