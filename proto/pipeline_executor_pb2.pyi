@@ -143,6 +143,8 @@ class Error(_message.Message):
         """UNAVAILABLE: a worker cannot start, or the server is starting or shutting down."""
         AUTH: Error._Kind.ValueType  # 11
         """UNAUTHENTICATED, or PERMISSION_DENIED where the caller may make other calls but not this."""
+        TOO_LARGE: Error._Kind.ValueType  # 12
+        """RESOURCE_EXHAUSTED: the request is over a limit by itself, so trying again cannot help."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Error.Kind.ValueType  # 0
@@ -169,6 +171,8 @@ class Error(_message.Message):
     """UNAVAILABLE: a worker cannot start, or the server is starting or shutting down."""
     AUTH: Error.Kind.ValueType  # 11
     """UNAUTHENTICATED, or PERMISSION_DENIED where the caller may make other calls but not this."""
+    TOO_LARGE: Error.Kind.ValueType  # 12
+    """RESOURCE_EXHAUSTED: the request is over a limit by itself, so trying again cannot help."""
 
     KIND_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
@@ -252,6 +256,7 @@ class RunRequest(_message.Message):
     OUTPUTS_FIELD_NUMBER: _builtins.int
     DEADLINE_S_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
+    NO_OUTPUTS_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     deadline_s: _builtins.float
     """Seconds from acceptance, after which the request fails."""
@@ -259,6 +264,8 @@ class RunRequest(_message.Message):
     """Makes the call safe to repeat: while the result is kept, the same id with the same inputs
     names the same request, and nothing runs again.
     """
+    no_outputs: _builtins.bool
+    """In place of `outputs`, asks for none: only modules with side effects run."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
@@ -273,10 +280,11 @@ class RunRequest(_message.Message):
         outputs: _abc.Iterable[_builtins.str] | None = ...,
         deadline_s: _builtins.float | None = ...,
         request_id: _builtins.str | None = ...,
+        no_outputs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "deadline_s", b"deadline_s", "request_id", b"request_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "deadline_s", b"deadline_s", "inputs", b"inputs", "outputs", b"outputs", "pipeline", b"pipeline", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "deadline_s", b"deadline_s", "inputs", b"inputs", "no_outputs", b"no_outputs", "outputs", b"outputs", "pipeline", b"pipeline", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_s: _TypeAlias = _typing.Literal["deadline_s"]  # noqa: Y015
     _WhichOneofArgType__deadline_s: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s"]  # noqa: Y015

@@ -98,7 +98,8 @@ def _outcomes(
 
     try:
         for number, text in lines:
-            while isinstance(ticket := _try(submit, text), OverloadedError):
+            # Not its subclass, for a request that would never fit.
+            while type(ticket := _try(submit, text)) is OverloadedError:
                 if pending:
                     yield oldest()
                 else:  # Other clients have the server's places.

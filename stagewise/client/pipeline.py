@@ -29,6 +29,9 @@ from .stream import Sent, stream_replies
 
 Reply = TypeVar("Reply", pb.RunReply, pb.OutputReply)
 
+# Tickets that another client fetches, or nobody does, must not pile up for ever.
+_REMEMBERED_TICKETS = 250_000
+
 
 class RemotePipeline:
     """Made by `Client.pipeline` and `Client.init`. Thread-safe.
@@ -57,6 +60,8 @@ class RemotePipeline:
         ticket = self._send("Run", options, inputs, pb.RunReply).ticket
         with self._lock:
             self._unfetched[ticket] = None
+            if len(self._unfetched) > _REMEMBERED_TICKETS:
+                self._unfetched.popitem(last=False)
         return ticket
 
     def get_output(self, ticket: str | None = None, *, timeout: float | None = None) -> Outputs:
@@ -96,7 +101,7 @@ class RemotePipeline:
         deadline: float | None = None,
         request_id: str | None = None,
     ) -> Outputs:
-        """`infer` for asyncio. Cancelling the task cancels the request."""
+        """`infer` for asyncio. Cancelling the task cancels a request that has no `request_id`."""
         options = encode_options(self.name, outputs, deadline, request_id)
         while True:
             ports = self._ports
@@ -108,15 +113,11 @@ class RemotePipeline:
                     raise
 
     def map(
-        self,
-        requests: Iterable[Inputs],
-        *,
-        outputs: Iterable[str] | None = None,
-        deadline: float | None = None,
+        self, iterable: Iterable[Inputs], *, outputs: Iterable[str] | None = None
     ) -> Iterator[Outputs]:
         """Results in order, lazily, over one stream. Waits for room instead of raising."""
-        options = encode_options(self.name, outputs, deadline)
-        sent = (self._encode(options, inputs) for inputs in requests)
+        options = encode_options(self.name, outputs)
+        sent = (self._encode(options, inputs) for inputs in iterable)
         with closing(stream_replies(self._connection, sent)) as replies:
             for request, reply in replies:
                 try:
@@ -202,7 +203,7 @@ class RemotePipeline:
         """Takes the oldest ticket out of line, so that two threads do not wait for one result."""
         with self._lock:
             if not self._unfetched:
-                raise NotFoundError("no request made through this object is waiting to be fetched")
+                raise NotFoundError("no request made through this object is unfetched")
             return self._unfetched.popitem(last=False)[0]
 
     def _put_back(self, ticket: str) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Real
+from typing import Any
 
 from ..executor.arrays import Data, conform_request
 from ..proto import pipeline_executor_pb2 as pb
@@ -11,7 +12,7 @@ from ..scheduler.errors import InputError
 from ..scheduler.signature import TensorType
 
 Inputs = Mapping[str, object]
-Outputs = dict[str, Data]
+Outputs = dict[str, Any]
 Ports = dict[str, TensorType]
 
 
@@ -27,8 +28,7 @@ def encode_options(
         if isinstance(outputs, str) or not isinstance(outputs, Iterable):
             raise InputError(f"outputs must be a list of names, not {type(outputs).__name__}")
         request.outputs.extend(checked_text(name, "an output's name") for name in outputs)
-        if not request.outputs:
-            raise InputError("outputs is empty; leave it out to get them all")
+        request.no_outputs = not request.outputs
     if deadline is not None:
         request.deadline_s = checked_seconds(deadline, "deadline")
     if request_id is not None:
@@ -45,7 +45,11 @@ def encode_request(options: bytes, inputs: Inputs, ports: Ports) -> bytes:
 def decode_reply(reply: pb.OutputReply) -> Outputs:
     if reply.HasField("error"):
         raise decode_error(reply.error)
-    return decode_tensors(reply.outputs, "output")
+    return {name: _writable(data) for name, data in decode_tensors(reply.outputs, "output").items()}
+
+
+def _writable(data: Data) -> Data:
+    return [array.copy() for array in data] if isinstance(data, list) else data.copy()
 
 
 def checked_text(text: object, what: str) -> str:
@@ -60,5 +64,5 @@ def checked_text(text: object, what: str) -> str:
 
 def checked_seconds(seconds: object, what: str) -> float:
     if not isinstance(seconds, Real):
-        raise InputError(f"{what} must be a number of seconds, not {type(seconds).__name__}")
+        raise InputError(f"{what} must be a number of seconds, not {seconds!r}")
     return float(seconds)

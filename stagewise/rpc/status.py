@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import grpc
 from grpc import StatusCode
 
+from ..executor.ledger import TooLargeError
 from ..proto import pipeline_executor_pb2 as pb
 from ..scheduler import errors
 from ..scheduler.errors import AuthError, ModuleError, StagewiseError
@@ -21,6 +22,7 @@ _KINDS: dict[type[StagewiseError], tuple["pb.Error.Kind.ValueType", StatusCode]]
     errors.InputError: (pb.Error.INPUT, StatusCode.INVALID_ARGUMENT),
     errors.ModuleError: (pb.Error.MODULE, StatusCode.INTERNAL),
     errors.OverloadedError: (pb.Error.OVERLOADED, StatusCode.RESOURCE_EXHAUSTED),
+    TooLargeError: (pb.Error.TOO_LARGE, StatusCode.RESOURCE_EXHAUSTED),
     errors.DeadlineError: (pb.Error.DEADLINE, StatusCode.DEADLINE_EXCEEDED),
     errors.WaitTimeout: (pb.Error.WAIT_TIMEOUT, StatusCode.DEADLINE_EXCEEDED),
     errors.CancelledError: (pb.Error.CANCELLED, StatusCode.CANCELLED),

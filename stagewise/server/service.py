@@ -67,7 +67,9 @@ class _PipelineExecutor:
                 async with asyncio.timeout(timeout):
                     await request.finished()
             except TimeoutError:
-                raise WaitTimeout(f"the request is not finished after {timeout:g} s") from None
+                raise WaitTimeout(
+                    f"the request did not finish within {timeout:g} s; it lives on"
+                ) from None
         return _encode_outputs(request, engine.fetch(request))
 
     async def stop(self, call: pb.StopRequest, _: str | None) -> pb.StopReply:
@@ -139,7 +141,7 @@ def _submission(catalog: Catalog, call: pb.RunRequest, traceparent: str | None) 
     return Submission(
         catalog.accepting_engine(call.pipeline),
         decode_tensors(call.inputs, "input"),
-        call.outputs[:] or None,
+        () if call.no_outputs else call.outputs[:] or None,
         call.deadline_s if call.HasField("deadline_s") else None,
         call.request_id if call.HasField("request_id") else None,
         traceparent,

@@ -16,6 +16,7 @@ import grpc
 
 from ..executor.arrays import Data
 from ..executor.engine import Engine
+from ..executor.ledger import TooLargeError
 from ..executor.request import Request
 from ..scheduler.errors import OverloadedError, StagewiseError, UnavailableError
 from .calls import Context, Submission
@@ -133,6 +134,8 @@ class Stream(ABC, Generic[M]):
             submission.engine.when_room(partial(self._loop.call_soon_threadsafe, room.set))
             try:
                 return submission.submit()
+            except TooLargeError:
+                raise
             except OverloadedError:
                 await room.wait()
 
