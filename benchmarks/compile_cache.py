@@ -2,7 +2,7 @@
 
     python benchmarks/compile_cache.py [MODEL]
 
-MODEL takes int64 [1, 16] inputs, and is all-MiniLM-L6-v2 by default. Memory needs Linux.
+MODEL takes int64 [1, 16] inputs, and is all-MiniLM-L6-v2 by default. Needs Linux.
 """
 
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import msgspec
 import numpy as np
 import onnx
 
@@ -25,7 +26,7 @@ from stagewise.executor.backends.registry import find_backend
 from stagewise.scheduler.graph import Module
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
-REPLICAS = 3
+REPLICAS = 4
 TRIVIAL = """
 <ir_version: 10, opset_import: ["" : 18]>
 add (float[n, 16] x) => (float[n, 16] y) <float w = {1}> { y = Add(x, w) }
@@ -65,15 +66,20 @@ def interleaved(*candidates: Callable[[], object], rounds: int, calls: int = 1) 
 
 
 def replica(how: str, path: str) -> None:
-    """Serves one request, then waits to be measured."""
+    """Loads, serves one request, prints the seconds that loading took, and waits to be measured."""
+    library()
+    find_backend("onnx")
+    signature = msgspec.json.decode(sys.stdin.readline(), type=Signature)
+    start = time.perf_counter()
     if how == "plain":
         session = plain_session(path)
-        session.run(None, {port.name: np.ones((1, 16), np.int64) for port in session.get_inputs()})
+        seconds = time.perf_counter() - start
+        session.run(None, sample(signature))
     else:
-        module = module_of(path)
-        instance = load(module)
-        instance.run(sample(module.signature), Call(tuple(module.signature.outputs)))
-    print("ready", flush=True)
+        instance = load(Module(ModuleSpec("m", "onnx", path, "/"), signature, {}))
+        seconds = time.perf_counter() - start
+        instance.run(sample(signature), Call(tuple(signature.outputs)))
+    print(seconds, flush=True)
     sys.stdin.read()
 
 
@@ -82,19 +88,23 @@ def pss_mb(pid: int) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
 
 
-def extra_replica_mb(how: str, path: str) -> float:
-    command = [sys.executable, __file__, "--replica", how, path]
-    processes, totals = [], []
+def start_replicas(how: str, module: Module) -> tuple[float, float]:
+    """The median seconds that one takes to load, and the memory that each one more adds."""
+    command = [sys.executable, __file__, "--replica", how, module.spec.target]
+    processes, seconds, totals = [], [], []
     try:
         for _ in range(REPLICAS):
             process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
             processes.append(process)
-            assert process.stdout and process.stdout.readline(), "the replica did not start"
+            assert process.stdin and process.stdout
+            process.stdin.write(msgspec.json.encode(module.signature) + b"\n")
+            process.stdin.flush()
+            seconds.append(float(process.stdout.readline()))
             totals.append(sum(pss_mb(each.pid) for each in processes))
     finally:
         for process in processes:
             process.communicate()
-    return (totals[-1] - totals[0]) / (REPLICAS - 1)
+    return median(seconds), (totals[-1] - totals[0]) / (REPLICAS - 1)
 
 
 def report(what: str, ours: float, theirs: float, unit: str, against: str = "plain") -> None:
@@ -106,11 +116,13 @@ def large_model(path: str) -> None:
     module = module_of(path)
     first = time.perf_counter() - start
     cached, plain = interleaved(lambda: load(module), lambda: plain_session(path), rounds=7)
-    report("first start, empty cache", first * 1e3, plain * 1e3, "ms")
-    report("load, cached", cached * 1e3, plain * 1e3, "ms")
-    if sys.platform == "linux":
-        sizes = [extra_replica_mb(how, path) for how in ("cached", "plain")]
-        report("each extra replica, PSS", sizes[0], sizes[1], "MB")
+    report("load again in one process", cached * 1e3, plain * 1e3, "ms")
+    (cached, cached_mb), (plain, plain_mb) = (
+        start_replicas(h, module) for h in ("cached", "plain")
+    )
+    report("load in a new replica", cached * 1e3, plain * 1e3, "ms")
+    report("fill an empty cache", first * 1e3, plain * 1e3, "ms")
+    report("each extra replica, PSS", cached_mb, plain_mb, "MB")
 
     instance, session, inputs = load(module), plain_session(path), sample(module.signature)
     call = Call(tuple(module.signature.outputs))

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
@@ -38,9 +39,13 @@ def key_of(*facts: object) -> str:
 class Cache:
     def __init__(self, spare_folder: str | None = None) -> None:
         """`spare_folder` takes the entries that the usual folder cannot."""
-        folders = [_usual_folder(), *([spare_folder] if spare_folder else [])]
-        self._roots = [Path(folder).absolute() / "compiled" for folder in folders]
+        self._spare_folders = [spare_folder] if spare_folder else []
         self.limit_bytes = _limit_bytes()
+
+    @cached_property
+    def _roots(self) -> list[Path]:
+        folders = [_usual_folder(), *self._spare_folders]
+        return [Path(folder).absolute() / "compiled" for folder in folders]
 
     def find(self, key: str) -> Path | None:
         """The folder of a sound entry."""

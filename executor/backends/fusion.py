@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import msgspec
 
 from ...scheduler.errors import ConfigError
-from ...scheduler.graph import Module, ModuleSpec
+from ...scheduler.graph import Binding, Module, ModuleSpec
 from .base import Resources
 from .onnx.ports import stranded_bfloat16
 from .onnx.recipe import Part, Recipe
@@ -52,7 +52,7 @@ def fuse(modules: Sequence[Module], outputs: Sequence[str], folder: str) -> Modu
         find_backend(FUSED_KIND).load(spec, signature, Resources()).close()
     except ConfigError as error:
         raise NotFusable(str(error)) from None
-    inputs = {source: (source,) for source in signature.inputs}
+    inputs: dict[str, Binding] = {source: (source,) for source in signature.inputs}
     return Module(spec, signature, inputs, worker=first.worker, location=first.location)
 
 

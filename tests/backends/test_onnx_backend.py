@@ -1,3 +1,5 @@
+import weakref
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -235,6 +237,17 @@ def test_large_outputs_are_written_in_place(model):
     for x, result in results:
         assert np.array_equal(result["y"], -x) and result["total"] == x.size
         assert np.array_equal(result["found"], np.nonzero(x))
+
+
+def test_results_keep_no_shared_buffer_in_use(model):
+    loaded = model("""g (float[n] x) => (float[n] y, float[] z)
+        { y = Neg(x) z = Unique(x) }""")
+    x, call = np.ones(LARGE, "f"), AllocatingCall("y", "z")
+    kept = loaded.instance.run({"x": x}, call)["z"]
+    buffers = [weakref.ref(x), weakref.ref(call.allocated["y"])]
+    assert not np.shares_memory(kept, x)
+    del x, call
+    assert [buffer() for buffer in buffers] == [None, None]
 
 
 @pytest.mark.parametrize("body", ["y = Concat<axis = 0>(x, x)", "y = Unique(x)"])

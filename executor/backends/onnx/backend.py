@@ -1,5 +1,6 @@
 """The `onnx` kind. Importing it, and `locate`, leave ONNX Runtime unloaded."""
 
+import os
 from collections.abc import Mapping
 from copy import deepcopy
 from typing import Any
@@ -96,4 +97,4 @@ def compiler_for(spec: ModuleSpec, resources: Resources, cache: Cache) -> Compil
 
 
 def file_of(spec: ModuleSpec, cache: Cache) -> ModelFile:
-    return ModelFile.at(resolve_file(spec.target, spec.folder), cache)
+    return ModelFile.at(os.path.join(spec.folder, spec.target), cache)

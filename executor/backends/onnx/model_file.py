@@ -3,7 +3,7 @@
 import hashlib
 import os
 from dataclasses import dataclass
-from functools import cached_property
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 # Below this size a model loads faster than the cache can be asked about it.
 SMALL_MODEL_BYTES = 1 << 20
 
+# The key under which a tensor names its external file. A model without these bytes has none.
+_LOCATION = b"location"
 _MISTAKES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
     b"<!doctype html": "is a web page; download the raw file instead",
@@ -40,9 +42,9 @@ class ModelFile:
         ort_format = check_file(path)[4:8] == b"ORTM"
         size = os.path.getsize(path)
         if size < SMALL_MODEL_BYTES:
-            data = Path(path).read_bytes()
-            # The key under which a tensor names its external file.
-            if ort_format or b"location" not in data:
+            with open(path, "rb", buffering=0) as file:
+                data = file.readall()
+            if ort_format or _LOCATION not in data:
                 return ModelFile(path, ort_format, data, (), size, hashlib.sha256(data).hexdigest())
         digests = [cache.digest(path)]
         locations = () if ort_format else _locations(path, digests[0], cache)
@@ -51,10 +53,6 @@ class ModelFile:
             digests.append(cache.digest(weights))
             size += os.path.getsize(weights)
         return ModelFile(path, ort_format, None, locations, size, key_of(digests))
-
-    @cached_property
-    def folder(self) -> str:
-        return os.path.dirname(self.path)
 
     def check_unchanged(self, cache: Cache) -> None:
         if self.data is None and ModelFile.at(self.path, cache).digest != self.digest:
@@ -66,20 +64,20 @@ class ModelFile:
 
         model = protos.parse(self.path, self.data)
         for entry in protos.location_entries(model):
-            entry.value = os.path.join(self.folder, entry.value)
+            entry.value = os.path.join(os.path.dirname(self.path), entry.value)
         return model
 
 
 def check_file(path: str, label: str = "model") -> bytes:
     """The file's first bytes, once they rule out the common mistakes."""
-    if os.path.isdir(path):
-        models = sorted(file.name for file in Path(path).glob("*.onnx"))
-        hint = f"; it holds: {', '.join(models)}" if models else ""
-        raise ConfigError(f"{label} {path} is a folder, not a file{hint}")
     if not os.path.isfile(path):
-        raise ConfigError(f"{label} {path} does not exist")
+        if not os.path.exists(path):
+            raise ConfigError(f"{label} {path} does not exist")
+        models = sorted(file.name for file in Path(path).glob("*.onnx"))
+        hint = f"; it is a folder that holds: {', '.join(models)}" if models else ""
+        raise ConfigError(f"{label} {path} is not a file{hint}")
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             head = file.read(64)
     except OSError as error:
         raise ConfigError(f"cannot read {label} {path}: {error.strerror}") from None
@@ -98,6 +96,9 @@ def external_locations(path: str, cache: Cache) -> tuple[str, ...]:
 
 def _locations(path: str, digest: str, cache: Cache) -> tuple[str, ...]:
     def read() -> list[str]:
+        with open(path, "rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as data:
+            if data.find(_LOCATION) < 0:
+                return []
         from . import protos
 
         return sorted({entry.value for entry in protos.location_entries(protos.parse(path))})

@@ -40,7 +40,7 @@ def port_type(port: Any) -> TensorType | str:
     match = _TYPE.fullmatch(port.type)
     if not match:
         hint = "; export the model without ZipMap" if "seq(map" in port.type else ""
-        return f"it is {port.type}, and only tensors and sequences of tensors pass between modules{hint}"
+        return f"it is {port.type}, and modules pass only tensors and sequences of them{hint}"
     dtype = _NUMPY_NAMES.get(match["element"], match["element"])
     sequence = bool(match["sequence"])
     if dtype not in DTYPES or dtype.startswith("complex") or (sequence and dtype == "bfloat16"):

@@ -65,7 +65,7 @@ class PythonBackend(Backend):
         if not inspect.isclass(target):
             return PythonInstance(spec.name, signature, folder, target, given, owned=False)
         try:
-            built = target(**given)
+            built: Any = target(**given)
         except (Exception, SystemExit) as error:
             raise ConfigError(f"cannot build {target.__name__}: {_describe(error)}") from error
         return PythonInstance(spec.name, signature, folder, built, {}, owned=True)
