@@ -12,7 +12,7 @@ import stagewise
 QUERY = "How do I keep my houseplants alive?"
 SENTENCES = [
     "The central bank left interest rates unchanged.",
-    "Water a fern when the top of its soil feels dry.",
+    "Water a potted plant when its soil feels dry.",
     "The striker scored twice in the second half.",
     "Most indoor plants want bright, indirect light.",
     "Let the dough rise overnight in the fridge.",
