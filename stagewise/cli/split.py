@@ -43,13 +43,16 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..executor.files import resolve_file
+    from ..executor.backends.registry import find_backend
     from ..output_folder import PIPELINE_FILE
+    from ..scheduler.graph import ModuleSpec
     from ..split.sample import read_sample
     from ..split.splitter import split_model
 
+    # As a pipeline finds a model: from the Hub, its external weights come too.
+    located = find_backend("onnx").locate(ModuleSpec("model", "onnx", args.model, "."))
     split = split_model(
-        Path(resolve_file(args.model, ".")),
+        Path(located.target),
         args.output,
         stages=args.stages or 0,
         at=args.at or (),

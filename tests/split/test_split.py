@@ -216,10 +216,10 @@ def test_a_mistake_is_explained(tmp_path, capsys, flags, message):
 
 
 def test_a_bad_file_is_explained(tmp_path, capsys):
-    for name, content in (("empty", b""), ("text", b"version https")):
+    for name, content, reason in (("a", b"", "is empty"), ("b", b"some text", "not an ONNX model")):
         (tmp_path / name).write_bytes(content)
         assert split(tmp_path / name, "--stages", 2) == 2
-        assert "is not an ONNX model" in capsys.readouterr().err
+        assert reason in capsys.readouterr().err
     model = layers(tmp_path / "m.onnx", [64] * 3, external=True)
     (tmp_path / "m.onnx.data").unlink()
     assert split(model, "--stages", 2) == 2
