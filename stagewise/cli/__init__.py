@@ -4,6 +4,7 @@
 """
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -26,6 +27,8 @@ _BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The locale may be ASCII.
+        sys.stdout.reconfigure(errors="backslashreplace")
     args = _build_parser().parse_args(argv)
     try:
         status: int = args.run(args) or 0
