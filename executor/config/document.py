@@ -5,6 +5,7 @@ refused as soon as the limit is reached.
 """
 
 import os
+import re
 from dataclasses import dataclass, field
 
 import yaml
@@ -22,6 +23,7 @@ _CORE = "tag:yaml.org,2002:"
 _TEXT_TAGS = ("!", f"{_CORE}str")
 _TAGS = {None, *_TEXT_TAGS, *(_CORE + t for t in ("int", "float", "bool", "null", "seq", "map"))}
 _TOO_DEEP = f"values are nested deeper than the limit of {MAX_DEPTH}"
+_NO_BREAK_SPACE = re.compile(rb"(?:[^#:]*:| *)\xc2?\xa0")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -248,6 +250,12 @@ def _explain_syntax(
     line = lines[at.line - 1] if at.line <= len(lines) else b""
     if b"\t" in line[: len(line) - len(line.lstrip())]:
         return at, "the line is indented with a tab", "YAML is indented with spaces only"
+    # Text copied from a web page. The parser often trips only on a later line.
+    for number, earlier in enumerate(lines[: at.line], start=1):
+        if _NO_BREAK_SPACE.match(earlier):
+            return Location(file, number), "the line has a no-break space", "type a plain one"
+    if line.startswith(b"```"):
+        return at, "the line is a Markdown code fence", "remove it"
     if "nesting depth" in str(error.problem):
         # The scanner reads ahead, and may meet its own limit first.
         return at, _TOO_DEEP, ""

@@ -51,6 +51,8 @@ REFUSED = {
     "tab": (CLEAN.replace("  a:", "\ta:"), "5:1: the line is indented with a tab"),
     "tab after spaces": (CLEAN.replace("  b:", "  \tb:"), "the line is indented with a tab"),
     "tab in utf-16": (CLEAN.replace("  a:", "\ta:").encode("utf-16"), "indented with a tab"),
+    "no-break space": (CLEAN.replace("name: ", "name:\xa0"), "1:1: the line has a no-break space"),
+    "code fence": (f"```yaml\n{CLEAN}```", "1:1: the line is a Markdown code fence"),
     "duplicate": (CLEAN + "name: b", "8:1: duplicate key 'name', first given on line 1"),
     "split section": (CLEAN.replace("  b:", "modules:\n  b:"), "6:1: duplicate key 'modules'"),
     "empty": ("", "1:1: the file is empty"),
