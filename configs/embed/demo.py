@@ -15,7 +15,7 @@ SENTENCES = [
     "Water a potted plant when its soil feels dry.",
     "The striker scored twice in the second half.",
     "Most indoor plants want bright, indirect light.",
-    "Let the dough rise overnight in the fridge.",
+    "The night train leaves from platform four.",
 ]
 
 

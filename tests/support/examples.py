@@ -40,8 +40,7 @@ class PlainEncoder:
         return mean / np.linalg.norm(mean)
 
 
-def calls_of(pipeline, module):
-    """How many calls the stages that hold `module` have made."""
-    stages = [stage for stage in pipeline.stats()["stages"].values() if module in stage["modules"]]
-    assert stages, f"no stage holds {module}"
-    return sum(stage["calls"] for stage in stages)
+def counters_of(pipeline, module):
+    """The counters of the stage that holds `module`."""
+    (stage,) = [each for each in pipeline.stats()["stages"].values() if module in each["modules"]]
+    return stage
