@@ -191,6 +191,20 @@ def test_a_failed_call_says_why_and_prints_nothing(tmp_path, capfd):
     assert capfd.readouterr().err == ""
 
 
+@pytest.mark.parametrize(
+    ("kind", "value", "message"),
+    [
+        ("float[n]", np.ones(1), "must be float32, but is float64"),
+        ("float[2]", floats(1), r"must have shape \[2\]"),
+        ("string[n]", np.array([b"a"], object), "must be string, but is bytes"),
+        ("seq(float[])", [np.ones(1)], "item 0 must be float32, but is float64"),
+    ],
+)
+def test_a_wrong_input_is_named(model, kind, value, message):
+    with pytest.raises(ModuleError, match=f"input 'x' {message}"):
+        model(f"g ({kind} x) => ({kind} y) {{ y = Identity(x) }}")(x=value)
+
+
 def test_set_params_is_cumulative_and_all_or_nothing(model):
     # The optimiser folds a and b into one constant.
     loaded = model("""g (float[1] x) => (float[1] y) <float[1] a = {2}, float[1] bias = {3}>

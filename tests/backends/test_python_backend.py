@@ -6,7 +6,7 @@ from textwrap import dedent
 import pytest
 from support.backends import inspect, load
 
-from stagewise import ConfigError, InputError, ModuleError
+from stagewise import ConfigError, ModuleError
 from stagewise.backends import TensorType
 
 
@@ -56,7 +56,7 @@ def test_a_class_is_built_at_load_only_and_closed(tmp_path):
     assert not log.exists()
     loaded = module(tmp_path, source, args={"log": str(log)})
     loaded.instance.set_params({"bias": 5})
-    with pytest.raises(InputError, match="KeyError: 'bias'"):
+    with pytest.raises(KeyError, match="bias"):
         loaded.instance.set_params({"other": 1})
     assert loaded(x=1) == {"y": 6}
     loaded.instance.close()

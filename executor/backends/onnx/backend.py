@@ -14,7 +14,7 @@ from ...arrays import Array, Data
 from ...files import HUB_PREFIX, fetch_siblings, resolve_file
 from ..base import Backend, Call, Instance, Resources
 from ..cache import Cache
-from .caller import Caller
+from .caller import Caller, check_inputs
 from .compiler import Compiler
 from .model_file import ModelFile, check_file, external_locations
 from .ports import refine
@@ -70,9 +70,13 @@ class OnnxInstance(Instance):
         try:
             return self._caller.run(inputs, call.outputs or self._outputs, call)
         except Exception as error:
-            raise ModuleError(
-                f"module {self._name!r} failed: {reason_of(error)}", self._name
-            ) from None
+            reason = reason_of(error)
+        try:
+            # Unlike ONNX Runtime's message, this one names the input.
+            check_inputs(inputs, self._signature.inputs)
+        except InputError as error:
+            reason = str(error)
+        raise ModuleError(f"module {self._name!r} failed: {reason}", self._name)
 
     def set_params(self, params: Mapping[str, Array]) -> None:
         if self._file.ort_format:

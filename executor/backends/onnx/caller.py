@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ....scheduler.signature import ITEM_SIZES, Signature
-from ...arrays import NUMPY_DTYPES, Array, Data
+from ....scheduler.signature import ITEM_SIZES, Signature, TensorType
+from ...arrays import NUMPY_DTYPES, Array, Data, conform
 from ..base import Call
 from .runtime import Session, library
 
@@ -32,10 +32,18 @@ class Caller:
         self._has_bfloat16 = any(
             "bfloat16" in port.type for port in (*inputs, *session.get_outputs())
         )
+        # ONNX Runtime checks other inputs itself, but would read b"a" as the string "b'a'".
+        self._unchecked = {
+            name: TensorType(kind.dtype, sequence=kind.sequence)
+            for name, kind in signature.inputs.items()
+            if kind.dtype == "string" or kind.sequence
+        }
         self._layouts: dict[object, _Layout] = {}
         self._binds = not self._has_bfloat16 and self._can_bind(inputs)
 
     def run(self, inputs: Mapping[str, Any], names: tuple[str, ...], call: Call) -> dict[str, Data]:
+        if self._unchecked:
+            check_inputs(inputs, self._unchecked)
         if self._binds:
             key = [*inputs]
             for array in inputs.values():
@@ -125,6 +133,12 @@ class Caller:
         feed = {name: _to_value(array) for name, array in inputs.items()}
         values = self._session.run_with_ort_values(names, feed)
         return {name: _from_value(value) for name, value in zip(names, values, strict=True)}
+
+
+def check_inputs(inputs: Mapping[str, Data], ports: Mapping[str, TensorType]) -> None:
+    for name, kind in ports.items():
+        if name in inputs:
+            conform(inputs[name], kind, f"input {name!r}")
 
 
 def _allocate(layout: _Layout, names: tuple[str, ...], call: Call) -> dict[str, Array]:

@@ -137,15 +137,12 @@ class FusedInstance(Instance):
                 s not in values and not ports.inputs[p].optional for p, s in part.inputs.items()
             ):
                 continue
-            feed = {
-                port: _checked(values[source], ports.inputs[port], name, f"input {port!r}")
-                for port, source in part.inputs.items()
-                if source in values
-            }
+            feed = {port: values[s] for port, s in part.inputs.items() if s in values}
             wanted = tuple(port for port in ports.outputs if source_of(name, port) in read)
             for port, value in self._part(name).run(feed, Call(wanted)).items():
-                label = f"output {port!r}"
-                values[source_of(name, port)] = _checked(value, ports.outputs[port], name, label)
+                if port in part.spec.outputs:
+                    _check_declared(value, ports.outputs[port], name, port)
+                values[source_of(name, port)] = value
         return {source: values.get(source) for source in names}
 
     def _part(self, name: str) -> OnnxInstance:
@@ -159,8 +156,8 @@ class FusedInstance(Instance):
         return self._parts[name]
 
 
-def _checked(value: object, kind: TensorType, module: str, label: str) -> Data:
+def _check_declared(value: object, kind: TensorType, module: str, port: str) -> None:
     try:
-        return conform(value, kind, label)
+        conform(value, kind, f"output {port!r}")
     except InputError as error:
         raise ModuleError(f"module {module!r} failed: {error}", module) from None

@@ -59,12 +59,8 @@ class PythonInstance(Instance):
         method = getattr(self._function, "set_params", None)
         if method is None:
             raise InputError(f"module {self._name!r} has no set_params method")
-        try:
-            self._finish(method(dict(params)))
-        except (KeyError, TypeError, ValueError) as error:
-            raise InputError(
-                f"module {self._name!r} refused the parameters: {type(error).__name__}: {error}"
-            ) from error
+        # Its exceptions pass as they are: an InputError would promise that nothing has changed.
+        self._finish(method(dict(params)))
 
     def close(self) -> None:
         try:
