@@ -16,7 +16,7 @@ def field_header(number: int, size: int) -> bytes:
 
 def repeated_field(number: int, messages: Iterable[bytes]) -> bytes:
     """A repeated field, from messages that are serialized already."""
-    pieces = []
+    pieces: list[bytes] = []
     for message in messages:
         pieces += (field_header(number, len(message)), message)
     return b"".join(pieces)

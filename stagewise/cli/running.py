@@ -58,6 +58,7 @@ def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int
         total = sum(1 for _ in values.numbered_lines(lines))
         lines.seek(0)
     statuses: list[int] = []
+    number = 0
     with _open_pipeline(args) as (pipeline, ports):
         shared = values.parse_inputs(args.inputs, ports)
         run = partial(pipeline.run, outputs=_wanted(args), deadline=args.deadline)
@@ -78,6 +79,8 @@ def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int
                 else:
                     stdout.write(results.outputs_as_json(outcome) + b"\n")
                 stdout.flush()
+    if number == 0 and args.jsonl != "-":
+        raise InputError(f"{args.jsonl} holds no requests")
     if not statuses:
         return 0
     print(f"error: {len(statuses)} of the requests failed", file=sys.stderr)

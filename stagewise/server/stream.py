@@ -12,8 +12,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
-import grpc
-
 from ..executor.arrays import Data
 from ..executor.engine import Engine
 from ..executor.ledger import TooLargeError
@@ -97,7 +95,7 @@ class Stream(ABC, Generic[M]):
             self._abandon()
 
     async def _read(self) -> None:
-        while (data := await self._context.read()) is not grpc.aio.EOF:
+        while isinstance(data := await self._context.read(), bytes):
             messages = self.unpack(data)
             for message in messages:
                 while self._is_full():

@@ -1,0 +1,216 @@
+"""Checked requests over gRPC while workers are killed at random: is any lost, wrong or doubled?
+
+    python benchmarks/chaos.py [--requests 100000] [--kills 100]
+
+Three modules run in three workers of one replica each, so every kill hits the only process that
+can do its work. Clients use Infer, Run with GetOutput, and InferStream; one request in 50 is
+large enough to travel in shared memory. Exits with 1 on any fault. Reads /proc, so Linux only.
+"""
+
+import argparse
+import os
+import random
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import stagewise
+from stagewise.client import RemotePipeline
+
+STAGES = """
+def step(x, times, plus):
+    return x * times + plus
+"""
+PIPELINE = """
+name: chaos
+inputs: {x: {dtype: int64, shape: [n]}}
+modules:
+  a: {python: stages.py:step, args: {times: 2, plus: 1}, inputs: {x: inputs.x}, outputs: [y], worker: {}}
+  b: {python: stages.py:step, args: {times: 3, plus: 2}, inputs: {x: a.y}, outputs: [y], worker: {}}
+  c: {python: stages.py:step, args: {times: 5, plus: 3}, inputs: {x: b.y}, outputs: [y], worker: {}}
+outputs: {y: c.y}
+"""  # noqa: E501
+PATIENCE_S = 60
+
+
+class Ledger:
+    """Hands out request numbers, and records what became of each."""
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.answers: Counter[int] = Counter()
+        self.wrong = 0
+        self.errors: Counter[str] = Counter()
+        self._numbers = iter(range(total))
+        self._lock = threading.Lock()
+
+    def take(self) -> Iterator[int]:
+        return self._numbers
+
+    def record(self, number: int, result: Any) -> None:
+        is_right = np.array_equal(result["y"], request_for(number)["x"] * 30 + 28)
+        with self._lock:
+            self.answers[number] += 1
+            self.wrong += not is_right
+
+
+def request_for(number: int) -> dict[str, Any]:
+    return {"x": np.arange(20_000 if number % 50 == 0 else 16) + (number << 20)}
+
+
+def use_infer(pipeline: RemotePipeline, ledger: Ledger) -> None:
+    for number in ledger.take():
+        ledger.record(number, pipeline.infer(request_for(number)))
+
+
+def use_tickets(pipeline: RemotePipeline, ledger: Ledger) -> None:
+    tickets: deque[tuple[int, str]] = deque()
+    for number in ledger.take():
+        tickets.append((number, pipeline.run(request_for(number))))
+        if len(tickets) > 16:
+            oldest, ticket = tickets.popleft()
+            ledger.record(oldest, pipeline.get_output(ticket))
+    for number, ticket in tickets:
+        ledger.record(number, pipeline.get_output(ticket))
+
+
+def use_stream(pipeline: RemotePipeline, ledger: Ledger) -> None:
+    # In short runs, so that the stream does not take nearly all the requests.
+    while numbers := [number for _, number in zip(range(16), ledger.take(), strict=False)]:
+        for number, result in zip(numbers, pipeline.map(map(request_for, numbers)), strict=True):
+            ledger.record(number, result)
+
+
+def keep_going(
+    client: Callable[[RemotePipeline, Ledger], None], pipeline: RemotePipeline, ledger: Ledger
+) -> None:
+    while ledger.errors.total() < 1000:
+        try:
+            return client(pipeline, ledger)
+        except stagewise.StagewiseError as error:
+            ledger.errors[f"{type(error).__name__}: {error}"] += 1
+
+
+def wait_until(condition: Callable[[], object], what: str) -> None:
+    ends_at = time.monotonic() + PATIENCE_S
+    while not condition():
+        if time.monotonic() > ends_at:
+            raise TimeoutError(f"waited {PATIENCE_S} s for {what}")
+        time.sleep(0.005)
+
+
+def kill_one(pipeline: RemotePipeline, chance: random.Random) -> float:
+    """Seconds from the kill until the worker's new process is ready."""
+    name, worker = chance.choice(sorted(pipeline.stats()["workers"].items()))
+    victim = chance.choice(worker["pids"])
+    killed_at = time.monotonic()
+    os.kill(victim, signal.SIGKILL)
+
+    def has_recovered() -> bool:
+        now = pipeline.stats()["workers"][name]
+        return victim not in now["pids"] and now["ready"] == now["replicas"]
+
+    wait_until(has_recovered, f"worker {name!r} to come back")
+    return time.monotonic() - killed_at
+
+
+def footprint(server: int, pipeline: RemotePipeline) -> tuple[float, int]:
+    """PSS in MB, and open descriptors, of the server and its workers."""
+    workers: Iterable[Any] = pipeline.stats()["workers"].values()
+    processes = [Path(f"/proc/{pid}") for pid in (server, *(p for w in workers for p in w["pids"]))]
+    rollups = [(process / "smaps_rollup").read_text() for process in processes]
+    kilobytes = sum(int(rollup.partition("\nPss:")[2].split()[0]) for rollup in rollups)
+    return kilobytes / 1024, sum(len(os.listdir(process / "fd")) for process in processes)
+
+
+@contextmanager
+def serving() -> Iterator[tuple[int, RemotePipeline]]:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "stages.py").write_text(STAGES)
+        Path(folder, "pipeline.yaml").write_text(PIPELINE)
+        command = [sys.executable, "-m", "stagewise", "serve", f"{folder}/pipeline.yaml"]
+        flags = ["--port", "0", "--log-level", "error", "--grace", "0"]
+        with subprocess.Popen([*command, *flags], stdout=subprocess.PIPE, text=True) as server:
+            try:
+                assert server.stdout is not None
+                with stagewise.Client(server.stdout.readline().split()[-1]) as client:
+                    yield server.pid, client.pipeline("chaos")
+            finally:
+                server.terminate()
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--requests", type=int, default=100_000)
+    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    chance = random.Random(args.seed)
+    ledger = Ledger(args.requests)
+    # Each kill falls at a random point of its own share of the run. The last share has none.
+    share = args.requests / (args.kills + 1)
+    moments = [(index + chance.random()) * share for index in range(args.kills)]
+    clients = [use_infer, use_infer, use_tickets, use_stream]
+    recoveries, footprints, under_load = [], [], 0
+
+    # The server is left first, which frees any client that is stuck on a lost request.
+    with ThreadPoolExecutor(len(clients)) as threads, serving() as (server, pipeline):
+        started_at = time.monotonic()
+        running = [threads.submit(keep_going, client, pipeline, ledger) for client in clients]
+
+        def is_over() -> bool:
+            return all(client.done() for client in running)
+
+        for moment in moments:
+            wait_until(lambda at=moment: len(ledger.answers) >= at or is_over(), "answers")  # type: ignore[misc]
+            under_load += not is_over()
+            recoveries.append(kill_one(pipeline, chance))
+            footprints.append(footprint(server, pipeline))
+        while not is_over():
+            answered = len(ledger.answers)
+            wait_until(lambda n=answered: len(ledger.answers) > n or is_over(), "answers")  # type: ignore[misc]
+        elapsed = time.monotonic() - started_at
+        for client in running:
+            client.result()
+        footprints.append(footprint(server, pipeline))
+        stats = pipeline.stats()
+
+    counts = stats["requests"]
+    faults = {
+        "lost": args.requests - len(ledger.answers),
+        "wrong": ledger.wrong,
+        "doubled": ledger.answers.total()
+        - len(ledger.answers)
+        + max(counts["ok"] - args.requests, 0),
+        "left behind": counts["running"] + counts["unfetched"],
+    }
+    restarts = sum(worker["restarts"] for worker in stats["workers"].values())
+    print(f"{args.requests} requests in {elapsed:.0f} s")
+    print(f"{len(recoveries)} kills, {under_load} of them under load; {restarts} restarts")
+    print(", ".join(f"{count} {fault}" for fault, count in faults.items()))
+    for text, count in ledger.errors.most_common(5):
+        print(f"{count} times {text}")
+    if recoveries:
+        median, longest = statistics.median(recoveries) * 1000, max(recoveries) * 1000
+        print(f"time to recover: median {median:.0f} ms, longest {longest:.0f} ms")
+    samples = [footprints[(len(footprints) - 1) * fifth // 5] for fifth in range(1, 6)]
+    print("after each fifth of the run, server and workers together:")
+    print("  PSS in MB:  ", *(f"{megabytes:5.0f}" for megabytes, _ in samples))
+    print("  descriptors:", *(f"{descriptors:5}" for _, descriptors in samples))
+    return int(any(faults.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
