@@ -8,7 +8,8 @@ ARG EXTRAS=""
 WORKDIR /source
 COPY . .
 RUN python3 -m venv /opt/stagewise \
-    && /opt/stagewise/bin/pip install --no-cache-dir --constraint constraints.txt ".[${EXTRAS}]"
+    && /opt/stagewise/bin/pip install --no-cache-dir --constraint constraints.txt \
+        ".${EXTRAS:+[${EXTRAS}]}"
 
 FROM ${BASE}
 COPY --from=build /opt/stagewise /opt/stagewise

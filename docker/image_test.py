@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,7 @@ class Buildah:
         output("buildah", "config", *variables, CONTAINER)
         # A chroot has no PID 1 of its own, so make the namespace that an engine would make.
         user = config["User"]
-        command = ["buildah", "run", "--user=0", "--cap-add=SYS_ADMIN", CONTAINER, "--"]
+        command = ["buildah", "run", "--user=0", "--cap-add=CAP_SYS_ADMIN", CONTAINER, "--"]
         command += ["unshare", "--pid", "--kill-child", "--mount-proc", "-S", user, "-G", user]
         command += [*config["Entrypoint"], *config["Cmd"]]
         self._process = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
@@ -88,8 +89,9 @@ class Buildah:
 
     def remove(self) -> None:
         if self._process.poll() is None:
-            os.kill(self._first_process(), signal.SIGKILL)
-            self._process.wait()
+            with suppress(OSError, ValueError):  # It may be on its way out, or never have started.
+                os.kill(self._first_process(), signal.SIGKILL)
+            self._process.wait(60)
         output("buildah", "rm", CONTAINER)
 
     def _first_process(self) -> int:
