@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/pip" install --quiet --constraint constraints.txt --editable
+MYPY := .ci/typecheck "$(BIN)/mypy" --config-file ../pyproject.toml
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: help demo test lint format bench image-test docker-lint constraints
@@ -17,7 +18,9 @@ test: lint ## Run every check and test
 lint: .venv/.dev ## Check style, types, import rules and generated stubs
 	"$(BIN)/ruff" check
 	"$(BIN)/ruff" format --check
-	.ci/typecheck "$(BIN)/mypy" --config-file ../pyproject.toml -p stagewise
+	$(MYPY) -p stagewise
+	@# One folder at a time, since the examples' files share names.
+	for folder in configs/*/ docker; do $(MYPY) ../$$folder || exit; done
 	.ci/typecheck "$(BIN)/lint-imports" --no-logo --no-cache ../pyproject.toml
 	.ci/stubs --check
 
