@@ -91,7 +91,7 @@ def _build_node(state: StageState, readers: Counter[str]) -> Node | None:
         index=0,
         stage=state,
         bindings=bindings,
-        required=tuple(i for i, slot in enumerate(state.slots) if slot.required and bindings[i]),
+        required=tuple(i for i, s in enumerate(state.slots) if s.required and s.binding in used),
         when=when,
         reads=tuple(dict.fromkeys(reads)),
         keep=tuple(kept),

@@ -1,0 +1,14 @@
+import pytest
+from support.behaviour import RAY_ADDRESS, Bench
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path)
+    yield bench
+    bench.close()
+
+
+def pytest_runtest_setup(item):
+    if RAY_ADDRESS and item.get_closest_marker("local_only"):
+        pytest.skip("needs workers on this machine")

@@ -1,0 +1,74 @@
+"""Starts small pipelines. If STAGEWISE_TEST_RAY holds an address, they run on that cluster."""
+
+import os
+import time
+
+import pytest
+import yaml
+from support import behaviour_stages
+
+import stagewise
+
+RAY_ADDRESS = os.environ.get("STAGEWISE_TEST_RAY")
+MODES = ["parallel"] if RAY_ADDRESS else ["parallel", "serial"]
+in_both_modes = pytest.mark.parametrize("mode", MODES)
+
+
+def module(function, inputs=None, **keys):
+    """A module of `behaviour_stages` with the one output `y`."""
+    return {
+        "python": f"stages.py:{function}",
+        "inputs": {"x": "inputs.x"} if inputs is None else inputs,
+        "outputs": ["y"],
+        **keys,
+    }
+
+
+def wait_until(condition, timeout=60):
+    end = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < end, "the condition never held"
+        time.sleep(0.005)
+    return result
+
+
+class Bench:
+    """A folder for one test's pipelines, and for what their modules write."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.args = {"folder": str(folder)}
+        self.pipelines = []
+        with open(behaviour_stages.__file__) as source:
+            (folder / "stages.py").write_text(source.read())
+
+    def write(self, modules, outputs=None, name="pipeline", **keys):
+        config = {"modules": modules, "outputs": outputs or {"y": f"{list(modules)[-1]}.y"}, **keys}
+        if RAY_ADDRESS and name == "pipeline":
+            config["cluster"] = {"ray": RAY_ADDRESS}
+        path = self.folder / f"{name}.yaml"
+        path.write_text(yaml.safe_dump(config, sort_keys=False))
+        return path
+
+    def start(self, modules, outputs=None, *, mode="parallel", **keys):
+        self.pipelines.append(stagewise.Pipeline(self.write(modules, outputs, **keys), mode=mode))
+        return self.pipelines[-1]
+
+    def lines(self, name="log"):
+        path = self.folder / name
+        return path.read_text().splitlines() if path.exists() else []
+
+    def hold(self, pipeline, x=-1, name="log"):
+        """Runs a request that stays in a gated module until `open_gate`."""
+        before = len(self.lines(name))
+        ticket = pipeline.run({"x": x})
+        wait_until(lambda: len(self.lines(name)) > before)
+        return ticket
+
+    def open_gate(self):
+        (self.folder / "gate").touch()
+
+    def close(self):
+        self.open_gate()
+        for pipeline in self.pipelines:
+            pipeline.stop(drain=False)
