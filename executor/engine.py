@@ -179,7 +179,7 @@ class Engine:
 
     def stats(self) -> dict[str, Any]:
         requests, memory = self._ledger.stats()
-        stats = self._version.dispatcher.stats()
+        stats = {"request_seconds": dict(self._ledger.seconds), **self._version.dispatcher.stats()}
         return {"requests": requests, **stats, "memory": memory | stats["memory"]}
 
     def reload(self) -> None:

@@ -40,6 +40,8 @@ class Ledger:
         self._fetched: OrderedDict[Request, None] = OrderedDict()
         self._waiting_for_room: list[Callable[[], object]] = []
         self._counts: Counter[str] = Counter(dict.fromkeys(("accepted", "refused", *OUTCOMES), 0))
+        # From acceptance to outcome, summed over the requests with each outcome.
+        self.seconds = dict.fromkeys(OUTCOMES, 0.0)
         self.is_closed = False
         self.set_limits(limits)
 
@@ -81,6 +83,7 @@ class Ledger:
             self._running -= 1
             self._held_bytes -= request.size
             request.size, request.finished_at = size, monotonic()
+            self.seconds[outcome] += request.finished_at - request.accepted_at
             if is_kept := request.ticket in self._by_ticket:
                 self._unfetched[request] = None
                 self._held_bytes += size

@@ -1,6 +1,5 @@
 """Arrays and their types, to and from the protocol's messages."""
 
-import sys
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
@@ -8,17 +7,12 @@ from math import prod
 import numpy as np
 
 from ..executor.arrays import NUMPY_DTYPES, Array, Data, dtype_name
+from ..executor.raw import Piece, count_elements, numbers_from_bytes, raw_bytes
 from ..proto import pipeline_executor_pb2 as pb
-from ..proto.wire import field_header
+from ..proto.wire import Buffer, field_header, repeated_field, split_field
 from ..scheduler.errors import InputError
-from ..scheduler.signature import DTYPES, MAX_RANK, TEXT_DTYPES, TensorType, format_shape
+from ..scheduler.signature import DTYPES, TEXT_DTYPES, TensorType, format_shape
 
-Piece = bytes | memoryview
-
-# Below this size, copying an array out costs less than making a view of its bytes.
-_SMALL_BYTES = 16 * 1024
-# NumPy refuses even an empty array whose other axes overflow its byte count.
-_MAX_ELEMENTS = sys.maxsize // 16
 _ANY = TensorType()
 
 
@@ -34,13 +28,6 @@ def encode_tensors(
         else:
             pieces += _encode_tensor(field, name, data, expected)
     return pieces
-
-
-def raw_bytes(array: Array) -> Piece:
-    """A numeric array's bytes in row-major order, not copied if it is large and contiguous."""
-    if array.nbytes < _SMALL_BYTES:
-        return array.tobytes()
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _encode_sequence(
@@ -78,70 +65,64 @@ def _numeric_head(field: int, name: str, dtype: str, shape: tuple[int, ...]) -> 
     return field_header(field, len(head) + size) + head
 
 
-def decode_tensors(tensors: Iterable[pb.Tensor], what: str) -> dict[str, Data]:
+def split_tensors(message: Buffer, field: int) -> tuple[bytes, Sequence[memoryview | None]]:
+    """A message without the `data` of its large tensors, and for each tensor a view of that.
+
+    Parsing the whole would copy the data twice.
+    """
+    rest, tensors = split_field(message, field)
+    if not tensors:
+        return bytes(message), ()
+    parts = [split_field(tensor, pb.Tensor.DATA_FIELD_NUMBER) for tensor in tensors]
+    views = [data[-1] if data else None for _, data in parts]
+    if not any(views):
+        return bytes(message), ()
+    return bytes(rest) + repeated_field(field, (head for head, _ in parts)), views
+
+
+def decode_tensors(
+    tensors: Iterable[pb.Tensor], what: str, views: Sequence[memoryview | None] = ()
+) -> dict[str, Data]:
     """Read-only arrays by name. Raises InputError, which calls the tensor a `what`."""
     decoded: dict[str, Data] = {}
-    for tensor in tensors:
+    for index, tensor in enumerate(tensors):
         name = tensor.name
         try:
             if name in decoded:
                 raise InputError("is given twice")
-            decoded[name] = _decode(tensor)
+            decoded[name] = _decode(tensor, views[index] if views else None)
         except InputError as error:
             raise InputError(f"{what} {name[:200]!r} {error}") from None
     return decoded
 
 
-def count_elements(shape: Sequence[int]) -> int:
-    """Checks a shape that a client sent. The InputError's text follows the tensor's name."""
-    if len(shape) > MAX_RANK:
-        raise InputError(f"has {len(shape)} axes; the limit is {MAX_RANK}")
-    if shape and min(shape) < 0:
-        raise InputError(f"has a negative size in its shape, {format_shape(shape)}")
-    count = prod(shape)
-    if (count or prod(filter(None, shape))) > _MAX_ELEMENTS:
-        raise InputError(f"has a shape that overflows, {format_shape(shape)}")
-    return count
-
-
-def numbers_from_bytes(dtype: str, shape: Sequence[int], data: Piece) -> Array:
-    """A view of bytes that a client sent. The InputError's text follows the tensor's name."""
-    numpy_dtype = NUMPY_DTYPES[dtype]
-    size = count_elements(shape) * numpy_dtype.itemsize
-    if size != len(data):
-        raise InputError(f"has {len(data)} bytes, but {dtype} {format_shape(shape)} takes {size}")
-    array: Array = np.ndarray(shape, numpy_dtype, data)
-    if dtype == "bool" and size and np.frombuffer(data, np.uint8).max() > 1:
-        raise InputError("is bool, but holds a byte other than 0 and 1")
-    return array
-
-
-def _decode(tensor: pb.Tensor) -> Data:
+def _decode(tensor: pb.Tensor, view: memoryview | None) -> Data:
+    data = view or tensor.data
     if not tensor.HasField("sequence"):
-        return _decode_array(tensor)
-    if tensor.shape or tensor.data or tensor.strings or tensor.blobs:
+        return _decode_array(tensor, data)
+    if tensor.shape or data or tensor.strings or tensor.blobs:
         raise InputError("is both a tensor and a sequence")
     items = []
     for index, item in enumerate(tensor.sequence.items):
         try:
             if item.HasField("sequence"):
                 raise InputError("is a sequence, and sequences do not nest")
-            items.append(_decode_array(item))
+            items.append(_decode_array(item, item.data))
         except InputError as error:
             raise InputError(f"item {index} {error}") from None
     return items
 
 
-def _decode_array(tensor: pb.Tensor) -> Array:
+def _decode_array(tensor: pb.Tensor, data: Piece) -> Array:
     dtype, shape = tensor.dtype, tensor.shape[:]
     if dtype in NUMPY_DTYPES:
         if tensor.strings or tensor.blobs:
             raise InputError(f"is {dtype}, so its elements belong in `data` alone")
-        return numbers_from_bytes(dtype, shape, tensor.data)
+        return numbers_from_bytes(dtype, shape, data)
     if dtype not in TEXT_DTYPES:
         raise InputError(f"has dtype {dtype[:40]!r}, which is not one of {', '.join(DTYPES)}")
     field, other = ("strings", "blobs") if dtype == "string" else ("blobs", "strings")
-    if tensor.data or getattr(tensor, other):
+    if data or getattr(tensor, other):
         raise InputError(f"is {dtype}, so its elements belong in `{field}` alone")
     texts, count = getattr(tensor, field), count_elements(shape)
     if len(texts) != count:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
@@ -16,10 +17,11 @@ from ..scheduler.errors import InputError, StagewiseError
 from .access import Access
 
 M = TypeVar("M", bound=Message)
+T = TypeVar("T")
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
 # Both take the caller's `traceparent` last. A reply may be a message or its bytes.
-UnaryMethod = Callable[[M, str | None], Awaitable[Message | bytes]]
+UnaryMethod = Callable[[T, str | None], Awaitable[Message | bytes]]
 StreamMethod = Callable[[Context, str | None], Awaitable[None]]
 
 
@@ -66,12 +68,17 @@ class Gate:
     def unary(
         self, method: UnaryMethod[M], request_type: type[M], *, control: bool = False
     ) -> Handler:
+        return self.unary_parsed_by(method, partial(parse, request_type), control=control)
+
+    def unary_parsed_by(
+        self, method: UnaryMethod[T], read: Callable[[bytes], T], *, control: bool = False
+    ) -> Handler:
         reads_metadata = control or self._reads_metadata
 
         async def handle(data: bytes, context: Context) -> bytes:
             try:
                 traceparent = self._admit(context, control) if reads_metadata else None
-                reply = await method(parse(request_type, data), traceparent)
+                reply = await method(read(data), traceparent)
             except StagewiseError as error:
                 _fail(context, error)
                 return b""

@@ -15,6 +15,8 @@ from .access import Access
 from .address import resolve_address
 from .calls import Gate
 from .catalog import Catalog
+from .inference.descriptors import reflection_pool
+from .inference.service import add_open_inference
 from .service import add_pipeline_executor
 from .settings import Settings
 
@@ -55,10 +57,11 @@ class Server:
         self._grpc = grpc.aio.server(options=[*_OPTIONS, limit])
 
         gate = Gate(self.access, traced=bool(observers))
-        services = [add_pipeline_executor(self._grpc, self.catalog, gate)]
+        adders = (add_pipeline_executor, add_open_inference)
+        services = [add(self._grpc, self.catalog, gate) for add in adders]
         health.add_health(self._grpc, self.catalog, services)
         listed = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, self._grpc)
+        reflection.enable_server_reflection(listed, self._grpc, reflection_pool(listed))
 
     async def start(self) -> None:
         """Takes the port first: a clash shows at once, and health answers during a long load."""

@@ -1,0 +1,12 @@
+import pytest
+from support.inference import write_models
+from support.servers import Server
+
+
+@pytest.fixture(scope="session")
+def models_server(tmp_path_factory):
+    """Serves `support.inference.MODELS`; the folder's `spare` is left unloaded."""
+    folder = tmp_path_factory.mktemp("models")
+    with Server(*write_models(folder), folder) as server:
+        server.folder = folder
+        yield server
