@@ -41,8 +41,9 @@ class Arena:
         """
         return self._view(buffer, mmap.ACCESS_READ)
 
-    def write(self, buffer: int) -> Array:
-        return self._view(buffer, mmap.ACCESS_WRITE)
+    def write(self, buffer: int, size: int | None = None) -> Array:
+        view = self._view(buffer, mmap.ACCESS_WRITE)
+        return view if size is None else view[:size]
 
     def discard(self, buffer: int) -> None:
         if hasattr(mmap, "MADV_REMOVE"):

@@ -61,8 +61,10 @@ class Dispatcher:
         self._loop = loop
         self._on_finish = on_finish
         self._on_record = on_record
-        self._machine = Machine(plan, max_bytes, keep_records=on_record is not None)
         self._driver = make_driver(plan, loop, self.handle)
+        self._machine = Machine(
+            plan, max_bytes, keep_records=on_record is not None, is_cluster=self._driver.is_cluster
+        )
         self._lock = threading.Lock()
         self._is_closed = False
         # Filled by finalizers, which may run while their thread holds the lock.
@@ -118,7 +120,7 @@ class Dispatcher:
         notices, memory = self.handle(Reserve(source, size)), self._driver.memory
         assert memory is not None
         (buffer,) = (notice.buffer for notice in notices if isinstance(notice, Reserved))
-        return buffer, memory.write(buffer)
+        return buffer, memory.write(buffer, size)
 
     def set_params(self, module: str, params: dict[str, Value]) -> None:
         change: Future[None] = Future()

@@ -19,7 +19,7 @@ class Memory(Protocol):
     """The dispatcher's access to shared buffers."""
 
     def read(self, buffer: int) -> Array: ...
-    def write(self, buffer: int) -> Array: ...
+    def write(self, buffer: int, size: int) -> Array: ...
     def discard(self, buffer: int) -> None: ...
 
 
@@ -31,6 +31,8 @@ class Driver(ABC):
 
     # None if every value rides in its message.
     memory: Memory | None = None
+    # Replicas run on nodes, which can die and take buffers with them.
+    is_cluster = False
 
     def __init__(
         self, plan: Plan, loop: AbstractEventLoop, deliver: Callable[[Heard | Died], None]

@@ -49,8 +49,11 @@ class _Group:
 
 
 class BufferPool:
-    def __init__(self, discard: Callable[[int], None]) -> None:
+    def __init__(self, discard: Callable[[int], None], *, reuses: bool = True) -> None:
         self._discard = discard
+        self._reuses = reuses
+        # In a cluster, the node on which each task's output lies.
+        self.homes: dict[int, str] = {}
         self._groups: defaultdict[int, _Group] = defaultdict(_Group)
         self._group_of: dict[int, _Group] = {}
         # The most that each buffer may have held.
@@ -95,7 +98,7 @@ class BufferPool:
                 del self.leases[buffer]
                 self.leased_bytes -= self._sizes[buffer]
                 group = self._group_of[buffer]
-                if group.suits(buffer):
+                if self._reuses and group.suits(buffer):
                     group.free.append((buffer, now))
                 else:
                     self._drop(buffer)
@@ -127,6 +130,7 @@ class BufferPool:
 
     def _drop(self, buffer: int) -> None:
         del self._group_of[buffer]
+        self.homes.pop(buffer, None)
         self.managed_bytes -= self._sizes.pop(buffer)
         self._vacant[buffer & _EXPONENT_MASK].append(buffer)
         self._discard(buffer)

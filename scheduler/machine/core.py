@@ -26,8 +26,9 @@ from .events import (
 )
 from .fleet import Fleet
 from .flow import Flow
-from .messages import NeedBuffer, ParamsApplied, Ready, Report, Unpin
+from .messages import InputsLost, NeedBuffer, ParamsApplied, Ready, Report, Unpin
 from .params import ParamChanges
+from .recovery import Recovery
 from .routes import build_route, build_stages
 from .state import Phase, Request, Shared, StageCounters, WorkerState
 from .tasks import Tasks
@@ -35,21 +36,26 @@ from .timers import Timers
 
 
 class Machine:
-    def __init__(self, plan: Plan, max_bytes: int, *, keep_records: bool = False) -> None:
+    def __init__(
+        self, plan: Plan, max_bytes: int, *, keep_records: bool = False, is_cluster: bool = False
+    ) -> None:
         self.workers = {
             name: WorkerState(name, worker.replicas, plan.concurrency.get(name, 1))
             for name, worker in plan.workers.items()
         }
-        self.pool = BufferPool(lambda buffer: self._shared.commands.append(Discard(buffer)))
+        self.pool = BufferPool(
+            lambda buffer: self._shared.commands.append(Discard(buffer)), reuses=not is_cluster
+        )
         self._storage = plan.storage
         self._route = lru_cache(maxsize=64)(
             partial(build_route, plan.root, build_stages(plan, self.workers))
         )
-        self._shared = shared = Shared(Timers(), self.pool, [])
+        self._shared = shared = Shared(Timers(), self.pool, [], is_cluster)
         self._flow = Flow(shared)
         self._tasks = Tasks(shared, self._flow, max_bytes, keep_records)
         self._fleet = Fleet(shared, self._flow, self._tasks)
         self._changes = ParamChanges(shared, self._flow, self._tasks, self._fleet)
+        self._recovery = Recovery(shared, self._flow, self._tasks, self._expire)
         self._is_trim_due = False
         self._handlers: dict[type, Callable[[Any], None]] = {
             Begin: self._begin,
@@ -182,7 +188,10 @@ class Machine:
                     replica.pins.remove(buffer)
                 self.pool.release(reply.buffers, self._shared.now)
             elif isinstance(reply, Ready):
+                replica.node = reply.node
                 self._fleet.welcome(replica)
+            elif isinstance(reply, InputsLost):
+                self._recovery.hear(replica, reply)
             elif isinstance(reply, ParamsApplied):
                 self._changes.hear(replica, reply)
             else:

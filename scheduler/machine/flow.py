@@ -56,9 +56,10 @@ class Flow:
         for stage in request.route.stateful:
             stage.turns[request] = None
         reserved = tuple(request.leases)
-        inputs, request.inputs = request.inputs, {}
-        request.root = self._open(request, request.route, next(self._ranks), inputs, None)
-        self._drop(request, reserved)
+        request.root = self._open(request, request.route, next(self._ranks), request.inputs, None)
+        if not self._shared.is_cluster:
+            request.inputs = {}
+            self._drop(request, reserved)
         self._enter(request.root)
 
     def settle(self) -> None:
@@ -106,6 +107,15 @@ class Flow:
     ) -> None:
         if request.finished:
             return
+        buffers: tuple[int, ...] = ()
+        if request.leases:
+            buffers = tuple({b for value in (outputs or {}).values() for b in buffers_of(value)})
+            self._shared.pool.retain(buffers)
+        self.abandon(request)
+        self._shared.commands.append(Finish(request.ticket, outputs or {}, error, buffers))
+
+    def abandon(self, request: Request) -> None:
+        """Gives up all that the request holds or waits for, and tells nobody."""
         shared = self._shared
         request.finished = True
         request.root = None
@@ -113,17 +123,13 @@ class Flow:
         shared.running.pop(request, None)
         if request.timer:
             shared.timers.cancel(request.timer)
-        buffers: tuple[int, ...] = ()
         if request.leases:
-            buffers = tuple({b for value in (outputs or {}).values() for b in buffers_of(value)})
-            shared.pool.retain(buffers)
             held = [buffer for buffer, times in request.leases.items() for _ in range(times)]
             shared.pool.release(held, shared.now)
         if request.calls:
             self._withdraw_calls(request)
         for stage in request.route.stateful:
             self._pass_turn(stage, request)
-        shared.commands.append(Finish(request.ticket, outputs or {}, error, buffers))
 
     def _withdraw_calls(self, request: Request) -> None:
         calls, request.calls = request.calls, {}

@@ -48,6 +48,9 @@ Order = RunTask | Revoke | Grant | ApplyParams
 class Ready(Message, tag=10):
     """The replica has loaded its modules."""
 
+    # Where it runs, in a cluster.
+    node: str = ""
+
 
 class Failure(Struct, array_like=True, gc=False):
     module: str
@@ -95,4 +98,11 @@ class StartFailed(Message, tag=15):
     failure: Failure
 
 
-Reply = Ready | Report | NeedBuffer | Unpin | ParamsApplied | StartFailed
+class InputsLost(Message, tag=16):
+    """In place of a report: the task did not run, because a node took these buffers with it."""
+
+    task: int
+    buffers: list[int]
+
+
+Reply = Ready | Report | NeedBuffer | Unpin | ParamsApplied | StartFailed | InputsLost

@@ -107,6 +107,10 @@ class Request:
     leases: dict[int, int] = field(default_factory=dict)
     # Its calls that are queued or in a task.
     calls: "dict[Call, None]" = field(default_factory=dict)
+    # The module of each call with side effects that has been sent to a replica.
+    acted_on_by: list[str] = field(default_factory=list)
+    # How often it has started over, having lost a value with a node.
+    restarts: int = 0
 
 
 @dataclass(slots=True, eq=False)
@@ -188,6 +192,8 @@ class Replica:
     tasks: dict[int, Task] = field(default_factory=dict)
     pins: list[int] = field(default_factory=list)
     last_ended_at: float = 0.0
+    # Empty unless it runs in a cluster.
+    node: str = ""
 
 
 @dataclass(slots=True, eq=False)
@@ -219,6 +225,8 @@ class Shared:
     pool: BufferPool
     # What the event in hand has led to so far.
     commands: list[Command]
+    # Buffers can be lost there, so a request keeps its inputs to the end.
+    is_cluster: bool = False
     now: float = 0.0
     # The requests that have begun and not finished, oldest first.
     running: OrderedDict[Request, None] = field(default_factory=OrderedDict)

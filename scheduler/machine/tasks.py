@@ -17,6 +17,7 @@ from ..values import buffers_of
 from .batching import choose
 from .events import Kill, Record, Send
 from .flow import Flow
+from .locality import nearest
 from .messages import Failure, Grant, NeedBuffer, Report, Revoke, RunTask
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
 
@@ -59,9 +60,14 @@ class Tasks:
         if len(stages) > 1:
             stages.sort(key=lambda stage: next(iter(stage.queue)).rank + stage.patience)
         for stage in stages:
+            # A node can die with reports unsent, so what it had queued may have run.
+            if replica.node and not is_free and stage.head.side_effects:
+                continue
             if stage.large and not self._has_memory_for(stage):
                 self._held_back[worker] = None
             elif calls := self._choose(stage, worker, is_free):
+                if replica.node:
+                    replica = nearest(replica, calls, self._shared.pool.homes)
                 self._send(stage, calls, replica)
                 return True
         return False
@@ -99,6 +105,8 @@ class Tasks:
         for call in calls:
             del stage.queue[call]
             call.task = task
+            if stage.head.side_effects:
+                call.frame.request.acted_on_by.append(stage.head.name)
             for value in call.inputs:
                 task.leases += buffers_of(value)
         if not stage.queue:
@@ -125,6 +133,8 @@ class Tasks:
     def _lease(self, task: Task, output: int, size: int) -> int:
         buffer = self._shared.pool.acquire(task.stage.groups[output], size)
         task.leases.append(buffer)
+        if task.replica.node:
+            self._shared.pool.homes[buffer] = task.replica.node
         return buffer
 
     def _start_clock(self, task: Task) -> None:
@@ -180,10 +190,15 @@ class Tasks:
             self._fail(task, report.failure)
         if task.calls and (report.results is not None or report.failure):
             self._count(task, report)
+        self.move_on(task)
+
+    def move_on(self, task: Task) -> None:
+        """The task is off its replica's list, and the next one there is running."""
+        replica = task.replica
         self.retire(task)
         if replica.tasks:
             self._start_clock(next(iter(replica.tasks.values())))
-        shared.stirred[replica.worker] = None
+        self._shared.stirred[replica.worker] = None
 
     def retire(self, task: Task) -> None:
         if task.timer:
@@ -239,7 +254,11 @@ def _can_queue_behind(replica: Replica) -> bool:
     worker = replica.worker
     if worker.concurrency > 1 or len(replica.tasks) >= _BRIEF_DEPTH:
         return False
-    last = replica.tasks[next(reversed(replica.tasks))].stage
+    newest = replica.tasks[next(reversed(replica.tasks))]
+    # Across a network a report can die with the next task, and so get its call blamed again.
+    if replica.node and any(call.deaths for call in newest.calls):
+        return False
+    last = newest.stage
     # The kill that ends a slow call must not hit the next one, already begun.
     if last.head.timeout_s is not None:
         return False
