@@ -39,7 +39,7 @@ class Connection:
         self._channel = open_channel(
             target, credentials, max_message_mb=max_message_mb, options=_OPTIONS
         )
-        # With no serializers: requests that hold tensors arrive here as bytes.
+        # With no serializers: messages that hold tensors are written and read with few copies.
         self._methods: dict[str, Any] = {}
         for method in _SERVICE.methods:
             bind = (
@@ -49,15 +49,17 @@ class Connection:
             )
             self._methods[method.name] = bind(f"/{_SERVICE.full_name}/{method.name}")
 
-    def call(self, method: str, request: Message | bytes, reply_type: type[M]) -> M:
-        data = request if isinstance(request, bytes) else request.SerializeToString()
+    def call(self, method: str, request: Message, reply_type: type[M]) -> M:
+        return reply_type.FromString(self.send(method, request.SerializeToString()))
+
+    def send(self, method: str, request: bytes) -> bytes:
         try:
-            reply = self._methods[method](data, metadata=self._metadata)
+            reply: bytes = self._methods[method](request, metadata=self._metadata)
         except (grpc.RpcError, ValueError) as failure:
             raise self.explain(failure) from None
-        return reply_type.FromString(reply)
+        return reply
 
-    async def acall(self, method: str, request: bytes, reply_type: type[M]) -> M:
+    async def asend(self, method: str, request: bytes) -> bytes:
         """Works on any event loop, where a grpc.aio channel would be tied to one."""
         loop = asyncio.get_running_loop()
         ended = asyncio.Event()
@@ -74,9 +76,10 @@ class Connection:
             except asyncio.CancelledError:
                 call.cancel()
                 raise
-            return reply_type.FromString(call.result())
+            reply: bytes = call.result()
         except (grpc.RpcError, ValueError) as failure:
             raise self.explain(failure) from None
+        return reply
 
     def stream(self, method: str, requests: Iterator[bytes]) -> Any:
         """The gRPC call, which iterates over serialized replies and can be cancelled."""

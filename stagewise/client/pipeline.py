@@ -6,7 +6,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
-from typing import Any, TypeVar
+from typing import Any
 
 from ..executor.arrays import conform
 from ..proto import pipeline_executor_pb2 as pb
@@ -26,8 +26,6 @@ from .requests import (
     encode_request,
 )
 from .stream import Sent, stream_replies
-
-Reply = TypeVar("Reply", pb.RunReply, pb.OutputReply)
 
 # Tickets that another client fetches, or nobody does, must not pile up for ever.
 _REMEMBERED_TICKETS = 250_000
@@ -57,7 +55,7 @@ class RemotePipeline:
     ) -> str:
         """Has the server accept a request, and returns its ticket. `deadline` is in seconds."""
         options = encode_options(self.name, outputs, deadline, request_id)
-        ticket = self._send("Run", options, inputs, pb.RunReply).ticket
+        ticket = pb.RunReply.FromString(self._send("Run", options, inputs)).ticket
         with self._lock:
             self._unfetched[ticket] = None
             if len(self._unfetched) > _REMEMBERED_TICKETS:
@@ -71,7 +69,7 @@ class RemotePipeline:
             request.timeout_s = max(checked_seconds(timeout, "timeout"), 0)
         request.ticket = self._claim() if ticket is None else checked_text(ticket, "a ticket")
         try:
-            reply = self._connection.call("GetOutput", request, pb.OutputReply)
+            reply = self._connection.send("GetOutput", request.SerializeToString())
         except BaseException as error:
             if was_answered(error) and not isinstance(error, WaitTimeout):
                 self._forget(request.ticket)
@@ -91,7 +89,7 @@ class RemotePipeline:
     ) -> Outputs:
         """`run` and `get_output` in one call."""
         options = encode_options(self.name, outputs, deadline, request_id)
-        return decode_reply(self._send("Infer", options, inputs, pb.OutputReply))
+        return decode_reply(self._send("Infer", options, inputs))
 
     async def ainfer(
         self,
@@ -107,7 +105,7 @@ class RemotePipeline:
             ports = self._ports
             try:
                 request = encode_request(options, inputs, ports)
-                return decode_reply(await self._connection.acall("Infer", request, pb.OutputReply))
+                return decode_reply(await self._connection.asend("Infer", request))
             except InputError:
                 if not await asyncio.to_thread(self._is_stale, ports):
                     raise
@@ -125,8 +123,7 @@ class RemotePipeline:
                 except InputError:
                     if not (self._is_stale(request.ports) and request.is_unchanged(options)):
                         raise
-                    reply = self._send("Infer", options, request.inputs, pb.OutputReply)
-                    result = decode_reply(reply)
+                    result = decode_reply(self._send("Infer", options, request.inputs))
                 yield result
 
     def cancel(self, ticket: str) -> None:
@@ -147,7 +144,7 @@ class RemotePipeline:
         head = pb.SetParamsRequest(pipeline=self.name, group=checked_text(group, "a group"))
         pieces = encode_tensors(pb.SetParamsRequest.PARAMS_FIELD_NUMBER, arrays, {})
         request = b"".join([head.SerializeToString(), *pieces])
-        self._connection.call("SetParams", request, pb.SetParamsReply)
+        self._connection.send("SetParams", request)
 
     def describe(self) -> dict[str, Any]:
         """Signatures and the dependency map."""
@@ -167,12 +164,11 @@ class RemotePipeline:
     def __repr__(self) -> str:
         return f"<RemotePipeline {self.name!r} at {self._connection.target}>"
 
-    def _send(self, method: str, options: bytes, inputs: Inputs, reply_type: type[Reply]) -> Reply:
+    def _send(self, method: str, options: bytes, inputs: Inputs) -> bytes:
         while True:
             ports = self._ports
             try:
-                request = encode_request(options, inputs, ports)
-                return self._connection.call(method, request, reply_type)
+                return self._connection.send(method, encode_request(options, inputs, ports))
             except InputError:
                 if not self._is_stale(ports):
                     raise

@@ -6,8 +6,9 @@ from typing import Any
 
 from ..executor.arrays import Data, conform_request
 from ..proto import pipeline_executor_pb2 as pb
+from ..proto.wire import Buffer
 from ..rpc.status import decode_error
-from ..rpc.tensors import decode_tensors, encode_tensors
+from ..rpc.tensors import decode_tensors, encode_tensors, split_tensors
 from ..scheduler.errors import InputError
 from ..scheduler.signature import TensorType
 
@@ -42,10 +43,14 @@ def encode_request(options: bytes, inputs: Inputs, ports: Ports) -> bytes:
     return b"".join([options, *encode_tensors(field, conform_request(inputs, ports), ports)])
 
 
-def decode_reply(reply: pb.OutputReply) -> Outputs:
+def decode_reply(data: Buffer) -> Outputs:
+    """The arrays of a serialized OutputReply, or its error."""
+    rest, views = split_tensors(data, pb.OutputReply.OUTPUTS_FIELD_NUMBER)
+    reply = pb.OutputReply.FromString(rest)
     if reply.HasField("error"):
         raise decode_error(reply.error)
-    return {name: _writable(data) for name, data in decode_tensors(reply.outputs, "output").items()}
+    outputs = decode_tensors(reply.outputs, "output", views)
+    return {name: _writable(output) for name, output in outputs.items()}
 
 
 def _writable(data: Data) -> Data:

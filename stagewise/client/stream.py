@@ -2,12 +2,12 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
 from ..proto import pipeline_executor_pb2 as pb
-from ..proto.wire import repeated_field
+from ..proto.wire import Buffer, repeated_field, split_field
 from ..scheduler.errors import InputError, UnavailableError
 from .connection import Connection
 from .requests import Inputs, Ports, encode_request
@@ -34,7 +34,7 @@ class Sent(NamedTuple):
 
 def stream_replies(
     connection: Connection, requests: Iterator[Sent]
-) -> Generator[tuple[Sent, pb.OutputReply], None, None]:
+) -> Generator[tuple[Sent, Buffer], None, None]:
     """`requests` runs on the caller's thread; what it raises comes after the earlier replies."""
     stream = _Stream(connection)
     failure: Exception | None = None
@@ -64,7 +64,7 @@ class _Stream:
         self._connection = connection
         self._request_bytes = 0
         self._bytes_per_reply = 0
-        self._replies: deque[pb.OutputReply] = deque()
+        self._replies: deque[Buffer] = deque()
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._inbox: SimpleQueue[bytes | Exception] = SimpleQueue()
         self._call = connection.stream("InferStream", _bursts(self._outbox))
@@ -85,12 +85,12 @@ class _Stream:
         self._request_bytes += len(request.data)
         self._outbox.put(request.data)
 
-    def receive(self) -> tuple[Sent, pb.OutputReply]:
+    def receive(self) -> tuple[Sent, Buffer]:
         while not self._replies:
             data = self._inbox.get()
             if isinstance(data, Exception):
                 raise self._connection.explain(data)
-            self._replies.extend(pb.StreamReplies.FromString(data).replies)
+            self._replies.extend(_split_replies(data))
             self._bytes_per_reply = len(data) // max(len(self._replies), 1)
         request = self.unanswered.popleft()
         self._request_bytes -= len(request.data)
@@ -100,6 +100,11 @@ class _Stream:
         if self.unanswered:
             self._call.cancel()
         self._outbox.put(None)
+
+
+def _split_replies(message: bytes) -> Sequence[Buffer]:
+    _, views = split_field(message, pb.StreamReplies.REPLIES_FIELD_NUMBER)
+    return views or [r.SerializeToString() for r in pb.StreamReplies.FromString(message).replies]
 
 
 def _bursts(outbox: "SimpleQueue[bytes | None]") -> Iterator[bytes]:

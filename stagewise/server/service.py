@@ -9,9 +9,9 @@ import grpc
 from ..executor.arrays import Data
 from ..executor.request import Request
 from ..proto import pipeline_executor_pb2 as pb
-from ..proto.wire import repeated_field
+from ..proto.wire import Buffer, repeated_field, split_field
 from ..rpc.status import encode_error
-from ..rpc.tensors import decode_tensors, encode_ports, encode_tensors
+from ..rpc.tensors import decode_tensors, encode_ports, encode_tensors, split_tensors
 from ..scheduler.errors import InputError, StagewiseError, WaitTimeout
 from .calls import Context, Gate, Submission, add_service, parse
 from .catalog import Catalog
@@ -22,16 +22,19 @@ SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PipelineExecutor"].full_name
 # Event loops cannot set a timer for any time at all, and no result is waited for this long.
 _FOREVER_S = 1e9
 
+# A request, and the data of its large tensors, which is left where it arrived.
+_RunCall = tuple[pb.RunRequest, Sequence[memoryview | None]]
+
 
 def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, gate: Gate) -> str:
     """Returns the service's name, for health and reflection."""
     service = _PipelineExecutor(catalog)
     handlers = {
         "Init": gate.unary(service.init, pb.InitRequest, control=True),
-        "Run": gate.unary(service.run, pb.RunRequest),
+        "Run": gate.unary_parsed_by(service.run, _parse_run),
         "GetOutput": gate.unary(service.get_output, pb.GetOutputRequest),
         "Stop": gate.unary(service.stop, pb.StopRequest, control=True),
-        "Infer": gate.unary(service.infer, pb.RunRequest),
+        "Infer": gate.unary_parsed_by(service.infer, _parse_run),
         "InferStream": gate.stream(service.infer_stream),
         "Cancel": gate.unary(service.cancel, pb.CancelRequest),
         "SetParams": gate.unary(service.set_params, pb.SetParamsRequest, control=True),
@@ -53,7 +56,7 @@ class _PipelineExecutor:
             inputs=encode_ports(graph.inputs), outputs=encode_ports(graph.output_types)
         )
 
-    async def run(self, call: pb.RunRequest, traceparent: str | None) -> pb.RunReply:
+    async def run(self, call: _RunCall, traceparent: str | None) -> pb.RunReply:
         request = _submission(self._catalog, call, traceparent).submit(keep=True)
         return pb.RunReply(ticket=request.ticket)
 
@@ -76,7 +79,7 @@ class _PipelineExecutor:
         await self._catalog.stop(call.pipeline, drain=call.drain or not call.HasField("drain"))
         return pb.StopReply()
 
-    async def infer(self, call: pb.RunRequest, traceparent: str | None) -> bytes:
+    async def infer(self, call: _RunCall, traceparent: str | None) -> bytes:
         return _encode_outputs(*await _submission(self._catalog, call, traceparent).infer())
 
     async def infer_stream(self, context: Context, traceparent: str | None) -> None:
@@ -118,29 +121,36 @@ class _PipelineExecutor:
         return pb.PipelineStatus(name=name, state=pb.PipelineStatus.READY)
 
 
-class _InferStream(Stream[pb.RunRequest]):
-    def unpack(self, data: bytes) -> Sequence[pb.RunRequest]:
-        return parse(pb.StreamRequests, data).requests
+class _InferStream(Stream[_RunCall]):
+    def unpack(self, data: bytes) -> Sequence[_RunCall]:
+        rest, large = split_field(data, pb.StreamRequests.REQUESTS_FIELD_NUMBER)
+        if len(large) == 1 and not rest:
+            return [_parse_run(large[0])]
+        return [(request, ()) for request in parse(pb.StreamRequests, data).requests]
 
-    def prepare(self, message: pb.RunRequest) -> Submission:
+    def prepare(self, message: _RunCall) -> Submission:
         return _submission(self.catalog, message, self.traceparent)
 
-    def encode_reply(
-        self, message: pb.RunRequest, request: Request, outputs: dict[str, Data]
-    ) -> bytes:
+    def encode_reply(self, message: _RunCall, request: Request, outputs: dict[str, Data]) -> bytes:
         return _encode_outputs(request, outputs)
 
-    def encode_failure(self, message: pb.RunRequest, error: StagewiseError) -> bytes:
+    def encode_failure(self, message: _RunCall, error: StagewiseError) -> bytes:
         return pb.OutputReply(error=encode_error(error)).SerializeToString()
 
     def pack(self, replies: list[bytes]) -> list[bytes]:
         return [repeated_field(pb.StreamReplies.REPLIES_FIELD_NUMBER, replies)]
 
 
-def _submission(catalog: Catalog, call: pb.RunRequest, traceparent: str | None) -> Submission:
+def _parse_run(data: Buffer) -> _RunCall:
+    rest, views = split_tensors(data, pb.RunRequest.INPUTS_FIELD_NUMBER)
+    return parse(pb.RunRequest, rest), views
+
+
+def _submission(catalog: Catalog, run: _RunCall, traceparent: str | None) -> Submission:
+    call, views = run
     return Submission(
         catalog.accepting_engine(call.pipeline),
-        decode_tensors(call.inputs, "input"),
+        decode_tensors(call.inputs, "input", views),
         () if call.no_outputs else call.outputs[:] or None,
         call.deadline_s if call.HasField("deadline_s") else None,
         call.request_id if call.HasField("request_id") else None,

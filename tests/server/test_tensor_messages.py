@@ -10,7 +10,13 @@ from hypothesis import strategies as st
 from stagewise import InputError
 from stagewise.executor.arrays import NUMPY_DTYPES
 from stagewise.proto import pipeline_executor_pb2 as pb
-from stagewise.rpc.tensors import decode_ports, decode_tensors, encode_ports, encode_tensors
+from stagewise.rpc.tensors import (
+    decode_ports,
+    decode_tensors,
+    encode_ports,
+    encode_tensors,
+    split_tensors,
+)
 from stagewise.scheduler.signature import DTYPES, TensorType
 from stagewise.server.calls import parse
 
@@ -104,6 +110,29 @@ def test_our_encoding_is_protobufs_own(dtype, rows):
     expected = pb.Tensor(name="é", dtype=dtype, shape=array.shape, data=array.tobytes())
     encoded = b"".join(encode_tensors(pb.RunRequest.INPUTS_FIELD_NUMBER, {"é": array}, {}))
     assert pb.RunRequest.FromString(encoded) == pb.RunRequest(inputs=[expected])
+
+
+@settings(max_examples=300, derandomize=True, deadline=None)
+@given(st.data())
+def test_a_large_message_reads_the_same_in_place_even_if_damaged(data):
+    large = np.arange(20_000, dtype=np.int32)
+    tensors = {"small": large[:2], "large": large, "items": [large[:3]]}
+    message = bytearray(b"".join(encode_tensors(2, tensors, {})))
+    assert [view is not None for view in split_tensors(bytes(message), 2)[1]] == [
+        False,
+        True,
+        False,
+    ]
+    message[data.draw(st.integers(-45, 60))] = data.draw(st.integers(0, 255))
+
+    def read(rest, views):
+        try:
+            arrays = decode_tensors(parse(pb.RunRequest, rest).inputs, "input", views)
+        except InputError as error:
+            return str(error)
+        return b"".join(encode_tensors(2, arrays, {}))
+
+    assert read(*split_tensors(bytes(message), 2)) == read(bytes(message), ())
 
 
 def test_ports_travel_whole():
