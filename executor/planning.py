@@ -1,8 +1,14 @@
 """Runs the passes that turn a dependency map into a plan."""
 
+from collections.abc import Iterator
+from functools import partial
+
 from ..scheduler.graph import Graph
+from ..scheduler.passes.costs import Budget, Measurements
+from ..scheduler.passes.fusion import fuse_models
 from ..scheduler.passes.lower import lower
 from ..scheduler.passes.merge import merge_stages
+from ..scheduler.passes.placement import place
 from ..scheduler.passes.storage import separate_storage, share_storage
 from ..scheduler.passes.workers import (
     place_apart,
@@ -12,20 +18,36 @@ from ..scheduler.passes.workers import (
 )
 from ..scheduler.plan import Plan
 from .backends.registry import find_backend
-from .budget import cpu_budget
+from .budget import cpu_budget, memory_budget
+from .measuring.measure import measure
+from .measuring.probe import Probe, fuse_here
 
 
 def make_plan(graph: Graph, *, optimize: bool, scratch: str) -> Plan:
     """`scratch` names a folder, not yet made, that is removed when the plan is out of use."""
-    cores = cpu_budget()
-    plan = lower(graph)
-    if graph.mode == "serial":
-        plan = place_in_caller(plan, cores)
-    else:
-        kinds = {module.spec.kind for module in graph.leaves()}
-        plan = place_waiting_modules(plan, {k: find_backend(k).concurrency for k in kinds})
-        plan = share_threads(place_apart(plan, cores), cores)
-    if optimize:
-        plan = merge_stages(plan)
+    *_, (_, plan) = run_passes(graph, optimize=optimize, scratch=scratch)
+    return plan
+
+
+def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[str, Plan]]:
+    """Each pass's name, and the plan after it."""
+    # The other half of the memory is for requests, and for the rest of the machine.
+    budget = Budget(cpu_budget(), memory_budget() // 2)
+    is_serial = graph.mode == "serial"
+    yield "lower", (plan := lower(graph))
+    with Probe() as probe:
+        if is_serial:
+            yield "place", (plan := place_in_caller(plan, budget.cores))
+        else:
+            kinds = {module.spec.kind for module in graph.leaves()}
+            plan = place_waiting_modules(plan, {k: find_backend(k).concurrency for k in kinds})
+            measured = measure(graph, plan, probe) if optimize else Measurements()
+            plan = place(plan, measured, budget) if optimize else place_apart(plan, budget.cores)
+            yield "place", plan
+            yield "threads", (plan := share_threads(plan, budget.cores, measured))
+        if optimize:
+            yield "merge", (plan := merge_stages(plan))
+            fuser = partial(fuse_here if is_serial else probe.fuse, folder=scratch)
+            yield "fuse", (plan := fuse_models(plan, fuser))
     plan = separate_storage(plan)
-    return share_storage(plan) if optimize else plan
+    yield "storage", share_storage(plan) if optimize else plan

@@ -138,6 +138,9 @@ class Plan(Struct, frozen=True):
     # Why the plan is as it is, a sentence for each decision.
     reasons: tuple[str, ...] = ()
 
+    def blocks(self) -> list[Block]:
+        return [self.root, *(stage.body for stage in self.root.walk() if stage.body)]
+
     def depth(self) -> int:
         """About how many requests at once keep every replica busy, and its batches full."""
         calls = dict.fromkeys(self.workers, 4)

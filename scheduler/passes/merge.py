@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ..graph import INPUTS, can_be_skipped, source_of
+from ..graph import INPUTS, Module, can_be_skipped, source_of
 from ..plan import Block, Plan, Stage
 from .ancestry import ancestors_of, producers_of
 
@@ -31,8 +31,31 @@ def _merge(block: Block, plan: Plan) -> Block:
     # By first member: the members, and the stages outside that read from them.
     tasks: dict[int, tuple[list[int], set[int]]] = {}
     first_of: list[int] = []
+
+    def are_siblings(firsts: set[int], place: int) -> bool:
+        """Whether these tasks start together, always run, and only take turns in one process."""
+        members = {member for first in firsts for member in tasks[first][0]}
+        readers = {reader for first in firsts for reader in tasks[first][1]}
+        return (
+            len({ancestors[first] for first in firsts}) == 1
+            and all(_may_share_a_task(stages[first], stages[place], plan) for first in firsts)
+            and plan.workers[stages[place].worker or ""].replicas == 1
+            and all(_always_runs(stages[member], absent) for member in (*members, place))
+            and _shares_its_fate(stages[place], members, producers, absent)
+            and all(reader == place or ancestors[reader] >> place & 1 for reader in readers)
+        )
+
     for place, stage in enumerate(stages):
         before = {first_of[producers[s]] for s in stage.reads if s in producers}
+        if len(before) > 1 and are_siblings(before, place):
+            eldest, *others = sorted(before)
+            for other in others:
+                members, readers = tasks.pop(other)
+                tasks[eldest][0].extend(members)
+                tasks[eldest][1].update(readers)
+                for member in members:
+                    first_of[member] = eldest
+            before = {eldest}
         first = max(before, default=place)
         joins = (
             first != place
@@ -54,10 +77,25 @@ def _merge(block: Block, plan: Plan) -> Block:
     return replace(block, stages=tuple(joined))
 
 
+def own_rule(module: Module) -> str | None:
+    """The key, if any, that makes a module a task by itself."""
+    keys = {
+        "for_each": module.for_each,
+        "batch": module.batch,
+        "stateful": module.stateful,
+        "side_effects": module.side_effects,
+        "timeout_ms": module.timeout_s,
+    }
+    return next((key for key, value in keys.items() if value), None)
+
+
 def _is_plain(stage: Stage) -> bool:
-    head = stage.head
-    has_own_rules = head.for_each or head.batch or head.side_effects or head.timeout_s is not None
-    return not has_own_rules and stage.body is None
+    return own_rule(stage.head) is None and stage.body is None
+
+
+def _always_runs(stage: Stage, absent: dict[str, bool]) -> bool:
+    bindings = stage.head.inputs.values()
+    return not stage.head.when and all(len(b) == 1 and b[0] not in absent for b in bindings)
 
 
 def _may_share_a_task(first: Stage, stage: Stage, plan: Plan) -> bool:

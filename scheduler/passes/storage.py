@@ -15,7 +15,7 @@ _CANDIDATES = 64
 def separate_storage(plan: Plan) -> Plan:
     """A group for every tensor that leaves its stage."""
     sources = [source_of(INPUTS, name) for name in plan.root.inputs]
-    for block in _blocks(plan):
+    for block in plan.blocks():
         leaving = readers_of(block).keys() | _outputs(block)
         stages = (stage for stage in block.stages if not stage.body)
         sources += [source for stage in stages for source in stage.writes if source in leaving]
@@ -29,7 +29,7 @@ def share_storage(plan: Plan) -> Plan:
     start or to be fetched.
     """
     storage = dict(plan.storage)
-    for block in _blocks(plan):
+    for block in plan.blocks():
         ancestors, readers, outputs = ancestors_of(block), readers_of(block), _outputs(block)
         last_readers: dict[int, int] = {}
         for stage, before in zip(block.stages, ancestors, strict=True):
@@ -48,10 +48,6 @@ def share_storage(plan: Plan) -> Plan:
         f"{len(storage)} tensors share {len(numbers)} storage groups: "
         "within a group, each is dead before the next is made"
     )
-
-
-def _blocks(plan: Plan) -> list[Block]:
-    return [plan.root, *(stage.body for stage in plan.root.walk() if stage.body)]
 
 
 def _outputs(block: Block) -> set[str]:

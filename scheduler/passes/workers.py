@@ -1,15 +1,17 @@
-"""Gives every stage a worker, and every worker its threads, without any measurement."""
+"""Gives every stage a worker, and every worker its threads, by rules that need no measurement."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from ..graph import Worker
 from ..plan import Block, Plan, Stage
+from .costs import Measurements, counted
 
 SERIAL_WORKER = "serial"
 # More processes than this, beyond one for each core, cost more in memory than they can give.
 _MOST_WORKERS = 16
+_LIGHT_SHARE = 0.1
 
 
 def assign(plan: Plan, homes: Mapping[str, str], workers: Mapping[str, Worker]) -> Plan:
@@ -24,6 +26,19 @@ def assign(plan: Plan, homes: Mapping[str, str], workers: Mapping[str, Worker]) 
 
 def unplaced(plan: Plan) -> list[Stage]:
     return [stage for stage in plan.root.walk() if stage.worker is None and stage.body is None]
+
+
+def stages_by_worker(plan: Plan) -> dict[str, list[Stage]]:
+    groups: dict[str, list[Stage]] = {}
+    for stage in plan.root.walk():
+        if stage.worker is not None:
+            groups.setdefault(stage.worker, []).append(stage)
+    return groups
+
+
+def needs_own_process(stage: Stage) -> bool:
+    """Whether it may end its process, or would suffer if a neighbour did."""
+    return stage.head.side_effects or stage.head.timeout_s is not None
 
 
 def free_name(wanted: str, taken: Collection[str]) -> str:
@@ -46,7 +61,8 @@ def place_in_caller(plan: Plan, cores: int) -> Plan:
 
     root = plan.root.rewrite(lambda block: replace(block, stages=tuple(map(move, block.stages))))
     workers = {SERIAL_WORKER: Worker(threads=cores)} if any(s.worker for s in root.walk()) else {}
-    return replace(plan, root=root, workers=workers)
+    plan = replace(plan, root=root, workers=workers)
+    return plan.noting("the mode is serial: every module runs in the calling process")
 
 
 def place_waiting_modules(plan: Plan, concurrency: Mapping[str, int]) -> Plan:
@@ -68,31 +84,61 @@ def place_waiting_modules(plan: Plan, concurrency: Mapping[str, int]) -> Plan:
     return plan.noting(*(reason.format(*entry) for entry in plan.concurrency.items()))
 
 
-def place_apart(plan: Plan, cores: int) -> Plan:
-    """A worker for each module that has none; in a very large pipeline, for each run of them."""
-    stages = unplaced(plan)
-    run = -(-len(stages) // max(cores, _MOST_WORKERS))
+def place_apart(plan: Plan, cores: int, stages: Sequence[Stage] | None = None) -> Plan:
+    """A worker for each of `stages`; in a very large pipeline, for each run of them.
+
+    By default, for all that have none.
+    """
+    stages = unplaced(plan) if stages is None else stages
+    sharers = [stage for stage in stages if not needs_own_process(stage)]
+    run = max(1, -(-len(sharers) // max(cores, _MOST_WORKERS)))
+    groups = [sharers[start : start + run] for start in range(0, len(sharers), run)]
+    groups += [[stage] for stage in stages if needs_own_process(stage)]
     homes: dict[str, str] = {}
     workers: dict[str, Worker] = {}
-    name = ""
-    for place, stage in enumerate(stages):
-        if place % run == 0:
-            name = free_name(stage.head.name, {*plan.workers, *workers})
-            workers[name] = Worker()
-        homes[stage.head.name] = name
+    for group in groups:
+        name = free_name(group[0].head.name, {*plan.workers, *workers})
+        workers[name] = Worker()
+        homes |= {stage.head.name: name for stage in group}
+    if run > 1:
+        plan = plan.noting(f"{len(sharers)} processes are too many, so {run} modules share each")
     return assign(plan, homes, workers)
 
 
-def share_threads(plan: Plan, cores: int) -> Plan:
+def share_threads(plan: Plan, cores: int, measured: Measurements | None = None) -> Plan:
     """Replicas with no thread count share the cores that the others leave."""
     workers = plan.workers
-    computing = [worker for name, worker in workers.items() if name not in plan.concurrency]
+    idle = plan.concurrency.keys() | _light_workers(plan, measured or Measurements())
+    computing = [worker for name, worker in workers.items() if name not in idle]
     spoken_for = sum(worker.replicas * (worker.threads or 0) for worker in computing)
     sharers = sum(worker.replicas for worker in computing if worker.threads is None)
     share = (cores - spoken_for) // max(sharers, 1)
 
-    def budget(worker: Worker) -> Worker:
-        fair = len(worker.cpu_affinity) // worker.replicas if worker.cpu_affinity else share
-        return replace(worker, threads=worker.threads or max(fair, 1))
+    chosen: dict[str, Worker] = {}
+    reasons = []
+    for name, worker in workers.items():
+        if worker.threads is not None:
+            continue
+        if worker.cpu_affinity:
+            fair, because = len(worker.cpu_affinity) // worker.replicas, "its share of its CPUs"
+        elif name in idle:
+            fair, because = 1, "it does little of the computing"
+        else:
+            fair, because = share, f"its share of {counted(cores, 'core')}"
+        threads = max(fair, 1)
+        chosen[name] = replace(worker, threads=threads)
+        reasons.append(f"worker {name!r} has {counted(threads, 'thread')} a replica: {because}")
+    return assign(plan, {}, chosen).noting(*reasons)
 
-    return replace(plan, workers={name: budget(worker) for name, worker in workers.items()})
+
+def _light_workers(plan: Plan, measured: Measurements) -> set[str]:
+    """Those that are known to need only a small part of a core."""
+    groups = stages_by_worker(plan)
+    costs = {name: measured.total(stages) for name, stages in groups.items()}
+    most_s = max((cost.cpu_s for cost in costs.values()), default=0.0)
+    return {
+        name
+        for name, cost in costs.items()
+        if all(map(measured.of, groups[name])) and not cost.is_guess
+        if cost.cpu_s < most_s * _LIGHT_SHARE
+    }

@@ -1,0 +1,1 @@
+"""Measures and fuses modules for the planner, in a short-lived process: the probe."""

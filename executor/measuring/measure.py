@@ -1,0 +1,97 @@
+"""Decides which modules may be measured, and turns the probe's timings into costs."""
+
+import os
+from collections.abc import Collection
+from math import inf
+
+from ...scheduler.errors import ConfigError
+from ...scheduler.graph import Graph
+from ...scheduler.passes.costs import Cost, Measurements
+from ...scheduler.passes.workers import unplaced
+from ...scheduler.plan import Plan, Stage
+from ..backends.onnx.settings import CPU, read_settings
+from ..backends.registry import find_backend
+from .messages import Began, Failed, Measure, Measured, Timed
+from .probe import Probe, ProbeLost
+
+_LIMIT_VARIABLE = "STAGEWISE_MEASURE_S"
+_MADE_UP_LIMIT_S = 2.0
+# The workers will load the modules and run these samples anyway, however long that takes.
+_WARMUP_LIMIT_S = 8.0
+_LONGEST_REASON = 200
+
+
+def measure(graph: Graph, plan: Plan, probe: Probe) -> Measurements:
+    """Starts no process unless a module that has no worker can be measured."""
+    seconds = _limit_s(_WARMUP_LIMIT_S if graph.warmup else _MADE_UP_LIMIT_S)
+    free = [stage for stage in unplaced(plan) if not stage.head.side_effects]
+    if not free:
+        return Measurements()
+    if not seconds or graph.ray_address:
+        because = "the workers are on a cluster" if seconds else f"{_LIMIT_VARIABLE} is 0"
+        return Measurements(notes=(f"nothing is measured: {because}",))
+    notes = []
+    if not graph.warmup and not all(stage.steps[0].is_model for stage in free):
+        notes.append("there is no `warmup` sample, and only ONNX models are given made-up ones")
+    allowed = {s.head.name for s in plan.root.walk() if _may_call(s, plan, bool(graph.warmup))}
+    if allowed.isdisjoint(stage.head.name for stage in free):
+        return Measurements(notes=tuple(notes))
+
+    # By module and sample.
+    runs: dict[str, dict[int, list[Cost]]] = {}
+    failed: set[str] = set()
+    latest, request_bytes = "", 0
+    try:
+        for answer in probe.ask(Measure(plan.root, allowed, graph.warmup), seconds):
+            if isinstance(answer, Began):
+                latest = answer.module
+            elif isinstance(answer, Timed):
+                for name, cost in answer.costs.items():
+                    runs.setdefault(name, {}).setdefault(answer.sample, []).append(cost)
+            elif isinstance(answer, Failed):
+                failed.add(answer.module)
+                reason = " ".join(answer.reason.split())[:_LONGEST_REASON]
+                notes.append(f"{answer.module!r} is not measured: {reason}")
+            elif isinstance(answer, Measured):
+                request_bytes = answer.request_bytes
+                break
+    except ProbeLost as loss:
+        failed.add(latest)
+        notes.append(f"the process that measured {loss}" + (f", in {latest!r}" if latest else ""))
+    samples = len({sample for by_sample in runs.values() for sample in by_sample})
+    costs = {name: _typical(runs[name].values(), samples) for name in runs if name not in failed}
+    return Measurements(costs, request_bytes, tuple(notes))
+
+
+def _may_call(stage: Stage, plan: Plan, has_samples: bool) -> bool:
+    module = stage.head
+    if stage.body or module.side_effects or find_backend(module.spec.kind).concurrency > 1:
+        return False
+    worker = plan.workers[stage.worker] if stage.worker else None
+    if worker and (worker.env or worker.device != "cpu"):
+        return False
+    if stage.steps[0].is_model:
+        return all(name == CPU for name, _ in read_settings(module.spec.options).providers)
+    return has_samples
+
+
+def _typical(runs: Collection[list[Cost]], samples: int) -> Cost:
+    """The mean, over the samples, of each one's quickest run. A skipped module costs nothing."""
+    best = [min(costs, key=lambda cost: cost.wall_s) for costs in runs]
+    return Cost(
+        cpu_s=sum(cost.cpu_s for cost in best) / samples,
+        wait_s=sum(cost.wait_s for cost in best) / samples,
+        read_bytes=sum(cost.read_bytes for cost in best) // samples,
+        memory_bytes=max(cost.memory_bytes for costs in runs for cost in costs),
+        is_guess=any(cost.is_guess for cost in best),
+    )
+
+
+def _limit_s(default: float) -> float:
+    text = os.environ.get(_LIMIT_VARIABLE) or str(default)
+    try:
+        if 0 <= (seconds := float(text)) < inf:
+            return seconds
+    except ValueError:
+        pass
+    raise ConfigError(f"{_LIMIT_VARIABLE} must be a number of seconds, not {text!r}")
