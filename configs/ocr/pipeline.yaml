@@ -24,15 +24,15 @@ modules:
     args: {group: 6}
     inputs: {crops: crop.crops, angles: classify.0}
     outputs: {lines: {dtype: float32, sequence: true}}
-  recognize:
-    onnx: ${OCR_MODELS}/PP-OCRv6_rec_small.onnx
-    inputs: {x: upright.lines}
-    for_each: [x]
-  spell:
-    python: recognition.py:Spell
-    files: {model: "${OCR_MODELS}/PP-OCRv6_rec_small.onnx"}
-    inputs: {lines: recognize.0, boxes: crop.boxes}
+  read:
+    pipeline: line.yaml
+    inputs: {line: upright.lines}
+    for_each: [line]
+  collect:
+    python: recognition.py:collect
+    args: {min_score: 0.5}
+    inputs: {texts: read.text, scores: read.score, boxes: crop.boxes}
     outputs: {text: {dtype: string}, scores: {dtype: float32}, boxes: {dtype: int32}}
 
-outputs: {text: spell.text, scores: spell.scores, boxes: spell.boxes}
+outputs: {text: collect.text, scores: collect.scores, boxes: collect.boxes}
 warmup: [{image: {file: sample.png}}]

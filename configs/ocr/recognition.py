@@ -36,23 +36,24 @@ def upright(crops: list[Array], angles: Array, group: int) -> list[Array]:
 class Spell:
     """Greedy CTC decoding, with the alphabet that the recogniser's file carries."""
 
-    def __init__(self, model: str, min_score: float = 0.5) -> None:
+    def __init__(self, model: str) -> None:
         metadata = {entry.key: entry.value for entry in onnx.load(model).metadata_props}
         if "character" not in metadata:
             raise ValueError(f"{model} has no alphabet: its metadata lacks the key 'character'")
         self._alphabet = ["", *metadata["character"].splitlines(), " "]
-        self._min_score = min_score
 
-    def __call__(self, lines: list[Array], boxes: Array) -> tuple[Array, Array, Array]:
-        """The text, score and box of each line that reads as something."""
-        readings = [self._read(line[0]) for line in lines]
-        texts = np.array([text for text, _ in readings], object)
-        scores = np.array([score for _, score in readings], np.float32)
-        legible = scores >= self._min_score
-        return texts[legible], scores[legible], boxes[legible]
-
-    def _read(self, probabilities: Array) -> tuple[str, float]:
-        best = probabilities.argmax(axis=1)
+    def __call__(self, probabilities: Array) -> tuple[str, float]:
+        """The text of one line, and the mean probability of its characters."""
+        best = probabilities[0].argmax(axis=1)
         steps = np.flatnonzero((best != BLANK) & (best != np.append(BLANK, best[:-1])))
         text = "".join(self._alphabet[index] for index in best[steps])
-        return text, float(probabilities[steps, best[steps]].mean()) if text.strip() else 0.0
+        return text, float(probabilities[0, steps, best[steps]].mean()) if text.strip() else 0.0
+
+
+def collect(
+    texts: list[Array], scores: list[Array], boxes: Array, min_score: float
+) -> tuple[list[str], Array, Array]:
+    """The text, score and box of each line that reads as something."""
+    score = np.array(scores, np.float32)
+    legible = np.flatnonzero(score >= min_score)
+    return [texts[index].item() for index in legible], score[legible], boxes[legible]
