@@ -1,6 +1,7 @@
 import os
 
 import pytest
+from support.behaviour import Bench
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -11,3 +12,10 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("STAGEWISE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture
+def bench(tmp_path):
+    bench = Bench(tmp_path)
+    yield bench
+    bench.close()

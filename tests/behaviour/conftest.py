@@ -1,12 +1,5 @@
 import pytest
-from support.behaviour import RAY_ADDRESS, Bench
-
-
-@pytest.fixture
-def bench(tmp_path):
-    bench = Bench(tmp_path)
-    yield bench
-    bench.close()
+from support.behaviour import RAY_ADDRESS
 
 
 def pytest_runtest_setup(item):

@@ -1,0 +1,131 @@
+"""Workers start from anywhere, get what the file asks for, and leave nothing behind."""
+
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support.behaviour import module, wait_until
+
+import stagewise
+
+CHAIN = {"a": module("scale", worker={}), "b": module("scale", {"x": "a.y"}, worker={})}
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def python(*arguments, prefix=(), **options):
+    command = [*prefix, sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **options)
+
+
+def test_a_script_needs_no_main_guard_and_no_stop(bench):
+    script = bench.folder / "script.py"
+    script.write_text(
+        "import stagewise\nprint('once')\n"
+        f"pipeline = stagewise.Pipeline({str(bench.write(CHAIN))!r})\n"
+        "print(pipeline.infer({'x': 3})['y'])"
+    )
+    # The user's own files may have the names of our folders.
+    for name in ("scheduler", "executor"):
+        (bench.folder / f"{name}.py").write_text("raise ImportError")
+    done = python(script, cwd=bench.folder)
+    assert (done.stdout, done.stderr, done.returncode) == ("once\n12\n", "", 0)
+
+
+def test_it_works_as_in_a_notebook(bench):
+    """No file behind `__main__`, a loop that is already running, and streams with no descriptor."""
+    cell = f"""
+import asyncio, io, sys, stagewise
+async def cell():
+    sys.stdout = sys.stderr = io.StringIO()
+    with stagewise.Pipeline({str(bench.write(CHAIN))!r}) as pipeline:
+        return pipeline.infer({{'x': 1}})['y'] + (await pipeline.ainfer({{'x': 2}}))['y']
+print(asyncio.run(cell()), file=sys.__stdout__)
+"""
+    assert python("-", input=cell).stdout == "12\n"
+
+
+def test_a_worker_gets_its_cpus_threads_and_environment(bench):
+    cpu = max(os.sched_getaffinity(0))
+    worker = {"cpu_affinity": [cpu], "threads": 3, "env": {"COLOUR": "blue"}}
+    pipeline = bench.start({"m": module("surroundings", worker=worker)})
+    assert pipeline.infer({"x": 0})["y"] == repr(([cpu], "3", "blue"))
+    with pytest.raises(stagewise.ConfigError, match="1000"):
+        bench.start({"m": module("surroundings", worker={"cpu_affinity": [1000]})})
+
+
+def test_replicas_are_processes_and_serial_mode_is_not(bench):
+    modules = {"m": module("pid", worker={"replicas": 2})}
+    pipeline = bench.start(modules)
+    seen = {int(result["y"]) for result in pipeline.map([{"x": 0}] * 200)}
+    assert seen == set(pipeline.stats()["workers"]["m"]["pids"]) - {os.getpid()}
+    assert len(seen) == 2
+    assert bench.start(modules, mode="serial").infer({"x": 0})["y"] == os.getpid()
+
+
+def test_stop_leaves_no_process_thread_or_descriptor(bench):
+    def use():
+        pipeline = bench.start(CHAIN)
+        pipeline.infer({"x": np.ones(100_000)})
+        pids = [pid for worker in pipeline.stats()["workers"].values() for pid in worker["pids"]]
+        pipeline.stop()
+        assert pids and not any(map(is_alive, pids))
+
+    def footprint():
+        return len(os.listdir("/proc/self/fd")) + threading.active_count()
+
+    use()
+    before = footprint()
+    use()
+    wait_until(lambda: footprint() <= before)
+
+
+def test_a_forgotten_pipeline_stops_by_itself(bench):
+    pipeline = stagewise.Pipeline(bench.write(CHAIN))
+    (pid,) = pipeline.stats()["workers"]["a"]["pids"]
+    del pipeline
+    gc.collect()
+    wait_until(lambda: not is_alive(pid))
+
+
+def test_a_killed_parent_takes_a_busy_worker_and_its_children_along(bench):
+    (bench.folder / "busy.py").write_text(
+        "import ctypes, os, subprocess, pathlib\n"
+        "def run(x, folder):\n"
+        "    child = subprocess.Popen(['sleep', '600'])\n"
+        "    pathlib.Path(folder, 'log').write_text(f'{os.getpid()}\\n{child.pid}\\n')\n"
+        "    ctypes.PyDLL(None).sleep(600)  # holds the GIL\n"
+    )
+    path = bench.write({"m": module("", python="busy.py:run", args=bench.args, worker={})})
+    code = f"import stagewise; stagewise.Pipeline({str(path)!r}).infer({{'x': 0}})"
+    with subprocess.Popen([sys.executable, "-c", code]) as parent:
+        try:
+            wait_until(lambda: len(bench.lines()) == 2)
+        finally:
+            parent.kill()
+    wait_until(lambda: not any(map(is_alive, bench.lines())))
+
+
+def test_200_mb_tensors_pass_with_a_64_mb_dev_shm(bench):
+    mount = 'mount -t tmpfs -o size=64m tmpfs /dev/shm && exec "$@"'
+    prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"]
+    if not shutil.which("unshare") or python("-c", "", prefix=prefix).returncode:
+        pytest.skip("cannot mount a small /dev/shm here")
+    code = f"""
+import shutil, numpy, stagewise
+with stagewise.Pipeline({str(bench.write(CHAIN))!r}) as pipeline:
+    y = pipeline.infer({{'x': numpy.ones(200 << 20, 'int8')}})['y']
+print(shutil.disk_usage('/dev/shm').total >> 20, y.nbytes >> 20, y.min(), y.max())
+"""
+    assert python("-c", code, prefix=prefix).stdout == "64 200 4 4\n"
