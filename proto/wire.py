@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import TypeVar
 
 Buffer = bytes | memoryview
-B = TypeVar("B", bytes, memoryview)
+B = TypeVar("B", bound=Buffer)
 
 _LENGTH_DELIMITED = 2
 # Below this size, protobuf's copies cost less than a walk over the fields in Python.

@@ -5,6 +5,7 @@ import json
 import sys
 
 from .options import Subparsers, hide_tokens
+from .stdout import keep_stdout
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -20,7 +21,8 @@ def run(args: argparse.Namespace) -> None:
     from ..scheduler.describe import describe, format_description
 
     hide_tokens()
-    graph = load_graph(args.config)
+    with keep_stdout():
+        graph = load_graph(args.config)
     sys.stderr.writelines(f"warning: {warning}\n" for warning in graph.warnings)
     description = describe(graph)
     print(json.dumps(description, indent=2) if args.json else format_description(description))

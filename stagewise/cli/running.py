@@ -1,7 +1,6 @@
 """The work of `stagewise run`."""
 
 import argparse
-import os
 import sys
 import time
 from collections import deque
@@ -16,6 +15,7 @@ from ..executor.arrays import Data
 from ..scheduler.errors import InputError, OverloadedError, StagewiseError
 from . import FAILED, MISUSED, exit_status, results, values
 from .options import read_token
+from .stdout import keep_stdout
 
 if TYPE_CHECKING:
     from ..client import RemotePipeline
@@ -31,7 +31,7 @@ _ROOM_POLL_S = 0.02
 def run_requests(args: argparse.Namespace) -> int:
     if args.out:
         results.check_writable(args.out)
-    with _keep_stdout() as stdout:
+    with keep_stdout() as stdout:
         if args.jsonl is None:
             return _run_one(args, stdout)
         with values.open_lines(args.jsonl) as lines:
@@ -165,18 +165,3 @@ def _open_pipeline(args: argparse.Namespace) -> Iterator[tuple[AnyPipeline, valu
         yield pipeline, pipeline._engine.graph.inputs
     finally:
         pipeline.stop(drain=False)
-
-
-@contextmanager
-def _keep_stdout() -> Iterator[BinaryIO]:
-    """Standard output for results alone: what modules print goes to standard error."""
-    sys.stdout.flush()
-    original = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with open(original, "wb", closefd=False) as stdout:
-            yield stdout
-    finally:
-        sys.stdout.flush()
-        os.dup2(original, 1)
-        os.close(original)

@@ -40,6 +40,8 @@ class Catalog:
         # From when the files named at start-up are running, until shutdown begins.
         self.ready = False
         self.closing = asyncio.Event()
+        # How many are open. Once closing, each ends as soon as its last reply is written.
+        self.streams = 0
 
         self._settings = settings
         self._loop = asyncio.get_running_loop()

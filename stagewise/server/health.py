@@ -20,7 +20,7 @@ def add_health(server: grpc.aio.Server, catalog: Catalog, services: Collection[s
     health_pb2_grpc.add_HealthServicer_to_server(_Health(catalog, services), server)
 
 
-class _Health:
+class _Health(health_pb2_grpc.HealthServicer):
     """A name is a pipeline's. No name, or a service's, stands for the whole server."""
 
     def __init__(self, catalog: Catalog, services: Collection[str]) -> None:

@@ -23,6 +23,8 @@ _M_MMAP_THRESHOLD = -3
 def run_server(settings: Settings) -> None:
     """Serves until SIGTERM or SIGINT. SIGHUP reloads every running pipeline."""
     _keep_large_blocks()
+    # The collector need not walk the imports again. Later would pin what a reload should free.
+    gc.freeze()
     uvloop.run(_serve(settings))
 
 
@@ -38,8 +40,6 @@ async def _serve(settings: Settings) -> None:
     reloader = asyncio.create_task(_reload_on_demand(server, reload_wanted))
     try:
         if await _finishes_first(asyncio.create_task(server.start()), stop_signals):
-            # What is loaded by now stays for good: the collector need not walk it again.
-            gc.freeze()
             print(f"listening on {server.address}", flush=True)
             await stop_signals.get()
         reloader.cancel()

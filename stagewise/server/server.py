@@ -76,7 +76,7 @@ class Server:
         loop = asyncio.get_running_loop()
         ends_at = loop.time() + grace
         await self.catalog.close(grace)
-        while self.catalog.count_outstanding() and loop.time() < ends_at:
+        while loop.time() < ends_at and (self.catalog.streams or self.catalog.count_outstanding()):
             await asyncio.sleep(_FETCH_POLL_S)
         if outstanding := self.catalog.count_outstanding():
             log.warning("%d results were not fetched in time", outstanding)

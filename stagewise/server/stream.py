@@ -6,6 +6,7 @@ window stops the reading of requests: so a slow reader holds back only itself.
 """
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from .calls import Context, Submission
 from .catalog import Catalog
 
 M = TypeVar("M")
+log = logging.getLogger(__name__)
 
 _WINDOW_REQUESTS = 256
 _WINDOW_BYTES = 64 << 20
@@ -80,6 +82,7 @@ class Stream(ABC, Generic[M]):
         reader.add_done_callback(lambda _: self._writable.set())
         shutdown = asyncio.create_task(self.catalog.closing.wait())
         shutdown.add_done_callback(lambda _: reader.cancel())
+        self.catalog.streams += 1
         try:
             while self._slots or not reader.done():
                 await self._writable.wait()
@@ -89,6 +92,7 @@ class Stream(ABC, Generic[M]):
                 raise UnavailableError("the server is shutting down")
             reader.result()
         finally:
+            self.catalog.streams -= 1
             shutdown.cancel()
             if not reader.cancel() and not reader.cancelled():
                 reader.exception()  # Marks it as seen.
@@ -156,6 +160,10 @@ class Stream(ABC, Generic[M]):
                 self._last_reply_bytes = len(reply)
             except StagewiseError as error:
                 reply = self.encode_failure(slot.message, error)
+            except Exception as error:
+                # Out of memory, say. With no reply here, the stream would wait for ever.
+                log.exception("the reply to request %s could not be written", request.ticket)
+                reply = self.encode_failure(slot.message, StagewiseError(repr(error)))
             self._settle(slot, reply)
 
     def _settle(self, slot: _Slot[M], reply: bytes) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,6 +20,7 @@ from support.servers import (
 )
 
 import stagewise
+from stagewise.proto import pipeline_executor_pb2 as pb
 
 TWICE = """
     inputs: {x: {dtype: float32, shape: [n]}}
@@ -189,3 +191,22 @@ def test_a_second_server_on_the_port_exits_with_an_error(server, folder, host):
     second = command_line("serve", folder / "echo.yaml", "--host", host, "--port", server.port)
     assert (second.returncode, second.stdout) == (1, "")
     assert second.stderr == f"error: cannot listen on {server.target}: Address already in use\n"
+
+
+def test_a_drain_lets_a_slow_stream_take_every_accepted_reply(folder):
+    size = pb.Tensor(name="size", dtype="int64", data=(1 << 20).to_bytes(8, "little"))
+    burst = pb.StreamRequests(requests=[pb.RunRequest(pipeline="zeros", inputs=[size])] * 200)
+    with Server(folder / "zeros.yaml", "--mode", "serial", "--grace", 120) as server:
+        pipeline = server.client().pipeline("zeros")
+        call = server.stub().InferStream(iter([burst]))
+        wait_for(lambda: pipeline.stats()["requests"]["ok"] > 48)
+        server.signal()
+        # Longer than the time that is left for the last replies once a drain has ended.
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(2.5)
+        accepted, replies = pipeline.stats()["requests"]["accepted"], []
+        with pytest.raises(grpc.RpcError, match="shutting down"):
+            for message in call:
+                replies += [len(reply.outputs) for reply in message.replies]
+        assert sum(replies) == accepted
+        assert server.wait() == 0
