@@ -18,6 +18,7 @@ from .arrays import Array
 from .dispatcher import Dispatcher
 from .drivers.base import Driver
 from .drivers.processes import ProcessDriver
+from .drivers.ray import driver_for_cluster
 from .drivers.serial import SerialDriver
 from .ledger import memory_limit
 from .packing import INLINE_BYTES, Parcel
@@ -28,7 +29,9 @@ OnFinish = Callable[[Request, Finish, dict[int, Array]], None]
 
 
 def _driver_for(graph: Graph) -> Callable[..., Driver]:
-    return SerialDriver if graph.mode == "serial" else ProcessDriver
+    if graph.mode == "serial":
+        return SerialDriver
+    return ProcessDriver if graph.ray_address is None else driver_for_cluster(graph)
 
 
 def _scratch_path() -> str:

@@ -44,7 +44,7 @@ class Cache:
 
     @cached_property
     def _roots(self) -> list[Path]:
-        folders = [_usual_folder(), *self._spare_folders]
+        folders = [usual_folder(), *self._spare_folders]
         return [Path(folder).absolute() / "compiled" for folder in folders]
 
     def find(self, key: str) -> Path | None:
@@ -151,7 +151,7 @@ def size_of(path: Path) -> int:
     return sum(max(file.stat().st_size, 4096) for file in files)
 
 
-def _usual_folder() -> str:
+def usual_folder() -> str:
     if folder := os.environ.get("STAGEWISE_CACHE_DIR"):
         return os.path.expanduser(folder)
     import platformdirs

@@ -5,7 +5,7 @@ import os
 from msgspec.structs import replace
 
 from ...scheduler.errors import ConfigError
-from ...scheduler.graph import Graph, Mode, Worker
+from ...scheduler.graph import Graph, Mode, ModuleSpec, Worker
 from ...scheduler.linking.inputs import infer_inputs
 from ...scheduler.linking.link import link
 from ...scheduler.linking.report import Findings
@@ -30,7 +30,7 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
     entry = root_file.entry
     mode = mode or entry.mode
 
-    _inspect(drafter, mode)
+    _inspect(drafter, mode, on_cluster=mode == "parallel" and entry.cluster is not None)
     for draft, file in drafter.drafts:
         infer_inputs(draft)
         draft.defaults = read_defaults(file, draft)
@@ -58,11 +58,13 @@ def pipeline_name(path: str | os.PathLike[str]) -> str:
     return file.name
 
 
-def _inspect(drafter: Drafter, mode: Mode) -> None:
+def _inspect(drafter: Drafter, mode: Mode, *, on_cluster: bool) -> None:
     questions = [
         (module.spec, drafter.workers[module.worker] if module.worker else Worker())
         for module, _ in drafter.leaves
     ]
+    if on_cluster:
+        questions = [_without_devices(*question) for question in questions]
     answers = inspect_all(questions, isolated=mode == "parallel")
     for (module, file), answer in zip(drafter.leaves, answers, strict=True):
         if isinstance(answer, str):
@@ -71,3 +73,10 @@ def _inspect(drafter: Drafter, mode: Mode) -> None:
             file.report.damage(place)
         else:
             module.signature = answer
+
+
+def _without_devices(spec: ModuleSpec, worker: Worker) -> tuple[ModuleSpec, Worker]:
+    """The server need not have what the cluster's nodes have. They check when they load."""
+    if spec.kind == "onnx":
+        spec = replace(spec, options={k: v for k, v in spec.options.items() if k != "providers"})
+    return spec, replace(worker, device="cpu")

@@ -5,7 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 
 from ...scheduler.graph import Worker
@@ -27,9 +27,9 @@ _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_":
 _STANDARD_ERROR = 2
 
 
-def environment_for(worker: Worker) -> dict[str, str]:
+def environment_for(worker: Worker, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
     pools = dict.fromkeys(_THREAD_POOLS, str(worker.threads or 1))
-    return {"PYTHONUNBUFFERED": "1", **_ALLOCATOR, **os.environ, **pools, **worker.env}
+    return {"PYTHONUNBUFFERED": "1", **_ALLOCATOR, **inherited, **pools, **worker.env}
 
 
 class Child:

@@ -1,0 +1,27 @@
+"""Runs each replica as an actor on a Ray cluster. Ray is imported only when a pipeline asks."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+
+from ....scheduler.errors import ConfigError
+from ....scheduler.graph import Graph
+from ..base import Driver
+
+LOCAL = "local"
+
+
+def driver_for_cluster(graph: Graph) -> Callable[..., Driver]:
+    if graph.ray_address == LOCAL:
+        # Read as Ray is imported. Without it, Ray gives out the machine's outward address.
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+    try:
+        from .driver import RayDriver
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "ray":
+            raise
+        raise ConfigError(
+            f"{graph.name}: `cluster` needs Ray, which is not installed: "
+            "pip install 'stagewise[ray]'"
+        ) from None
+    return partial(RayDriver, graph)

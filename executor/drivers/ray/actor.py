@@ -1,0 +1,201 @@
+"""A replica, as a Ray actor. Orders and replies are the same MessagePack as on one machine."""
+
+import gc
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+from time import monotonic
+from typing import Any
+
+import numpy as np
+import ray
+from msgspec import msgpack
+from ray.exceptions import ObjectLostError
+
+from ....scheduler.machine.messages import (
+    ApplyParams,
+    Failure,
+    InputsLost,
+    Report,
+    RunTask,
+    StartFailed,
+)
+from ...arrays import Array
+from ...budget import usable_cpus
+from ...worker.runner import Runner
+from ...worker.setup import Launch
+from ...worker.surroundings import Surroundings
+from .depot import Depot
+from .objects import Ref
+from .relocation import relocate
+
+# Calls in this group of threads do not wait behind a running task.
+CONTROL = "control"
+# Ray sends a result of up to 100 KiB to its caller, in place of keeping it on the node.
+_STAYS_ON_NODE_BYTES = 101 * 1024
+
+_decode_task = msgpack.Decoder(RunTask).decode
+
+
+class _Buffers(threading.local):
+    """Those of the task that this thread runs."""
+
+    inputs: dict[int, Array]
+    outputs: dict[int, Array]
+
+
+class _Node(Surroundings):
+    """An output's buffer is named by the output's place, until the dispatcher renames it."""
+
+    shares_memory = True
+    fatal = (SystemExit,)
+
+    def __init__(self) -> None:
+        self.buffers = _Buffers()
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._revoked: set[int] = set()
+        self._on_revoke: dict[int, Callable[[], object]] = {}
+
+    def read(self, buffer: int) -> Array:
+        return self.buffers.inputs[buffer]
+
+    def write(self, buffer: int) -> Array:
+        return self.buffers.outputs[buffer]
+
+    def ask_for_buffer(self, task: int, output: int, size: int) -> int:
+        self.buffers.outputs[output] = np.zeros(max(size, _STAYS_ON_NODE_BYTES), np.uint8)
+        return output
+
+    def is_revoked(self, task: int) -> bool:
+        return task in self._revoked
+
+    def on_revoke(self, task: int, callback: Callable[[], object]) -> None:
+        with self._lock:
+            if task not in self._revoked:
+                self._on_revoke[task] = callback
+                return
+        callback()
+
+    def after_step(self) -> None:
+        # A module's fork that returns must not go on to report on the task.
+        if os.getpid() != self._pid:
+            os._exit(0)
+
+    def revoke(self, task: int, oldest_open: int) -> None:
+        """It may come before its task or after, so only the dispatcher knows what to forget."""
+        with self._lock:
+            self._revoked = {other for other in self._revoked if other >= oldest_open} | {task}
+            callback = self._on_revoke.pop(task, None)
+        if callback:
+            callback()
+
+    def end(self, task: int) -> None:
+        self._on_revoke.pop(task, None)
+        self.buffers.inputs, self.buffers.outputs = {}, {}
+
+
+class StagewiseReplica:
+    def __init__(self) -> None:
+        # Ray copies what is printed here to the server, whose standard output is for results.
+        os.dup2(2, 1)
+        self._node = _Node()
+        self._depot = Depot()
+
+    def introduce(self) -> tuple[str, int, str]:
+        return ray.get_runtime_context().get_node_id(), os.getpid(), version("stagewise")
+
+    def watch(self) -> None:
+        """Never returns, so the call fails when the actor dies, even while it is idle."""
+        threading.Event().wait()
+
+    def look_for(self, manifest: bytes) -> bool:
+        return self._depot.look_for(manifest)
+
+    def receive(self, name: str, offset: int, data: bytes) -> None:
+        self._depot.receive(name, offset, data)
+
+    def seal(self, manifest: bytes) -> None:
+        self._depot.seal(manifest)
+
+    def load(self, message: bytes) -> bytes:
+        launch = msgpack.decode(message, type=Launch)
+        setup = relocate(launch.setup, self._depot.find)
+        sys.path += [entry for entry in launch.sys_path if entry not in sys.path]
+        # Ray has set these too, but with any `$` in them expanded.
+        os.environ.update(setup.worker.env)
+        if problem := _pin(setup.worker.cpu_affinity):
+            module = next(iter(setup.stages.values())).head.name
+            return msgpack.encode(StartFailed(Failure(module, f"module {module!r} {problem}")))
+        self._runner = Runner(setup, self._node)
+        outcome = self._runner.load()
+        self._node.after_step()
+        gc.freeze()
+        return msgpack.encode(outcome)
+
+    def apply(self, message: bytes) -> bytes:
+        return msgpack.encode(self._runner.apply(msgpack.decode(message, type=ApplyParams)))
+
+    def run(self, message: bytes, inputs: dict[int, Ref] | None = None) -> Any:
+        """The reply, and then for each kept output its buffer, or None if it needs none."""
+        task, buffers = _decode_task(message), self._node.buffers
+        began = monotonic()
+        buffers.inputs, buffers.outputs, task.grants = {}, {}, {}
+        reply: Report | InputsLost
+        try:
+            if self._node.is_revoked(task.task):
+                reply = Report(task.task, started_at=began, ended_at=began)
+            elif inputs and (lost := _fetch(inputs, buffers.inputs)):
+                reply = InputsLost(task.task, lost)
+            else:
+                reply = self._run(task, began)
+            outputs = [buffers.outputs.get(output) for output in task.keep]
+        finally:
+            self._node.end(task.task)
+        return (msgpack.encode(reply), *outputs) if outputs else msgpack.encode(reply)
+
+    def revoke(self, task: int, oldest_open: int) -> None:
+        self._node.revoke(task, oldest_open)
+
+    def close(self) -> None:
+        self._runner.close()
+
+    def _run(self, task: RunTask, began: float) -> Report:
+        if task.seconds_left is not None:
+            task.seconds_left -= monotonic() - began
+        try:
+            report = self._runner.run(task)
+        except SystemExit as leaving:
+            os._exit(leaving.code if isinstance(leaving.code, int) else 1)
+        report.started_at = began
+        # Nothing is reused here, and Ray keeps an object for as long as an array looks at it.
+        report.pinned = []
+        self._runner.unpinned.clear()
+        return report
+
+
+def _fetch(refs: dict[int, Ref], arrays: dict[int, Array]) -> list[int]:
+    """Fills in `arrays`, and returns the buffers that are lost."""
+    with suppress(ObjectLostError):
+        arrays.update(zip(refs, ray.get(list(refs.values())), strict=True))
+    for buffer in refs.keys() - arrays.keys():
+        with suppress(ObjectLostError):
+            arrays[buffer] = ray.get(refs[buffer])
+    return list(refs.keys() - arrays.keys())
+
+
+def _pin(cpus: tuple[int, ...]) -> str | None:
+    """Returns what stands in the way."""
+    if not cpus:
+        return None
+    if sys.platform != "linux":
+        return "has a cpu_affinity, which needs Linux"
+    if missing := sorted(set(cpus) - usable_cpus()):
+        return f"has CPUs {missing} in its cpu_affinity, which its node does not offer"
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cpus)
+    return None

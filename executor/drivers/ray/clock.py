@@ -1,0 +1,20 @@
+"""Converts a node's times to the dispatcher's."""
+
+from ....scheduler.machine.messages import Report
+
+
+class NodeClock:
+    """A task ran after it was sent and before its report came, which bounds the offset.
+
+    The estimate moves only when it falls outside those bounds. So it follows drift, errs by no more
+    than the quickest message took, and stays exactly zero where both read the same clock.
+    """
+
+    def __init__(self) -> None:
+        self._offset = 0.0
+
+    def convert(self, report: Report, sent_at: float, heard_at: float) -> None:
+        least, most = sent_at - report.started_at, heard_at - report.ended_at
+        self._offset = min(max(self._offset, least), most)
+        report.started_at += self._offset
+        report.ended_at += self._offset

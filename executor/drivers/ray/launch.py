@@ -1,0 +1,111 @@
+"""Brings one replica's actor from nothing to loaded. It blocks, so each gets a thread."""
+
+import sys
+import threading
+from collections import defaultdict, deque
+from dataclasses import dataclass
+from importlib.metadata import version
+from time import monotonic
+from typing import Any
+
+import ray
+from msgspec import msgpack
+from msgspec.structs import replace
+from ray.exceptions import GetTimeoutError
+
+from ....scheduler.errors import ConfigError
+from ....scheduler.machine.messages import Ready, StartFailed
+from ...worker.setup import Launch, Setup
+from ..child import environment_for
+from .actor import CONTROL, StagewiseReplica
+from .needs import Amounts, actor_options, describe_wait, shortfall
+from .objects import Ref
+from .shipping import Bundle
+
+_POLL_S = 0.25
+# A replica that is being replaced, or a node that is joining, may still make room in this time.
+_NO_ROOM_S = 20.0
+# Where the cluster seems to have room, the actor may only be slow to start.
+_PLACEMENT_S = 120.0
+_CHUNKS_UNDER_WAY = 4
+
+_Actor: Any = ray.remote(concurrency_groups={CONTROL: 2})(StagewiseReplica)
+# By node: while one replica is sent its files, the others there wait, and then find them.
+_loading_bays: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+class Abandoned(Exception):
+    """The replica is no longer wanted."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all replicas of one worker have in common."""
+
+    worker: str
+    needs: Amounts
+    bundles: list[Bundle]
+
+
+class Launcher:
+    def __init__(self, job: Job, setup: Setup, doomed: threading.Event) -> None:
+        self._job = job
+        self._setup = setup
+        self._doomed = doomed
+        self.actor: Any = None
+        self.pid: int | None = None
+
+    def launch(self) -> Ready | StartFailed:
+        setup = self._setup
+        self.actor = _Actor.options(
+            max_concurrency=setup.concurrency,
+            # Replicas on different nodes are each other's spares.
+            scheduling_strategy="SPREAD",
+            runtime_env={"env_vars": environment_for(setup.worker, inherited={})},
+            enable_task_events=False,
+            **actor_options(self._job.needs),
+        ).remote()
+        node, self.pid, theirs = self._await_placement(self.actor.introduce.remote())
+        if theirs != (ours := version("stagewise")):
+            raise ConfigError(f"node {node[:8]} has Stagewise {theirs}, and the server has {ours}")
+        with _loading_bays[node]:
+            for bundle in self._job.bundles:
+                self._ship(bundle)
+        if "GPU" in self._job.needs and setup.worker.device != "cpu":
+            # Ray chooses the card, and hides the others.
+            setup = replace(setup, worker=replace(setup.worker, device="cuda:0"))
+        launch = msgpack.encode(Launch(setup, [str(entry) for entry in sys.path]))
+        reply = self._result(self.actor.load.remote(launch))
+        outcome: Ready | StartFailed = msgpack.decode(reply, type=Ready | StartFailed)
+        return Ready(node) if isinstance(outcome, Ready) else outcome
+
+    def _await_placement(self, introduction: Ref) -> Any:
+        job, began = self._job, monotonic()
+        while True:
+            try:
+                return self._result(introduction, monotonic() + _NO_ROOM_S)
+            except GetTimeoutError:
+                free = ray.available_resources()
+                if shortfall(job.needs, free) or monotonic() - began > _PLACEMENT_S:
+                    raise ConfigError(describe_wait(job.worker, job.needs, free)) from None
+
+    def _ship(self, bundle: Bundle) -> None:
+        if self._result(self.actor.look_for.remote(bundle.manifest)):
+            return
+        under_way: deque[Ref] = deque()
+        for chunk in bundle.chunks():
+            under_way.append(self.actor.receive.remote(*chunk))
+            if len(under_way) == _CHUNKS_UNDER_WAY:
+                self._result(under_way.popleft())
+        for receipt in under_way:
+            self._result(receipt)
+        self._result(self.actor.seal.remote(bundle.manifest))
+
+    def _result(self, ref: Ref, deadline: float | None = None) -> Any:
+        while not self._doomed.is_set():
+            try:
+                return ray.get(ref, timeout=_POLL_S)
+            except GetTimeoutError:
+                if deadline is not None and monotonic() > deadline:
+                    raise
+        raise Abandoned

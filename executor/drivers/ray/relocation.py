@@ -1,0 +1,48 @@
+"""Finds the paths in a replica's setup: on the server to ship them, on a node to replace them."""
+
+import os
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+from msgspec.structs import replace
+
+from ....scheduler.graph import ModuleSpec
+from ....scheduler.plan import Step
+from ...backends.onnx.recipe import Recipe
+from ...backends.registry import FUSED_KIND
+from ...worker.setup import Setup
+
+# A folder of stage files; a model with its external data; or a file or folder, just as it is.
+Kind = Literal["code", "model", "data"]
+# Gives the path to use in place of one on the server.
+Move = Callable[[Kind, str], str]
+
+
+def relocate(setup: Setup, move: Move) -> Setup:
+    def moved(step: Step) -> Step:
+        return replace(step, module=replace(step.module, spec=_relocate(step.module.spec, move)))
+
+    stages = {n: replace(s, steps=tuple(map(moved, s.steps))) for n, s in setup.stages.items()}
+    return replace(setup, stages=stages)
+
+
+def _relocate(spec: ModuleSpec, move: Move) -> ModuleSpec:
+    spec = replace(spec, files={name: move("data", path) for name, path in spec.files.items()})
+    if spec.kind == FUSED_KIND:
+        # The node builds the fused model itself: what it compiles to depends on the processor.
+        recipe = msgspec.convert(spec.target, Recipe)
+        parts = {n: replace(p, spec=_relocate(p.spec, move)) for n, p in recipe.parts.items()}
+        return replace(spec, target=msgspec.to_builtins(replace(recipe, parts=parts)))
+    if spec.kind == "onnx":
+        return replace(spec, target=move("model", spec.target))
+    if spec.kind == "python":
+        place = spec.target.rpartition(":")[0]
+        if place.endswith(".py"):
+            folder = os.path.dirname(place)
+            return replace(spec, target=move("code", folder) + spec.target.removeprefix(folder))
+        # The module may be a neighbour of the pipeline file.
+        return replace(spec, folder=move("code", spec.folder))
+    if isinstance(spec.target, str) and os.path.isabs(spec.target):
+        return replace(spec, target=move("data", spec.target))
+    return spec

@@ -1,0 +1,125 @@
+"""The server's side of getting files to nodes: what goes together, and its bytes."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from msgspec import msgpack
+
+from ....scheduler.errors import ConfigError
+from ...backends.cache import Cache
+from ...backends.onnx.model_file import external_locations
+from ...worker.setup import Setup
+from .depot import Manifest
+from .relocation import Kind, relocate
+
+_CHUNK_BYTES = 16 << 20
+# Beside stage files, anything larger that is not code goes only if `files` names it.
+_SMALL_BYTES = 1 << 20
+_CODE_SUFFIXES = (".py", ".so")
+_NOT_CODE = ("__pycache__", "node_modules", "site-packages")
+# A stage file that lies in a home folder must not take all of that with it.
+_MOST_CODE_FILES = 10_000
+_MOST_CODE_BYTES = 256 << 20
+
+
+class Bundle:
+    """Files that keep their places relative to each other."""
+
+    def __init__(self, kind: Kind, path: str) -> None:
+        cache = Cache()
+        self._root, names = _list(kind, path, cache)
+        # Stage files as they were at load: a node that joins later must not get an edit.
+        self._snapshot: dict[str, bytes] = {}
+        self._digests: dict[str, str] = {}
+        for name in names:
+            file = os.path.join(self._root, name)
+            if kind == "code":
+                self._snapshot[name] = data = Path(file).read_bytes()
+                self._digests[name] = hashlib.sha256(data).hexdigest()
+            else:
+                self._digests[name] = cache.digest(file)
+        self.manifest = msgpack.encode(Manifest(kind, path, self._root, self._digests))
+
+    def chunks(self) -> Iterator[tuple[str, int, bytes]]:
+        """Each piece's file, offset and bytes."""
+        for name, expected in self._digests.items():
+            if name in self._snapshot:
+                yield name, 0, self._snapshot[name]
+                continue
+            path, digest, offset = os.path.join(self._root, name), hashlib.sha256(), 0
+            with open(path, "rb") as file:
+                while data := file.read(_CHUNK_BYTES):
+                    digest.update(data)
+                    yield name, offset, data
+                    offset += len(data)
+            if digest.hexdigest() != expected:
+                raise ConfigError(f"{path} has changed since it was loaded; reload the pipeline")
+
+
+class Cargo:
+    """The bundles of one pipeline."""
+
+    def __init__(self) -> None:
+        self._bundles: dict[tuple[Kind, str], Bundle] = {}
+
+    def needed_by(self, setup: Setup) -> list[Bundle]:
+        needed: dict[Bundle, None] = {}
+
+        def note(kind: Kind, path: str) -> str:
+            try:
+                if (kind, path) not in self._bundles:
+                    self._bundles[kind, path] = Bundle(kind, path)
+            except OSError as error:
+                raise ConfigError(f"cannot send {path} to the cluster: {error}") from None
+            needed[self._bundles[kind, path]] = None
+            return path
+
+        relocate(setup, note)
+        return list(needed)
+
+
+def _list(kind: Kind, path: str, cache: Cache) -> tuple[str, list[str]]:
+    """The bundle's folder, and its files from there."""
+    if os.path.isdir(path):
+        files = _code_in(path) if kind == "code" else _files_in(path, everything=True)
+        return path, [os.path.relpath(file, path) for file in files]
+    folder, name = os.path.split(path)
+    weights = external_locations(path, cache) if kind == "model" else ()
+    return folder, [name, *map(os.path.normpath, weights)]
+
+
+def _code_in(folder: str) -> list[str]:
+    files, total = [], 0
+    for file in _files_in(folder, everything=False):
+        size = os.path.getsize(file)
+        if file.endswith(_CODE_SUFFIXES) or (size <= _SMALL_BYTES and os.access(file, os.R_OK)):
+            files.append(file)
+            total += size
+        if len(files) > _MOST_CODE_FILES or total > _MOST_CODE_BYTES:
+            raise ConfigError(
+                f"the folder {folder} would go to every node, but holds over {_MOST_CODE_FILES} "
+                f"files or {_MOST_CODE_BYTES >> 20} MB; give the stage files a folder of their own"
+            )
+    return files
+
+
+def _files_in(folder: str, *, everything: bool, above: tuple[str, ...] = ()) -> Iterator[str]:
+    """Links are followed, since the Hub's cache is made of them, but not round a loop."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    for name in sorted(os.listdir(folder)):
+        path = os.path.join(folder, name)
+        if not everything and (name.startswith(".") or name in _NOT_CODE):
+            continue
+        if os.path.isfile(path):
+            yield path
+        elif os.path.isdir(path) and (everything or _may_hold_code(path)):
+            yield from _files_in(path, everything=everything, above=(*above, real))
+
+
+def _may_hold_code(folder: str) -> bool:
+    is_environment = os.path.exists(os.path.join(folder, "pyvenv.cfg"))
+    return not is_environment and os.access(folder, os.R_OK | os.X_OK)
