@@ -92,6 +92,8 @@ def _serialize(node: yaml.Node) -> str:
 
 
 def _node(value: object) -> yaml.Node:
+    if isinstance(value, yaml.ScalarNode):
+        return value
     if isinstance(value, str):
         return _text(value if isinstance(value, Verbatim) else value.replace("$", "$$"))
     if isinstance(value, Mapping):

@@ -100,8 +100,9 @@ def test_what_cannot_run_here_is_a_marked_remote_module(tmp_path, capsys, config
         f"far: stays on Triton, at ${{TRITON_ADDRESS}}, because {reason}" in capsys.readouterr().err
     )
     assert f"  # REMOTE: {reason}.\n  far:" in (tmp_path / "out/pipeline.yaml").read_text()
-    remote = read(tmp_path)["modules"]["far"]["remote"]
-    assert remote == {"target": "${TRITON_ADDRESS}", "model": "far"}
+    module = read(tmp_path)["modules"]["far"]
+    assert module["remote"] == {"target": "${TRITON_ADDRESS}", "model": "far"}
+    assert module["outputs"] == {"y": {"dtype": "float32", "shape": [2]}}
 
 
 def test_adapted_models_keep_their_neighbours_apart_and_are_finalized(tmp_path):

@@ -165,11 +165,12 @@ class _Pipeline:
             port: self._convert(name, port, self._sources[tensor], model.inputs, template, True)
             for port, tensor in step.inputs.items()
         }
+        outputs = {port: model.outputs.get(port, _UNKNOWN_PORT) for port in step.outputs}
         if template.kind == "python":
-            module["outputs"] = {
-                port: _inside(model.outputs.get(port, _UNKNOWN_PORT)).declaration()
-                for port in step.outputs
-            }
+            module["outputs"] = {key: _inside(port).declaration() for key, port in outputs.items()}
+        elif template.kind == "remote":
+            # So that the pipeline can start before Triton has.
+            module["outputs"] = {key: port.declaration() for key, port in outputs.items()}
         if template.worker is not None:
             # Steps of one model share its instances.
             module["worker"] = self._first_module.setdefault(model.name, name)
