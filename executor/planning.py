@@ -1,6 +1,11 @@
 """Runs the passes that turn a dependency map into a plan."""
 
+import os
+import secrets
+import shutil
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from ..scheduler.graph import Graph
@@ -21,6 +26,20 @@ from .backends.registry import find_backend
 from .budget import cpu_budget, memory_budget
 from .measuring.measure import measure
 from .measuring.probe import Probe, fuse_here
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str]:
+    """A folder that is made only if it is needed, so that a killed server rarely leaves one."""
+    try:
+        parent = tempfile.gettempdir()
+    except FileNotFoundError:
+        parent = os.curdir
+    path = os.path.join(parent, f"stagewise-{secrets.token_hex(16)}")
+    try:
+        yield path
+    finally:
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def make_plan(graph: Graph, *, optimize: bool, scratch: str) -> Plan:

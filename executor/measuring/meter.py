@@ -24,10 +24,10 @@ class Stopwatch:
         return cpu_s, max(0.0, wall_s - cpu_s - (_held_up_s() - self._held_up_s))
 
 
-def private_bytes() -> int:
-    """The memory that another replica would need again."""
+def private_bytes(pid: int | str = "self") -> int:
+    """The memory that another replica would need again. Without /proc, this process's peak."""
     with suppress(OSError):
-        _, resident, shared, *_ = map(int, Path("/proc/self/statm").read_text().split())
+        _, resident, shared, *_ = map(int, Path(f"/proc/{pid}/statm").read_text().split())
         return (resident - shared) * mmap.PAGESIZE
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024

@@ -16,6 +16,9 @@ COMMANDS = (
     "check",
     "run",
     "serve",
+    "plan",
+    "bench",
+    "tune",
     "split",
     "import_",
 )

@@ -1,0 +1,1 @@
+"""Measures running pipelines, for `stagewise bench` and `stagewise tune`."""
