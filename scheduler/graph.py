@@ -44,6 +44,8 @@ class ModuleSpec(Struct, frozen=True):
     # The names of the inputs that the file binds, and the outputs that it declares.
     inputs: tuple[str, ...] = ()
     outputs: dict[str, TensorType] = {}
+    # A call must not be made twice. Also true of every stateful module.
+    side_effects: bool = False
 
 
 class Batch(Struct, frozen=True):

@@ -24,6 +24,7 @@ MAX_MODULES = 10_000
 MAX_NESTING = 64
 
 _PIPELINE = "pipeline"
+_REMOTE_TEXT_KEYS = ("target", "model", "version", "token")
 _BACKEND_KEYS = ("args", "files", "options", "outputs")
 _NEGATED = re.compile(r"not\s+(?=\S)")
 
@@ -111,6 +112,8 @@ class Drafter:
             file.report.error(place, f"{name!r} cannot name a module", advice, key=True)
         kind, target = self._kind(file, entry, place, path)
         outputs = entries.read_ports(file, entry.outputs, (*place, "outputs"))
+        stateful = entry.stateful or bool(outer and outer.stateful)
+        side_effects = entry.side_effects or stateful or bool(outer and outer.side_effects)
         spec = ModuleSpec(
             path,
             kind,
@@ -121,17 +124,17 @@ class Drafter:
             entry.options,
             tuple(entry.inputs),
             outputs if file.report.is_sound((*place, "outputs")) else {},
+            side_effects,
         )
         negated = _NEGATED.match(entry.when or "")
         outer_timeout_s = outer.timeout_s if outer else None
-        stateful = entry.stateful or bool(outer and outer.stateful)
         module = DraftModule(
             spec,
             place,
             {port: entries.read_binding(sources) for port, sources in entry.inputs.items()},
             worker=self._worker(use, entry, place, path),
             timeout_s=entry.timeout_ms / 1000 if entry.timeout_ms else outer_timeout_s,
-            side_effects=entry.side_effects or stateful or bool(outer and outer.side_effects),
+            side_effects=side_effects,
             stateful=stateful,
             batch=entries.read_batch(file, entry.batch, (*place, "batch")),
             for_each=entries.read_binding(entry.for_each),
@@ -165,7 +168,7 @@ class Drafter:
         at = (*place, kind)
         target = file.untyped(at, as_text=isinstance(file.node(at), Scalar))
         if kind == "remote" and isinstance(target, dict):
-            names = [key for key in ("target", "model", "version") if target.get(key) is not None]
+            names = [key for key in _REMOTE_TEXT_KEYS if target.get(key) is not None]
             target |= {key: file.untyped((*at, key), as_text=True) for key in names}
         return (kind, target) if file.report.is_sound(at) else ("", None)
 

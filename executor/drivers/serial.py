@@ -24,6 +24,7 @@ class _Thread(Surroundings):
         self._deliver = deliver
         self._orders: SimpleQueue[RunTask | ApplyParams | None] = SimpleQueue()
         self._wanted: set[int] = set()
+        self._on_revoke: dict[int, Callable[[], object]] = {}
         self.thread = threading.Thread(
             target=self._serve, args=(setup,), name="stagewise-serial", daemon=True
         )
@@ -31,9 +32,16 @@ class _Thread(Surroundings):
     def is_revoked(self, task: int) -> bool:
         return task not in self._wanted
 
+    def on_revoke(self, task: int, callback: Callable[[], object]) -> None:
+        self._on_revoke = {task: callback}
+        if self.is_revoked(task):
+            callback()
+
     def take(self, order: Order) -> None:
         if isinstance(order, Revoke):
             self._wanted.discard(order.task)
+            if callback := self._on_revoke.get(order.task):
+                callback()
         elif isinstance(order, RunTask):
             self._wanted.add(order.task)
             self._orders.put(order)

@@ -1,0 +1,103 @@
+"""A remote model's signature: what its server says, and what the pipeline file declares."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+import msgspec
+from google.protobuf.message import DecodeError
+from grpc import StatusCode
+from msgspec.structs import replace
+
+from ....proto import open_inference_pb2 as pb
+from ....scheduler.errors import ConfigError
+from ....scheduler.graph import ModuleSpec
+from ....scheduler.linking.tensor_types import disagreement, filled
+from ....scheduler.signature import TEXT_DTYPES, Signature, TensorType, closest
+from ...open_inference import DTYPES, SIGNATURE_PARAMETER, why_not_carried
+from .connection import Connection, RemoteFailure
+
+_ANSWER_S = 5.0
+_TENSOR = TensorType(sequence=False)
+# The server may be there later, or has nothing to say of its models.
+_SILENCES = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.UNIMPLEMENTED)
+
+
+def find_signature(spec: ModuleSpec, connection: Connection) -> Signature:
+    advice = "to load without the server, declare the module's `outputs`"
+    try:
+        theirs = _ask_server(connection)
+    except RemoteFailure as failure:
+        if failure.code not in _SILENCES:
+            raise ConfigError(str(failure)) from None
+        if not spec.outputs:
+            raise ConfigError(f"{failure}\n{advice}") from None
+        theirs = Signature({}, {})
+    except DecodeError:
+        raise ConfigError(f"{connection.settings!r} gave a reply that cannot be read") from None
+    if not theirs.outputs and not spec.outputs:
+        raise ConfigError(f"{connection.settings!r} lists no outputs; declare the module's own")
+    inputs = theirs.inputs or dict.fromkeys(spec.inputs, _TENSOR)
+    outputs = {name: _output(name, spec, theirs) for name in spec.outputs} or theirs.outputs
+    refused = {
+        name: f"it {reason}"
+        for name, port in (*inputs.items(), *outputs.items())
+        if (reason := why_not_carried(port))
+    }
+    return Signature(
+        {name: _input(port) for name, port in inputs.items()},
+        {name: filled(port, _TENSOR) for name, port in outputs.items() if name not in refused},
+        refused,
+    )
+
+
+def _ask_server(connection: Connection) -> Signature:
+    settings = connection.settings
+    # The two requests have the same fields.
+    request = pb.ModelMetadataRequest(name=settings.model, version=settings.version)
+    data = request.SerializeToString()
+    metadata = pb.ModelMetadataResponse.FromString(connection.ask("ModelMetadata", data, _ANSWER_S))
+    config = pb.ModelConfig()
+    # An extension, which many servers lack.
+    with suppress(RemoteFailure):
+        reply = connection.ask("ModelConfig", data, _ANSWER_S)
+        config = pb.ModelConfigResponse.FromString(reply).config
+    if SIGNATURE_PARAMETER in config.parameters:
+        with suppress(msgspec.DecodeError):
+            text = config.parameters[SIGNATURE_PARAMETER].string_value
+            return msgspec.json.decode(text, type=Signature)
+    optional = {port.name for port in config.input if port.optional}
+    return Signature(_read_ports(metadata.inputs, optional), _read_ports(metadata.outputs, set()))
+
+
+def _read_ports(
+    tensors: Iterable[pb.ModelMetadataResponse.TensorMetadata], optional: set[str]
+) -> dict[str, TensorType]:
+    """An empty shape may be a scalar's, or one that the server does not know."""
+    return {
+        t.name: TensorType(
+            DTYPES.get(t.datatype), tuple(t.shape) or None, False, t.name in optional
+        )
+        for t in tensors
+    }
+
+
+def _input(port: TensorType) -> TensorType:
+    """BYTES takes `string` and `bytes` alike, so the source decides."""
+    return filled(replace(port, dtype=None) if port.dtype in TEXT_DTYPES else port, _TENSOR)
+
+
+def _output(name: str, spec: ModuleSpec, theirs: Signature) -> TensorType:
+    declared = spec.outputs[name]
+    if not theirs.outputs:
+        return declared
+    if (port := theirs.outputs.get(name)) is None:
+        guess = closest(name, theirs.outputs)
+        raise ConfigError(
+            f"the model has no output {name!r}; it has: {', '.join(theirs.outputs)}"
+            + (f"; did you mean {guess!r}?" if guess else "")
+        )
+    if port.dtype in TEXT_DTYPES and declared.dtype in TEXT_DTYPES:
+        port = replace(port, dtype=declared.dtype)
+    if disagreement(port, declared):
+        raise ConfigError(f"output {name!r} is declared {declared}, but the model's is {port}")
+    return replace(filled(declared, port), optional=declared.optional or port.optional)
