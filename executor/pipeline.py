@@ -13,6 +13,7 @@ from ..scheduler.errors import NotFoundError, OverloadedError, WaitTimeout
 from ..scheduler.graph import Mode
 from .arrays import Data
 from .engine import Engine
+from .interrupts import Uninterrupted
 from .ledger import TooLargeError
 from .request import Request
 
@@ -58,7 +59,7 @@ class Pipeline:
         repeated `request_id` returns the same ticket and runs nothing again.
         """
         engine = self._engine
-        request = engine.submit(inputs, outputs=outputs, deadline=deadline, request_id=request_id)
+        request = self._submit(inputs, outputs, deadline, request_id, keep=True)
         with self._lock:
             self._unfetched[request.ticket] = None
             # Expired tickets are reported by `get_output`, but must not pile up unasked.
@@ -102,13 +103,11 @@ class Pipeline:
         request_id: str | None = None,
     ) -> dict[str, Any]:
         """`run` and `get_output` in one call."""
-        request = self._engine.submit(
-            inputs, outputs=outputs, deadline=deadline, request_id=request_id, keep=False
-        )
+        request = self._submit(inputs, outputs, deadline, request_id)
         try:
             request.wait()
         finally:
-            self._engine.cancel(request)
+            self._abandon(request)
         return self._fetch(request)
 
     async def ainfer(
@@ -120,13 +119,11 @@ class Pipeline:
         request_id: str | None = None,
     ) -> dict[str, Any]:
         """`infer` for asyncio. Cancelling the task cancels the request."""
-        request = self._engine.submit(
-            inputs, outputs=outputs, deadline=deadline, request_id=request_id, keep=False
-        )
+        request = self._submit(inputs, outputs, deadline, request_id)
         try:
             await request.finished()
         finally:
-            self._engine.cancel(request)
+            self._abandon(request)
         return self._fetch(request)
 
     def map(
@@ -155,13 +152,14 @@ class Pipeline:
                 yield self._next_result(pending)
         finally:
             for request in reversed(pending):
-                self._engine.cancel(request)
+                self._abandon(request)
         if not isinstance(error, StopIteration):
             raise error
 
     def cancel(self, ticket: str) -> None:
         """Work that has not started never starts. A finished request keeps its outcome."""
-        self._engine.cancel(self._engine.find(ticket))
+        with Uninterrupted():
+            self._engine.cancel(self._engine.find(ticket))
 
     def set_params(self, group: str, params: Mapping[str, object]) -> None:
         """Earlier requests see only the old values, and later ones only the new."""
@@ -173,7 +171,8 @@ class Pipeline:
 
     def stats(self) -> dict[str, Any]:
         """Counters and timings of requests, stages, workers and memory."""
-        return self._engine.stats()
+        with Uninterrupted():
+            return self._engine.stats()
 
     def stop(self, *, drain: bool = True) -> None:
         """Ends the workers. Accepted requests finish first, or with `drain=False` are cancelled."""
@@ -185,13 +184,33 @@ class Pipeline:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.stop(drain=kind is not KeyboardInterrupt)
 
+    def _submit(
+        self,
+        inputs: Mapping[str, object],
+        outputs: Iterable[str] | None,
+        deadline: float | None = None,
+        request_id: str | None = None,
+        *,
+        keep: bool = False,
+    ) -> Request:
+        with Uninterrupted():
+            return self._engine.submit(
+                inputs, outputs=outputs, deadline=deadline, request_id=request_id, keep=keep
+            )
+
+    def _abandon(self, request: Request) -> None:
+        # A caller who names a request means to come back for it.
+        if not request.done and request.identity is None:
+            with Uninterrupted():
+                self._engine.cancel(request)
+
     def _submit_when_room(
         self, inputs: Mapping[str, object], outputs: Iterable[str] | None
     ) -> Request:
         room = None
         while True:
             try:
-                return self._engine.submit(inputs, outputs=outputs, keep=False)
+                return self._submit(inputs, outputs)
             except TooLargeError:
                 raise
             except OverloadedError:

@@ -91,7 +91,7 @@ class _Link:
             data = b""
         if not data:
             self._loop.remove_reader(self._socket.fileno())
-            self._loop.call_later(_EXIT_S, self.child.kill)
+            self._loop.call_later(_EXIT_S, lambda: self.child.kill())
         elif replies:
             self._deliver(Heard(self._replica, replies))
         return bool(data)

@@ -13,7 +13,7 @@ from itertools import count
 
 from ..errors import ModuleError, UnavailableError
 from ..values import Value
-from .events import Died, Start
+from .events import Died, Kill, Start
 from .flow import Flow
 from .messages import Failure
 from .state import Phase, Replica, Request, Shared, StageState, Task, WorkerState
@@ -22,6 +22,9 @@ from .tasks import Tasks
 MAX_ATTEMPTS = 3
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 10.0
+# A start counts as hung after this long, or this many times as long as the slowest so far.
+_LEAST_START_LIMIT_S = 60.0
+_START_LIMIT_FACTOR = 10
 
 
 class Fleet:
@@ -43,6 +46,11 @@ class Fleet:
             self._postponed.append((worker, index, because, failed_starts))
             return
         replica = Replica(next(self._ids), worker, index, failed_starts)
+        replica.started_at = self._shared.now
+        if worker.slowest_start_s is not None:
+            limit = max(_LEAST_START_LIMIT_S, _START_LIMIT_FACTOR * worker.slowest_start_s)
+            give_up = partial(self._give_up, replica, limit)
+            replica.start_timer = self._shared.timers.add(self._shared.now + limit, give_up)
         self.replicas[replica.id] = replica
         worker.replicas.append(replica)
         hosted = {module for stage in worker.stages for module in stage.stage.modules}
@@ -58,14 +66,25 @@ class Fleet:
             self.start(*start)
 
     def welcome(self, replica: Replica) -> None:
+        if replica.failure:
+            return
+        worker, took = replica.worker, self._shared.now - replica.started_at
+        self._shared.timers.cancel(replica.start_timer)
         replica.phase = Phase.READY
-        replica.worker.ready.append(replica)
-        replica.worker.start_failure = None
-        self._shared.stirred[replica.worker] = None
+        worker.ready.append(replica)
+        worker.start_failure = None
+        worker.slowest_start_s = max(worker.slowest_start_s or 0.0, took)
+        self._shared.stirred[worker] = None
+
+    def _give_up(self, replica: Replica, limit: float) -> None:
+        module = replica.worker.stages[0].stage.modules[0]
+        replica.failure = Failure(module, f"its modules did not load within {limit:.0f} s")
+        self._shared.commands.append(Kill(replica.id))
 
     def bury(self, replica: Replica, death: Died) -> None:
         worker, phase = replica.worker, replica.phase
         del self.replicas[replica.id]
+        self._shared.timers.cancel(replica.start_timer)
         worker.replicas.remove(replica)
         if phase is Phase.READY:
             worker.ready.remove(replica)
@@ -87,7 +106,9 @@ class Fleet:
         # A kill from outside may hit a replica as it starts, and says nothing about the next try.
         if replica.failure or replica.failed_starts + 1 >= MAX_ATTEMPTS:
             text = f"its process {cause} while it loaded"
-            worker.start_failure = replica.failure or Failure(worker.stages[0].head.name, text)
+            worker.start_failure = replica.failure or Failure(
+                worker.stages[0].stage.modules[0], text
+            )
         delay = min(_LONGEST_BACKOFF_S, _FIRST_BACKOFF_S * 2 ** min(replica.failed_starts, 16))
         self._shared.timers.add(self._shared.now + delay, retry)
 

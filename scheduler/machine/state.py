@@ -187,6 +187,8 @@ class Replica:
     # How many starts in a row have failed in this place.
     failed_starts: int
     phase: Phase = Phase.STARTING
+    started_at: float = 0.0
+    start_timer: int = 0
     failure: Failure | None = None
     # In the order that it runs them.
     tasks: dict[int, Task] = field(default_factory=dict)
@@ -207,6 +209,7 @@ class WorkerState:
     replicas: list[Replica] = field(default_factory=list)
     ready: list[Replica] = field(default_factory=list)
     restarts: int = 0
+    slowest_start_s: float | None = None
     # Why the latest start failed, until one succeeds.
     start_failure: Failure | None = None
 

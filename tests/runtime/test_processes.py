@@ -129,3 +129,22 @@ with stagewise.Pipeline({str(bench.write(CHAIN))!r}) as pipeline:
 print(shutil.disk_usage('/dev/shm').total >> 20, y.nbytes >> 20, y.min(), y.max())
 """
     assert python("-c", code, prefix=prefix).stdout == "64 200 4 4\n"
+
+
+def test_a_pipeline_survives_ctrl_c_at_any_moment(bench):
+    code = f"""
+import os, random, signal, threading, stagewise
+random.seed(0)
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with stagewise.Pipeline({str(bench.write(CHAIN))!r}) as pipeline:
+    for _ in range(150):
+        timer = threading.Timer(0.01 + random.random() / 100, os.kill, (os.getpid(), signal.SIGINT))
+        try:
+            timer.start()
+            for result in pipeline.map({{'x': x}} for x in range(10**9)):
+                pass
+        except KeyboardInterrupt:
+            assert pipeline.infer({{'x': 1}}, deadline=30)['y'] == 4
+print(pipeline.stats()['requests']['running'])
+"""
+    assert python("-c", code).stdout == "0\n"
