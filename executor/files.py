@@ -1,13 +1,34 @@
 """Finds the files that a pipeline names, on this machine or on the Hugging Face Hub."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from urllib.parse import unquote
 
 from ..scheduler.errors import ConfigError
 from ..scheduler.signature import closest
 
 HUB_PREFIX = "hf://"
+
+
+class MissingFile(ConfigError):
+    """Its suggestion costs a pass over a folder, so it is made only when it is shown."""
+
+    def __init__(self, text: str, path: str) -> None:
+        super().__init__(text, path)
+        self._text, self._path = text, path
+
+    def __str__(self) -> str:
+        return self.describe(lambda name, folder: closest(name, names_in(folder)))
+
+    def describe(self, guess: Callable[[str, str], str | None]) -> str:
+        """`guess` gives the file in a folder that a name most likely meant."""
+        text, path = self._text, self._path
+        message = f"file {text!r} does not exist"
+        if path != text:
+            message += f" (looked for {os.path.normpath(path)})"
+        if meant := guess(os.path.basename(path), os.path.dirname(path)):
+            message += f"; did you mean {os.path.join(os.path.dirname(text), meant)!r}?"
+        return message
 
 
 def resolve_file(text: str, folder: str) -> str:
@@ -25,12 +46,20 @@ def resolve_file(text: str, folder: str) -> str:
     try:
         os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
-        raise ConfigError(_describe_missing(text, path)) from None
+        if os.path.islink(path):
+            raise ConfigError(
+                f"file {text!r} is a link to {os.readlink(path)}, which does not exist"
+            ) from None
+        raise MissingFile(text, path) from None
     except OSError as error:
         raise ConfigError(f"cannot read {text!r}: {error.strerror}") from None
     # Dropping `..` by text alone goes astray if the folder before it is a link.
     tidy = os.path.normpath(path)
     return tidy if os.path.exists(tidy) and os.path.samefile(tidy, path) else path
+
+
+def changed_since_load(path: str) -> str:
+    return f"{path} has changed since it was loaded; reload the pipeline"
 
 
 def fetch_siblings(text: str, names: Iterable[str]) -> None:
@@ -39,20 +68,11 @@ def fetch_siblings(text: str, names: Iterable[str]) -> None:
         _download(f"{text.rpartition('/')[0]}/{os.path.normpath(name)}")
 
 
-def _describe_missing(text: str, path: str) -> str:
-    if os.path.islink(path):
-        return f"file {text!r} is a link to {os.readlink(path)}, which does not exist"
-    message = f"file {text!r} does not exist"
-    if path != text:
-        message += f" (looked for {os.path.normpath(path)})"
-    parent, name = os.path.split(path)
+def names_in(folder: str) -> list[str]:
     try:
-        guess = closest(name, os.listdir(parent))
+        return os.listdir(folder)
     except OSError:
-        return message
-    if guess is None:
-        return message
-    return f"{message}; did you mean {os.path.join(os.path.dirname(text), guess)!r}?"
+        return []
 
 
 def _download(text: str) -> str:

@@ -45,7 +45,7 @@ class TensorType(Struct, frozen=True, omit_defaults=True):
         return f"sequence of {text}" if self.sequence else text
 
 
-class Signature(Struct, frozen=True):
+class Signature(Struct, frozen=True, omit_defaults=True):
     """A module's ports, in their order."""
 
     inputs: dict[str, TensorType]
@@ -53,6 +53,8 @@ class Signature(Struct, frozen=True):
     # Ports that exist but cannot carry a tensor, each with the reason.
     refused: dict[str, str] = {}
     accepts_params: bool = False
+    # The backend's own record of what it inspected, so that a later replica loads the same.
+    snapshot: bytes = b""
 
 
 def format_shape(shape: Iterable[int | str]) -> str:

@@ -20,6 +20,7 @@ from .scheduler.errors import (
 
 if TYPE_CHECKING:
     from .client import Client
+    from .executor.backends.devices import current_device
     from .executor.pipeline import Pipeline
 
 __all__ = [
@@ -37,10 +38,15 @@ __all__ = [
     "StoppedError",
     "UnavailableError",
     "WaitTimeout",
+    "current_device",
 ]
 
 # Imported on first use: a worker has no need of gRPC, nor a client of the executor.
-_LAZY = {"Client": ".client", "Pipeline": ".executor.pipeline"}
+_LAZY = {
+    "Client": ".client",
+    "Pipeline": ".executor.pipeline",
+    "current_device": ".executor.backends.devices",
+}
 
 
 def __getattr__(name: str) -> Any:

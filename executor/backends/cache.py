@@ -76,7 +76,7 @@ class Cache:
         if root not in self._roots:
             return
         with suppress(OSError):
-            files = {file.name: _seal(file) for file in scratch.iterdir()}
+            files = {str(file.relative_to(scratch)): _seal(file) for file in _files_in(scratch)}
             _write_checked(scratch / _MANIFEST, files)
             entry = root / key
             if os.path.lexists(entry) and not _is_sound(entry):
@@ -146,7 +146,7 @@ class Cache:
 
 
 def size_of(path: Path) -> int:
-    files = path.iterdir() if path.is_dir() else [path]
+    files = _files_in(path) if path.is_dir() else [path]
     # The least that a file takes up on disk.
     return sum(max(file.stat().st_size, 4096) for file in files)
 
@@ -157,6 +157,10 @@ def usual_folder() -> str:
     import platformdirs
 
     return platformdirs.user_cache_dir("stagewise")
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [Path(parent, name) for parent, _, names in os.walk(folder) for name in names]
 
 
 def _limit_bytes() -> int:

@@ -1,5 +1,6 @@
 """Finds the backend of a module kind. A backend's code is imported when it is first asked for."""
 
+import os
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -30,6 +31,9 @@ def kinds() -> tuple[str, ...]:
 
 @cache
 def find_backend(kind: str) -> Backend:
+    # Any kind's code may import ONNX Runtime, which reads this once, at import.
+    if not os.environ.get("ORT_DISABLE_TELEMETRY"):
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if kind not in _BUILT_IN:
         return _load_plugin(kind)
     module, name = _BUILT_IN[kind]

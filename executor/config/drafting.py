@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -12,7 +13,7 @@ from ...scheduler.graph import INPUTS, ModuleSpec, Worker
 from ...scheduler.linking.draft import Draft, DraftModule
 from ...scheduler.linking.report import Findings, Place, did_you_mean, listing
 from ..backends import registry
-from ..files import resolve_file
+from ..files import MissingFile, names_in, resolve_file
 from . import entries, schema
 from .document import MAX_VALUES, Scalar
 from .inspection import describe_failure
@@ -47,6 +48,7 @@ class Drafter:
         self._variables = variables
         self._kinds = tuple(dict.fromkeys((*schema.KINDS, *registry.kinds())))
         self._files: dict[str, SourceFile | None] = {}
+        self._names_in = cache(names_in)
         self._module_count = 0
         self._value_count = 0
         self.workers: dict[str, Worker] = {}
@@ -120,7 +122,7 @@ class Drafter:
             target,
             file.folder,
             entry.args,
-            _find_files(file, entry, place, path),
+            _find_files(file, entry, place, path, self._describe),
             entry.options,
             tuple(entry.inputs),
             outputs if file.report.is_sound((*place, "outputs")) else {},
@@ -212,9 +214,16 @@ class Drafter:
             module.spec = registry.find_backend(module.spec.kind).locate(module.spec)
         except Exception as error:
             place = (*module.place, module.spec.kind)
-            file.report.error(place, f"module {module.name!r}: {describe_failure(error)}")
+            file.report.error(place, f"module {module.name!r}: {self._describe(error)}")
         else:
             self.leaves.append((module, file))
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, MissingFile):
+            return error.describe(
+                lambda name, folder: self._findings.guess(name, self._names_in(folder))
+            )
+        return describe_failure(error)
 
     def _include(self, use: _Use, module: DraftModule, entry: schema.Module) -> Draft | None:
         file, report = use.file, use.file.report
@@ -226,7 +235,7 @@ class Drafter:
         try:
             path = resolve_file(module.spec.target, file.folder)
         except ConfigError as error:
-            report.error(place, f"module {module.name!r}: {error}")
+            report.error(place, f"module {module.name!r}: {self._describe(error)}")
             return None
         if not os.path.isfile(path):
             advice = did_you_mean(os.path.join(module.spec.target, "pipeline.yaml"))
@@ -253,7 +262,13 @@ def _check_has_effects(file: SourceFile, modules: Iterable[DraftModule]) -> None
         file.report.error(("outputs",), "the pipeline has no outputs", advice, key=True)
 
 
-def _find_files(file: SourceFile, entry: schema.Module, place: Place, path: str) -> dict[str, str]:
+def _find_files(
+    file: SourceFile,
+    entry: schema.Module,
+    place: Place,
+    path: str,
+    describe: Callable[[Exception], str],
+) -> dict[str, str]:
     found = {}
     for name, text in entry.files.items():
         at = (*place, "files", name)
@@ -261,6 +276,6 @@ def _find_files(file: SourceFile, entry: schema.Module, place: Place, path: str)
             if not file.report.is_damaged(at):
                 found[name] = resolve_file(text, file.folder)
         except ConfigError as error:
-            file.report.error(at, f"module {path!r} file {name!r}: {error}")
+            file.report.error(at, f"module {path!r} file {name!r}: {describe(error)}")
             file.report.damage(at)
     return found

@@ -128,7 +128,8 @@ def test_idle_modules_and_workers_are_warned_of(project):
 
 
 def test_settings(project):
-    graph = project.load("""
+    graph = project.load(
+        """
         version: 1
         workers:
           b: {replicas: 2, threads: 1, cpu_affinity: "8, 0-2,1", device: CUDA, env: {A: 1, B: no}}
@@ -144,7 +145,9 @@ def test_settings(project):
         params: {weights: a}
         limits: {max_requests: 5, max_memory_mb: 2, result_ttl_s: 1.5}
         cluster: {ray: auto}
-    """)
+    """,
+        "parallel",
+    )
     assert graph.workers == {
         "b": Worker(2, 1, (0, 1, 2, 8), "cuda:0", {"A": "1", "B": "no"}),
         "b-2": Worker(cpu_affinity=(1, 3), resources={"gpu": 0.5}),

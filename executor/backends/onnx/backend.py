@@ -39,11 +39,12 @@ class OnnxBackend(Backend):
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
         compiler = compiler_for(spec, resources, Cache())
-        return refine(compiler.signature(file_of(spec, compiler.cache)), spec.outputs)
+        file = ModelFile.at(os.path.join(spec.folder, spec.target), compiler.cache)
+        return replace(refine(compiler.signature(file), spec.outputs), snapshot=file.snapshot())
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         compiler = compiler_for(spec, resources, Cache())
-        return OnnxInstance(spec.name, signature, file_of(spec, compiler.cache), compiler, {})
+        return OnnxInstance(spec.name, signature, file_of(spec, signature), compiler, {})
 
 
 class OnnxInstance(Instance):
@@ -100,5 +101,5 @@ def compiler_for(spec: ModuleSpec, resources: Resources, cache: Cache) -> Compil
     return Compiler(read_settings(spec.options, resources.device), resources.threads, cache)
 
 
-def file_of(spec: ModuleSpec, cache: Cache) -> ModelFile:
-    return ModelFile.at(os.path.join(spec.folder, spec.target), cache)
+def file_of(spec: ModuleSpec, signature: Signature) -> ModelFile:
+    return ModelFile.from_snapshot(signature.snapshot, os.path.join(spec.folder, spec.target))

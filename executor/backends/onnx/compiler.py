@@ -72,6 +72,7 @@ class Compiler:
         """From the original, since optimisation folds initializers into each other."""
         from . import protos
 
+        file = file.readable(self.cache, keep=True)
         model = file.read()
         file.check_unchanged(self.cache)
         protos.replace_initializers(model, params, module)
@@ -122,6 +123,7 @@ class Compiler:
         return None
 
     def _open_original(self, file: ModelFile, save_to: Path | None) -> Session:
+        file = file.readable(self.cache, keep=save_to is None)
         try:
             session = self._open_files(file, save_to)
         except ConfigError as error:
@@ -135,14 +137,14 @@ class Compiler:
     def _open_files(self, file: ModelFile, save_to: Path | None) -> Session:
         try:
             return runtime.open_session(
-                file.data or file.path,
+                file.data or file.source,
                 self._settings,
                 self._threads,
                 ort_format=file.ort_format,
                 save_to=save_to,
             )
         except ConfigError:
-            if not (file.locations and os.path.islink(file.path)):
+            if not (file.locations and os.path.islink(file.source)):
                 raise
         # ONNX Runtime follows only some links to external data, and which depends on its version.
         from . import protos

@@ -44,7 +44,7 @@ class FusedInstance(Instance):
         self._recipe = recipe
         self._cache = Cache(recipe.spare_folder)
         self._compiler = compiler_for(spec, resources, self._cache)
-        self._files = {name: file_of(part.spec, self._cache) for name, part in recipe.parts.items()}
+        self._files = {name: file_of(p.spec, p.signature) for name, p in recipe.parts.items()}
         self._params: _Params = {}
         self._parts: dict[str, OnnxInstance] = {}
         self._signature = recipe.graph_signature()
@@ -103,13 +103,17 @@ class FusedInstance(Instance):
     def _build(self, params: _Params, save_to: Path | None) -> Session:
         from .merge import write_merged
 
+        files = {
+            name: self._files[name].readable(self._cache, keep=save_to is None)
+            for name in self._live_parts
+        }
         try:
             with self._cache.scratch() as folder:
-                draft = write_merged(self._recipe, self._files, params, folder)
+                draft = write_merged(self._recipe, files, params, folder)
                 session = self._compiler.open_draft(draft, save_to)
         except OSError as error:
             raise ConfigError(f"cannot write the fused model: {error}") from None
-        for file in self._files.values():
+        for file in files.values():
             file.check_unchanged(self._cache)
         return session
 

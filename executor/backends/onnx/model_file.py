@@ -2,12 +2,17 @@
 
 import hashlib
 import os
-from dataclasses import dataclass
+import shutil
+from contextlib import suppress
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from msgspec import Struct, msgpack
+from msgspec.structs import replace
+
 from ....scheduler.errors import ConfigError
+from ...files import changed_since_load
 from ..cache import Cache, key_of
 
 if TYPE_CHECKING:
@@ -18,6 +23,8 @@ SMALL_MODEL_BYTES = 1 << 20
 
 # The key under which a tensor names its external file. A model without these bytes has none.
 _LOCATION = b"location"
+# In a cache entry that holds a copy of a model. Its external data lies beside it.
+_COPY = "files/.original"
 _MISTAKES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
     b"<!doctype html": "is a web page; download the raw file instead",
@@ -25,8 +32,7 @@ _MISTAKES = {
 }
 
 
-@dataclass(frozen=True)
-class ModelFile:
+class ModelFile(Struct, frozen=True):
     path: str
     ort_format: bool
     # The content of a small model with no other files, so that it outlives an edit of the file.
@@ -36,6 +42,12 @@ class ModelFile:
     # Of all its files together.
     size: int
     digest: str
+    # Where to read it instead of `path`.
+    copy: str | None = None
+
+    @property
+    def source(self) -> str:
+        return self.copy or self.path
 
     @staticmethod
     def at(path: str, cache: Cache) -> "ModelFile":
@@ -54,17 +66,57 @@ class ModelFile:
             size += os.path.getsize(weights)
         return ModelFile(path, ort_format, None, locations, size, key_of(digests))
 
+    def snapshot(self) -> bytes:
+        return msgpack.encode(self)
+
+    @staticmethod
+    def from_snapshot(snapshot: bytes, path: str) -> "ModelFile":
+        """The model as it was, whatever is at `path` now. A cluster's node has another path."""
+        return replace(msgpack.decode(snapshot, type=ModelFile), path=path)
+
+    def readable(self, cache: Cache, *, keep: bool) -> "ModelFile":
+        """This very model: the cache's copy, or else the original if that is unchanged.
+
+        `keep` makes the copy, for a session that will serve from these files. A replica that
+        replaces it will need them, and ONNX Runtime maps external data, so it would see an edit.
+        """
+        if self.data is not None:
+            return self
+        key = key_of("original", self.digest)
+        if not (entry := cache.find(key)):
+            self.check_unchanged(cache)
+            if keep and self.size <= cache.limit_bytes and cache.is_writable():
+                self._copy_into(cache, key)
+                entry = cache.find(key)
+        return replace(self, copy=str(entry / _COPY)) if entry else self
+
     def check_unchanged(self, cache: Cache) -> None:
-        if self.data is None and ModelFile.at(self.path, cache).digest != self.digest:
-            raise ConfigError(f"{self.path} has changed since it was loaded; reload the pipeline")
+        if self.data is not None or self.copy:
+            return
+        with suppress(ConfigError, OSError):
+            if ModelFile.at(self.path, cache).digest == self.digest:
+                return
+        raise ConfigError(changed_since_load(self.path))
+
+    def _copy_into(self, cache: Cache, key: str) -> None:
+        with suppress(OSError), cache.scratch() as folder:
+            model = folder / _COPY
+            copies = {self.path: model}
+            for name in self.locations:
+                copies[os.path.join(os.path.dirname(self.path), name)] = model.parent / name
+            for original, copy in copies.items():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(original, copy)
+            self.check_unchanged(cache)
+            cache.publish(key, folder)
 
     def read(self) -> "ModelProto":
         """The graph and its inline weights. External tensors name their files by absolute path."""
         from . import protos
 
-        model = protos.parse(self.path, self.data)
+        model = protos.parse(self.source, self.data, self.path)
         for entry in protos.location_entries(model):
-            entry.value = os.path.join(os.path.dirname(self.path), entry.value)
+            entry.value = os.path.join(os.path.dirname(self.source), entry.value)
         return model
 
 

@@ -20,7 +20,7 @@ _ALIGNMENT = 4096
 _LISTED_NAMES = 20
 
 
-def parse(path: str, data: bytes | None = None) -> ModelProto:
+def parse(path: str, data: bytes | None = None, shown: str = "") -> ModelProto:
     model = ModelProto()
     try:
         model.ParseFromString(Path(path).read_bytes() if data is None else data)
@@ -29,7 +29,7 @@ def parse(path: str, data: bytes | None = None) -> ModelProto:
     except OSError as error:
         raise ConfigError(f"cannot read model {path}: {error.strerror}") from None
     if not model.HasField("graph"):
-        raise ConfigError(f"model {path} is corrupt, cut short, or not an ONNX file")
+        raise ConfigError(f"model {shown or path} is corrupt, cut short, or not an ONNX file")
     return model
 
 

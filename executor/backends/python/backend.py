@@ -5,6 +5,7 @@ import os
 import traceback
 from collections.abc import Callable
 from inspect import Parameter
+from types import ModuleType
 from typing import Any
 
 from msgspec.structs import replace
@@ -14,8 +15,10 @@ from ....scheduler.graph import ModuleSpec
 from ....scheduler.signature import Signature, TensorType, closest
 from ...files import resolve_file
 from ..base import Backend, Instance, Resources
+from ..devices import check_device, module_device, share_with_threads
 from .imports import Folder, public_text
 from .instance import PythonInstance
+from .snapshot import Snapshot
 
 _PACKAGE_FOLDER = os.path.dirname(__file__)
 
@@ -32,7 +35,7 @@ class PythonBackend(Backend):
         return replace(spec, target=f"{resolve_file(place, spec.folder)}:{name}")
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
-        _, target = _import_target(spec)
+        folder, module, target = _import_target(spec, resources.device)
         name = _split_target(spec.target)[1]
         given = {**spec.args, **spec.files}
         if inspect.isclass(target):
@@ -57,18 +60,24 @@ class PythonBackend(Backend):
         if called_with.takes_any:
             inputs |= {port: TensorType() for port in spec.inputs if port not in inputs}
         accepts_params = callable(getattr(target, "set_params", None))
-        return Signature(inputs, dict(spec.outputs), accepts_params=accepts_params)
+        snapshot = folder.snapshot(_directory_of(spec), module).encode()
+        return Signature(
+            inputs, dict(spec.outputs), accepts_params=accepts_params, snapshot=snapshot
+        )
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
-        folder, target = _import_target(spec)
+        device = resources.device
+        share_with_threads(device)
+        snapshot = Snapshot.decode(signature.snapshot) if signature.snapshot else None
+        folder, _, target = _import_target(spec, device, snapshot)
         given = {**spec.args, **spec.files}
         if not inspect.isclass(target):
-            return PythonInstance(spec.name, signature, folder, target, given, owned=False)
+            return PythonInstance(spec.name, signature, folder, target, given, device, owned=False)
         try:
-            built: Any = target(**given)
+            built = _on(device, lambda: target(**given))
         except (Exception, SystemExit) as error:
             raise ConfigError(f"cannot build {target.__name__}: {_describe(error)}") from error
-        return PythonInstance(spec.name, signature, folder, built, {}, owned=True)
+        return PythonInstance(spec.name, signature, folder, built, {}, device, owned=True)
 
 
 class _Parameters:
@@ -152,15 +161,29 @@ def _is_dotted(text: str) -> bool:
     return all(part.isidentifier() for part in text.split("."))
 
 
-def _import_target(spec: ModuleSpec) -> tuple[Folder, Any]:
-    place, name = _split_target(spec.target)
-    is_file = place.endswith(".py")
-    directory, shown = spec.folder, place
-    if is_file:
-        directory, shown = os.path.split(resolve_file(place, spec.folder))
-    folder = Folder.at(directory)
+def _directory_of(spec: ModuleSpec) -> str:
+    place = _split_target(spec.target)[0]
+    return os.path.dirname(os.path.join(spec.folder, place))
+
+
+def _on(device: str, action: Callable[[], Any]) -> Any:
+    token = module_device.set(device)
     try:
-        found: Any = folder.import_file(shown) if is_file else folder.import_name(place)
+        return action()
+    finally:
+        module_device.reset(token)
+
+
+def _import_target(
+    spec: ModuleSpec, device: str, snapshot: Snapshot | None = None
+) -> tuple[Folder, ModuleType, Any]:
+    check_device(device)
+    place, name = _split_target(spec.target)
+    shown = os.path.basename(place)
+    folder = Folder.at(_directory_of(spec), snapshot)
+    importer = folder.import_file if place.endswith(".py") else folder.import_name
+    try:
+        found = module = _on(device, lambda: importer(shown))
     except (Exception, SystemExit) as error:
         raise ConfigError(f"cannot import {shown}: {_describe(error)}") from error
     for part in name.split("."):
@@ -172,7 +195,7 @@ def _import_target(spec: ModuleSpec) -> tuple[Folder, Any]:
         found = getattr(found, part)
     if not callable(found):
         raise ConfigError(f"{shown}:{name} is {type(found).__name__}, not a function or a class")
-    return folder, found
+    return folder, module, found
 
 
 def _describe(error: BaseException) -> str:

@@ -11,16 +11,23 @@ import importlib.abc
 import importlib.machinery
 import importlib.util
 import inspect
+import io
 import itertools
 import linecache
 import os
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from importlib.machinery import FileFinder, ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
+
+from ....scheduler.errors import ConfigError
+from ...files import changed_since_load
+from .snapshot import Snapshot, files_named_in
 
 _PREFIX = "_stagewise_folder_"
 _numbers = itertools.count()
@@ -36,7 +43,11 @@ class Folder:
         self.path = path
         self.package = f"{_PREFIX}{next(_numbers)}"
         self.builtins = {**vars(builtins), "__import__": self._import}
+        # What is here is never read from disk again.
         self.sources: dict[str, bytes] = {}
+        # Any other file must be older than this.
+        self._loaded_ns: int | None = None
+        self._named_in: dict[str, set[str]] = {}
         self._is_neighbour: dict[str, bool] = {}
         self._users = 0
         spec = ModuleSpec(self.package, None, is_package=True)
@@ -45,17 +56,23 @@ class Folder:
         _by_package[self.package] = self
 
     @staticmethod
-    def at(path: str) -> "Folder":
-        path = os.path.realpath(path)
+    def at(path: str, snapshot: Snapshot | None = None) -> "Folder":
+        """The folder as it is now, or as it was in `snapshot`."""
+        # A cluster's node has a copy, in another place and with new times.
+        original = snapshot if snapshot and snapshot.folder == path else None
+        path = original.real_folder if original else os.path.realpath(path)
+        kept = {os.path.join(path, n): s for n, s in snapshot.sources.items()} if snapshot else {}
         with _lock:
             if _PrivateFinder not in sys.meta_path:
                 sys.meta_path.insert(0, _PrivateFinder)
                 sys.meta_path.append(_PlainNameFinder)
             folder = _by_path.get(path)
-            if folder is None or folder._was_edited():
+            if folder is None or (folder._differs_from(kept) if snapshot else folder._was_edited()):
                 if folder and not folder._users:
                     folder._forget()
                 folder = _by_path[path] = Folder(path)
+            folder.sources |= kept
+            folder._loaded_ns = original.taken_ns if original else None
             folder._is_neighbour.clear()
             _PlainNameFinder.forget()
             return folder
@@ -82,6 +99,38 @@ class Folder:
             self._is_neighbour[name] = known
         return known
 
+    def snapshot(self, named: str, module: ModuleType) -> Snapshot:
+        """The sources of `module`, and of the neighbours that it imports, now or in a call."""
+        waiting = [path for path in self._files_of(module) if path in self.sources]
+        kept: dict[str, bytes] = {}
+        while waiting:
+            if (path := waiting.pop()) not in kept:
+                with suppress(OSError):
+                    kept[path] = self.read(path)
+                    if path not in self._named_in:
+                        self._named_in[path] = files_named_in(kept[path], path, self.path)
+                    waiting += self._named_in[path]
+        self._loaded_ns = time.time_ns()
+        sources = {os.path.relpath(path, self.path): text for path, text in kept.items()}
+        return Snapshot(named, self.path, self._loaded_ns, sources)
+
+    def read(self, path: str) -> bytes:
+        if path not in self.sources:
+            source = Path(path).read_bytes()
+            self.check_unchanged(path)
+            self.sources[path] = source
+        return self.sources[path]
+
+    def check_unchanged(self, path: str) -> None:
+        # Not an ImportError, which a module may take for a library that it can do without.
+        if self._loaded_ns and os.stat(path).st_ctime_ns > self._loaded_ns:
+            raise ConfigError(changed_since_load(path))
+
+    def enter(self) -> None:
+        """Before its code runs: a plain name in `sys.modules` may stand for another's neighbour."""
+        if _PlainNameFinder.aliases:
+            _PlainNameFinder.forget(but=self)
+
     def acquire(self) -> None:
         with _lock:
             self._users += 1
@@ -100,6 +149,15 @@ class Folder:
             if name.partition(".")[0] == self.package:
                 del sys.modules[name]
         _PlainNameFinder.forget()
+
+    @staticmethod
+    def _files_of(module: ModuleType) -> list[str]:
+        """Its own file, and those of the packages above it."""
+        names = itertools.accumulate(module.__name__.split("."), "{}.{}".format)
+        return [getattr(sys.modules.get(name), "__file__", "") for name in names]
+
+    def _differs_from(self, sources: Mapping[str, bytes]) -> bool:
+        return any(self.sources.get(path, text) != text for path, text in sources.items())
 
     def _was_edited(self) -> bool:
         try:
@@ -155,15 +213,26 @@ def _find(folder: Folder, name: str, directory: str) -> ModuleSpec | None:
     def loader(name: str, path: str) -> _SourceLoader:
         return _SourceLoader(name, path, folder)
 
+    def extension_loader(name: str, path: str) -> importlib.machinery.ExtensionFileLoader:
+        folder.check_unchanged(path)
+        return importlib.machinery.ExtensionFileLoader(name, path)
+
     last = name.rpartition(".")[2]
-    if "/" in last:
-        path = os.path.join(directory, last.replace("/", ".") + ".py")
-        return importlib.util.spec_from_file_location(name, path, loader=loader(name, path))
+    stem = os.path.join(directory, last.replace("/", "."))
+    for path in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
+        if path in folder.sources or ("/" in last and path == f"{stem}.py"):
+            return importlib.util.spec_from_file_location(name, path, loader=loader(name, path))
     # A new finder each time, since one remembers the listing of its folder.
     loaders: list[Any] = [
-        (importlib.machinery.ExtensionFileLoader, importlib.machinery.EXTENSION_SUFFIXES),
+        (extension_loader, importlib.machinery.EXTENSION_SUFFIXES),
         (loader, [".py"]),
     ]
+    if any(path.startswith(stem + os.sep) for path in folder.sources.copy()):
+        # A folder with no __init__.py, which may be gone by now.
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = [stem]
+        if not os.path.isdir(stem):
+            return spec
     return FileFinder(directory, *loaders).find_spec(name)
 
 
@@ -174,9 +243,12 @@ class _SourceLoader(SourceFileLoader):
 
     def get_code(self, fullname: str | None) -> CodeType:
         # Never from a .pyc, which misses an edit that keeps the file's size and second.
-        source = self._folder.sources[self.path] = self.get_data(self.path)
-        linecache.checkcache(self.path)
-        return compile(source, self.path, "exec", dont_inherit=True)
+        source = self._folder.read(self.path)
+        code = compile(source, self.path, "exec", dont_inherit=True)
+        # Tracebacks quote the lines that ran, whatever the file holds by then.
+        lines = io.StringIO(importlib.util.decode_source(source)).readlines()
+        linecache.cache[self.path] = len(source), None, lines, self.path
+        return code
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = self._folder.builtins
@@ -204,7 +276,7 @@ class _PlainNameFinder(importlib.abc.Loader):
     that belongs to a folder says whose `helpers` is meant.
     """
 
-    _aliases: dict[str, ModuleType] = {}  # noqa: RUF012 - as global as sys.modules
+    aliases: dict[str, ModuleType] = {}  # noqa: RUF012 - as global as sys.modules
 
     @classmethod
     def find_spec(
@@ -222,12 +294,14 @@ class _PlainNameFinder(importlib.abc.Loader):
     def exec_module(self, module: ModuleType) -> None:
         assert module.__spec__
         name = module.__name__
-        sys.modules[name] = self._aliases[name] = module.__spec__.loader_state.import_name(name)
+        sys.modules[name] = self.aliases[name] = module.__spec__.loader_state.import_name(name)
 
     @classmethod
-    def forget(cls) -> None:
-        while cls._aliases:
-            alias, module = cls._aliases.popitem()
+    def forget(cls, but: Folder | None = None) -> None:
+        for alias, module in cls.aliases.copy().items():
+            if but and module.__name__.partition(".")[0] == but.package:
+                continue
+            cls.aliases.pop(alias, None)
             if sys.modules.get(alias) is module:
                 for name in [name for name in list(sys.modules) if name.partition(".")[0] == alias]:
                     del sys.modules[name]

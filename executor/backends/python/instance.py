@@ -9,6 +9,7 @@ from ....scheduler.errors import InputError, ModuleError
 from ....scheduler.signature import Signature, closest
 from ...arrays import Array, Data
 from ..base import Call, Instance
+from ..devices import module_device
 from .imports import Folder
 
 
@@ -20,6 +21,7 @@ class PythonInstance(Instance):
         folder: Folder,
         function: Callable[..., Any],
         keywords: dict[str, Any],
+        device: str,
         *,
         owned: bool,
     ) -> None:
@@ -28,6 +30,7 @@ class PythonInstance(Instance):
         self._names = tuple(signature.outputs)
         self._function = function
         self._keywords = keywords
+        self._device = device
         # Whether we built the object, and so are the ones to close it.
         self._owned = owned
         self._loop: _Loop | None = None
@@ -35,6 +38,8 @@ class PythonInstance(Instance):
         folder.acquire()
 
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
+        module_device.set(self._device)
+        self._folder.enter()
         result = self._function(**inputs, **self._keywords)
         if type(result) is CoroutineType:
             result = self._finish(result)
@@ -59,10 +64,12 @@ class PythonInstance(Instance):
         method = getattr(self._function, "set_params", None)
         if method is None:
             raise InputError(f"module {self._name!r} has no set_params method")
+        module_device.set(self._device)
         # Its exceptions pass as they are: an InputError would promise that nothing has changed.
         self._finish(method(dict(params)))
 
     def close(self) -> None:
+        module_device.set(self._device)
         try:
             if self._owned and (method := getattr(self._function, "close", None)):
                 self._finish(method())
