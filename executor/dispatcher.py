@@ -9,7 +9,7 @@ import threading
 import weakref
 from asyncio import AbstractEventLoop, TimerHandle
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from math import inf
@@ -21,9 +21,11 @@ from ..scheduler.machine.core import Machine
 from ..scheduler.machine.events import (
     Begin,
     Command,
+    Died,
     Discard,
     Event,
     Finish,
+    Heard,
     Kill,
     ParamsSet,
     Record,
@@ -35,9 +37,10 @@ from ..scheduler.machine.events import (
     Start,
     Tick,
 )
-from ..scheduler.machine.messages import Failure
+from ..scheduler.machine.messages import Failure, ParamsApplied, Report, StartFailed
 from ..scheduler.machine.state import Phase
 from ..scheduler.plan import Plan
+from ..scheduler.redaction import Redactor
 from ..scheduler.values import Value
 from .arrays import Array
 from .drivers.base import Driver
@@ -55,13 +58,15 @@ class Dispatcher:
         max_bytes: int,
         on_finish: Callable[[Finish, dict[int, Array]], None],
         on_record: Callable[[Record], None] | None,
+        secrets: Mapping[str, str],
     ) -> None:
         """`on_finish` gets views of the outcome's buffers, which stay leased while those live."""
         self._plan = plan
         self._loop = loop
         self._on_finish = on_finish
         self._on_record = on_record
-        self._driver = make_driver(plan, loop, self.handle)
+        self._redact = Redactor(secrets).redact
+        self._driver = make_driver(plan, loop, self._hear if secrets else self.handle)
         self._machine = Machine(
             plan, max_bytes, keep_records=on_record is not None, is_cluster=self._driver.is_cluster
         )
@@ -174,6 +179,16 @@ class Dispatcher:
         self._driver.close([replica.id for replica in replicas if replica.tasks])
         with suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._set_timer)
+
+    def _hear(self, event: Heard | Died) -> None:
+        """Every error, log line and statistic that quotes a replica has its text from here."""
+        if isinstance(event, Died):
+            event.cause = self._redact(event.cause)
+        else:
+            for reply in event.replies:
+                if isinstance(reply, Report | ParamsApplied | StartFailed) and reply.failure:
+                    reply.failure.text = self._redact(reply.failure.text)
+        self.handle(event)
 
     def _carry_out(self, commands: list[Command], notices: list[Command]) -> None:
         driver = self._driver

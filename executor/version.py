@@ -13,6 +13,7 @@ from time import monotonic
 from ..scheduler.errors import ConfigError, UnavailableError
 from ..scheduler.graph import INPUTS, Graph, source_of
 from ..scheduler.machine.events import Cancel, Finish, Record, Release, Submit
+from ..scheduler.redaction import Redactor
 from ..scheduler.values import Value, buffers_of
 from .arrays import Array
 from .dispatcher import Dispatcher
@@ -66,15 +67,19 @@ class Version:
         with ExitStack() as cleanup:
             scratch = _scratch_path()
             cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
-            self.plan = make_plan(graph, optimize=optimize, scratch=scratch)
-            self.dispatcher = Dispatcher(
-                self.plan,
-                _driver_for(graph),
-                loop,
-                memory_limit(graph.limits),
-                self._finish,
-                self._record if on_record else None,
-            )
+            try:
+                self.plan = make_plan(graph, optimize=optimize, scratch=scratch)
+                self.dispatcher = Dispatcher(
+                    self.plan,
+                    _driver_for(graph),
+                    loop,
+                    memory_limit(graph.limits),
+                    self._finish,
+                    self._record if on_record else None,
+                    graph.secrets,
+                )
+            except (ConfigError, UnavailableError) as error:
+                raise type(error)(Redactor(graph.secrets).redact(str(error))) from None
             cleanup.callback(self.dispatcher.close)
             self._start()
             self._cleanup = cleanup.pop_all()

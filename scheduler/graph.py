@@ -136,6 +136,8 @@ class Graph(Struct, frozen=True):
     warmup: tuple[dict[str, Value], ...] = ()
     ray_address: str | None = None
     warnings: tuple[str, ...] = ()
+    # What messages show in place of each variable's value.
+    secrets: dict[str, str] = {}
 
     def leaves(self) -> Iterator[Module]:
         """Every module that a backend runs, at any depth, in dependency order."""

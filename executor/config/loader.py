@@ -25,7 +25,8 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
     if mode not in (None, "parallel", "serial"):
         raise ConfigError(f"mode must be 'parallel' or 'serial', not {mode!r}")
     findings = Findings()
-    drafter = Drafter(findings, Variables())
+    variables = Variables()
+    drafter = Drafter(findings, variables)
     root, root_file = drafter.draft(os.fspath(path))
     entry = root_file.entry
     mode = mode or entry.mode
@@ -46,6 +47,7 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
         warmup=warmup,
         ray_address=entry.cluster.ray if entry.cluster else None,
         warnings=tuple(findings.warnings),
+        secrets=variables.secrets,
     )
 
 

@@ -1,7 +1,12 @@
 """What a scalar's text means: YAML 1.2's core schema, and `${VARIABLE}` expansion."""
 
+import json
 import os
 import re
+from contextlib import suppress
+from urllib.parse import quote
+
+from ...scheduler.redaction import DISTINCTIVE_LENGTH, Redactor
 
 Plain = bool | int | float | str | None
 
@@ -57,8 +62,9 @@ class Variables:
     """Expands variables, and remembers their values in order to keep them out of messages."""
 
     def __init__(self) -> None:
-        self._names_by_value: dict[str, str] = {}
-        self._pattern: re.Pattern[str] | None = None
+        # What to show in place of each text.
+        self.secrets: dict[str, str] = {}
+        self._redactor: Redactor | None = None
 
     def expand(self, text: str) -> str:
         return _DOLLAR.sub(_substitute, text) if "$" in text else text
@@ -67,20 +73,28 @@ class Variables:
         """Notes the variables of `text`, which goes where others may repeat it."""
         for match in _DOLLAR.finditer(text):
             value = os.environ.get(match[1], "") if match[1] else ""
-            # A path may come back tidied, and any text may come back quoted.
-            forms = (value, value.strip(), os.path.normpath(value))
-            for form in (*forms, *(repr(form)[1:-1] for form in forms)):
-                if len(form) >= _MIN_SECRET_LENGTH and form not in self._names_by_value:
-                    self._names_by_value[form] = f"${{{match[1]}}}"
-                    self._pattern = None
+            if len(value) < _MIN_SECRET_LENGTH or value in _BOOLS or value in _NULLS:
+                continue
+            self._hide(value, f"${{{match[1]}}}")
+            with suppress(BadValue):
+                if len(value) < DISTINCTIVE_LENGTH and match[0] != text:
+                    # Here it may not stand alone.
+                    self._hide(self.expand(text), _VARIABLE.sub(r"${\1}", text))
+                elif isinstance(number := resolve(value), int):
+                    self._hide(str(number), f"${{{match[1]}}}")
 
     def redact(self, message: str) -> str:
-        if not self._names_by_value:
-            return message
-        if self._pattern is None:
-            longest_first = sorted(self._names_by_value, key=len, reverse=True)
-            self._pattern = re.compile("|".join(map(re.escape, longest_first)))
-        return self._pattern.sub(lambda match: self._names_by_value[match[0]], message)
+        self._redactor = self._redactor or Redactor(self.secrets)
+        return self._redactor.redact(message)
+
+    def _hide(self, value: str, shown: str) -> None:
+        # A path may come back tidied, and any text may come back quoted or as part of a URL.
+        for form in (value, value.strip(), os.path.normpath(value)):
+            in_url = quote(form, safe="", errors="replace")
+            for text in (form, repr(form)[1:-1], json.dumps(form)[1:-1], in_url):
+                if len(form) >= _MIN_SECRET_LENGTH and text not in self.secrets:
+                    self.secrets[text] = shown
+                    self._redactor = None
 
 
 def _substitute(match: re.Match[str]) -> str:

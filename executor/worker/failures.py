@@ -36,4 +36,6 @@ def _bounded(text: str) -> str:
     if len(text) <= _MOST_CHARACTERS:
         return text
     half = _MOST_CHARACTERS // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"
+    # Between words, since half of a secret would not be recognised and hidden.
+    head, tail = text[:half].rpartition(" ")[0], text[-half:].partition(" ")[2]
+    return f"{head}\n[{len(text) - len(head) - len(tail)} characters left out]\n{tail}"
