@@ -5,7 +5,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from .arrays import Data
 from .engine import Engine
 from .interrupts import Uninterrupted
 from .ledger import TooLargeError
+from .observer import Observer
 from .request import Request
 
 # No reply can be lost in process, so little is kept for a second fetch.
@@ -33,8 +34,11 @@ class Pipeline:
         *,
         mode: Mode | None = None,
         optimize: bool = True,
+        _observers: Sequence[Observer] = (),
     ) -> None:
-        self._engine = Engine(path, mode=mode, optimize=optimize, fetched_bytes=_FETCHED_BYTES)
+        self._engine = Engine(
+            path, mode=mode, optimize=optimize, observers=_observers, fetched_bytes=_FETCHED_BYTES
+        )
         self._lock = threading.Lock()
         # The tickets that `run` gave out and nobody has asked for, oldest first.
         self._unfetched: OrderedDict[str, None] = OrderedDict()

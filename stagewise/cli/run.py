@@ -29,6 +29,7 @@ def add_parser(subparsers: Subparsers) -> None:
     add_engine_flags(add)
     add("--target", metavar="HOST:PORT", help="send to this server")
     add_variable = VariableFlags(parser).add
+    add_variable("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
     add_variable("--token", help="the server's bearer token")
     add_variable("--token-file", metavar="FILE", help="a file that holds the token")
     add("--tls", action="store_true", help="use TLS, trusting the usual public authorities")
@@ -43,8 +44,8 @@ def run(args: argparse.Namespace) -> int:
 
     if args.jsonl and args.out:
         raise InputError("-o saves one request's outputs; with --jsonl, redirect standard output")
-    if args.target and (args.mode or args.no_optimize):
-        raise InputError("with --target, the server decides --mode and --no-optimize")
+    if args.target and (args.mode or args.no_optimize or args.trace):
+        raise InputError("with --target, the server decides --mode, --no-optimize and --trace")
     args.variables.fill(args)
     hide_tokens()
     return run_requests(args)

@@ -157,11 +157,14 @@ def _open_pipeline(args: argparse.Namespace) -> Iterator[tuple[AnyPipeline, valu
         return
 
     from ..executor.pipeline import Pipeline
+    from ..monitoring.timeline import observe_into
 
     if args.tls or args.tls_ca or args.tls_cert or args.tls_key:
         raise InputError("the TLS flags need --target")
-    pipeline = Pipeline(args.config, mode=args.mode, optimize=not args.no_optimize)
-    try:
-        yield pipeline, pipeline._engine.graph.inputs
-    finally:
-        pipeline.stop(drain=False)
+    with observe_into(args.trace) as observers:
+        optimize = not args.no_optimize
+        pipeline = Pipeline(args.config, mode=args.mode, optimize=optimize, _observers=observers)
+        try:
+            yield pipeline, pipeline._engine.graph.inputs
+        finally:
+            pipeline.stop(drain=False)

@@ -1,7 +1,6 @@
 """`stagewise serve`: serves pipelines over gRPC until it is told to stop."""
 
 import argparse
-import logging
 import os
 
 from ..scheduler.errors import ConfigError
@@ -51,10 +50,26 @@ def add_parser(subparsers: Subparsers) -> None:
         default="info",
         help="the least that is logged",
     )
+    add(
+        "--log-format",
+        type=str.lower,
+        choices=("text", "json"),
+        default="text",
+        help="json also logs each failed request, with its ticket",
+    )
+    add(
+        "--http-port",
+        metavar="PORT",
+        type=number(int, 0, 65535),
+        help="serve /metrics, /healthz, /readyz and a status page",
+    )
+    add("--trace", metavar="FILE", help="write a timeline that Perfetto opens")
+    add("--otel", action="store_true", help="send OpenTelemetry spans, as OTEL_* variables say")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
+    from ..monitoring.logs import configure_logging
     from ..server.process import run_server
     from ..server.settings import Settings
 
@@ -63,8 +78,7 @@ def run(args: argparse.Namespace) -> None:
     paths = args.paths or list(filter(None, os.getenv("STAGEWISE_PATHS", "").split(os.pathsep)))
     if not paths:
         raise ConfigError("serve needs a pipeline file or a folder, as PATH or in STAGEWISE_PATHS")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("stagewise").setLevel(args.log_level.upper())
+    configure_logging(args.log_format, args.log_level)
     settings = Settings(
         paths=tuple(paths),
         host=args.host,
@@ -79,5 +93,9 @@ def run(args: argparse.Namespace) -> None:
         tls_cert=args.tls_cert,
         tls_key=args.tls_key,
         tls_client_ca=args.tls_client_ca,
+        http_port=args.http_port,
+        trace=args.trace,
+        otel=args.otel,
+        log_requests=args.log_format == "json" or args.log_level == "debug",
     )
     run_server(settings)

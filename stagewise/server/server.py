@@ -2,13 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
 
 import grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..executor.channels import message_limit, server_credentials
-from ..executor.observer import Observer
 from ..scheduler.errors import UnavailableError
 from . import health
 from .access import Access
@@ -17,6 +15,7 @@ from .calls import Gate
 from .catalog import Catalog
 from .inference.descriptors import reflection_pool
 from .inference.service import add_open_inference
+from .monitor import Monitor
 from .service import add_pipeline_executor
 from .settings import Settings
 
@@ -40,7 +39,7 @@ _FLUSH_S = 2.0
 class Server:
     """Built, and used, on the event loop."""
 
-    def __init__(self, settings: Settings, observers: Sequence[Observer] = ()) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.address = resolve_address(settings.host, settings.port)
         self.access = Access(
@@ -52,11 +51,12 @@ class Server:
         self._credentials = server_credentials(
             cert=settings.tls_cert, key=settings.tls_key, client_ca=settings.tls_client_ca
         )
-        self.catalog = Catalog(settings, observers)
+        self._monitor = Monitor(settings)
+        self.catalog = Catalog(settings, self._monitor.observers)
         limit = ("grpc.max_receive_message_length", message_limit(settings.max_message_mb))
         self._grpc = grpc.aio.server(options=[*_OPTIONS, limit])
 
-        gate = Gate(self.access, traced=bool(observers))
+        gate = Gate(self.access, traced=self._monitor.needs_traceparent)
         adders = (add_pipeline_executor, add_open_inference)
         services = [add(self._grpc, self.catalog, gate) for add in adders]
         health.add_health(self._grpc, self.catalog, services)
@@ -67,6 +67,7 @@ class Server:
         """Takes the port first: a clash shows at once, and health answers during a long load."""
         self._bind()
         await self._grpc.start()
+        self._monitor.start(self.address, self.catalog, self.access)
         if not self.address.is_loopback:
             self._warn_of_exposure()
         await self.catalog.start()
@@ -83,6 +84,7 @@ class Server:
 
     async def stop(self) -> None:
         await self._grpc.stop(_FLUSH_S)
+        await self._monitor.stop()
 
     def _bind(self) -> None:
         self.address.check_free()

@@ -22,3 +22,7 @@ class Settings:
     tls_cert: str | None = None
     tls_key: str | None = None
     tls_client_ca: str | None = None
+    http_port: int | None = None
+    trace: str | None = None
+    otel: bool = False
+    log_requests: bool = False

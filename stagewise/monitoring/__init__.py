@@ -1,0 +1,1 @@
+"""Observers that turn a pipeline's records into metrics, timelines, spans and logs."""

@@ -1,0 +1,105 @@
+"""The status page, in Chromium."""
+
+import re
+import shutil
+import threading
+from contextlib import contextmanager
+from itertools import repeat, takewhile
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+from support.monitoring import ODD, http_port, write_chain
+from support.servers import Server, write_pipeline
+
+# Playwright itself passes --no-sandbox and a new profile.
+FLAGS = [
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+]
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
+    if program is None:
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
+
+
+@contextmanager
+def open_page(browser, server):
+    origin = f"http://127.0.0.1:{http_port(server)}/"
+    with browser.new_page() as page:
+        troubles, fetched = [], []
+        page.on("pageerror", lambda error: troubles.append(error))
+        page.on("dialog", lambda dialog: troubles.append(dialog.message))
+        page.on("console", lambda note: "Policy" in note.text and troubles.append(note.text))
+        page.on("request", lambda request: fetched.append(request.url))
+        page.goto(origin)
+        yield page
+        assert troubles == []
+        assert all(url.startswith(origin) for url in fetched)
+
+
+@contextmanager
+def under_load(pipeline):
+    done = threading.Event()
+    requests = takewhile(lambda _: not done.is_set(), repeat({"x": [1]}))
+    thread = threading.Thread(target=lambda: [pipeline.infer(request) for request in requests])
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_it_draws_live_load_and_marks_the_bottleneck(browser, tmp_path):
+    write_pipeline(tmp_path, "fail")
+    with (
+        Server(write_chain(tmp_path), tmp_path, "--http-port", 0) as server,
+        open_page(browser, server) as page,
+    ):
+        expect(page.locator("h2")).to_have_text(["chain", "fail"])
+        expect(page.locator(".title .state")).to_have_text(["ready", "stopped"])
+        expect(page.locator(".stage h3")).to_have_text([ODD, "slow"])
+        expect(page.locator("path")).to_have_count(3)
+        expect(page.locator("img, .bottleneck")).to_have_count(0)
+        first, second = (stage.bounding_box() for stage in page.locator(".stage").all())
+        assert first["x"] + first["width"] < second["x"]
+
+        client = server.client()
+        with under_load(client.pipeline("chain")):
+            expect(page.locator(".bottleneck h3")).to_have_text("slow")
+            expect(page.locator(".bottleneck .flag")).to_be_visible()
+            expect(page.locator(".bottleneck .load b")).to_have_text(re.compile(r"^[1-5]\d%$"))
+            expect(page.locator(".verdict").first).to_have_text("slow sets the pace")
+        succeeded = client.pipeline("chain").stats()["requests"]["ok"]
+        expect(page.locator(".succeeded").first).to_have_text(f"{succeeded:,}")
+
+        client.init("fail")
+        expect(page.locator(".stage h3")).to_have_text([ODD, "slow", "grumpy"])
+        server.signal()
+        expect(page.locator("#connection")).to_have_text("no answer")
+
+
+def test_it_asks_for_the_token(browser, tmp_path):
+    with (
+        Server(write_pipeline(tmp_path, "fail"), "--http-port", 0, "--token", "sesame") as server,
+        open_page(browser, server) as page,
+    ):
+        page.get_by_label("token").fill("wrong ✗")
+        page.keyboard.press("Enter")
+        expect(page.get_by_role("alert")).to_have_text("That token is wrong.")
+        expect(page.locator("h2")).to_have_count(0)
+        page.get_by_label("token").fill("sesame")
+        page.get_by_role("button").click()
+        expect(page.locator(".stage h3")).to_have_text("grumpy")
+        expect(page.locator("form")).to_be_hidden()
+        assert "sesame" not in page.url + server.log
