@@ -57,8 +57,18 @@ class Placements:
         for replicas in dict.fromkeys((self._cores, max(1, self._cores // 2), 1)):
             whole = Group("main", rest, replicas, self._cores // replicas)
             yield self._finish([whole, *loners] if rest else loners)
+        yield self.apart()
+
+    def apart(self) -> Placement:
         threads = max(1, self._cores // max(1, len(self._modules)))
-        yield self._finish([Group(name, (name,), 1, threads) for name in self._modules])
+        return self._finish([Group(name, (name,), 1, threads) for name in self._modules])
+
+    def balanced(self, placement: Placement, busy: Mapping[str, float]) -> Placement:
+        """The cores shared out as replicas, by how busy each worker was."""
+        work = [busy.get(group.name, 0.0) * group.replicas for group in placement]
+        replicas = (max(1, round(self._cores * own / (sum(work) or 1))) for own in work)
+        pairs = zip(placement, replicas, strict=True)
+        return self._finish([replace(group, replicas=n, threads=1) for group, n in pairs])
 
     def variations(self, placement: Placement, busy: Mapping[str, float]) -> Iterator[Placement]:
         """More replicas for all that are about as busy as the busiest; then other small changes."""

@@ -91,6 +91,8 @@ class Tuner:
             if trial.error and best is None:
                 raise trial.error
             show(trial)
+            if placement == self._placements.apart():
+                waiting.append(self._placements.balanced(placement, trial.busy))
             if best is None or _is_better(trial, best):
                 best = trial
         assert best is not None
