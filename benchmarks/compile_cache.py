@@ -70,6 +70,8 @@ def replica(how: str, path: str) -> None:
     library()
     find_backend("onnx")
     signature = msgspec.json.decode(sys.stdin.readline(), type=Signature)
+    if how == "off":
+        os.environ |= {"STAGEWISE_CACHE_DIR": os.devnull, "STAGEWISE_CACHE_MAX_MB": "0"}
     start = time.perf_counter()
     if how == "plain":
         session = plain_session(path)
@@ -122,6 +124,10 @@ def large_model(path: str) -> None:
     )
     report("load in a new replica", cached * 1e3, plain * 1e3, "ms")
     report("fill an empty cache", first * 1e3, plain * 1e3, "ms")
+    report("load in a new replica", cached * 1e3, first * 1e3, "ms", "first")
+    report(
+        "load in a new replica", cached * 1e3, start_replicas("off", module)[0] * 1e3, "ms", "off"
+    )
     report("each extra replica, PSS", cached_mb, plain_mb, "MB")
 
     instance, session, inputs = load(module), plain_session(path), sample(module.signature)

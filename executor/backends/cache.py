@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -41,6 +41,8 @@ class Cache:
         """`spare_folder` takes the entries that the usual folder cannot."""
         self._spare_folders = [spare_folder] if spare_folder else []
         self.limit_bytes = _limit_bytes()
+        # So that one load hashes a file once, even where no note can be written.
+        self._remembered: dict[str, Any] = {}
 
     @cached_property
     def _roots(self) -> list[Path]:
@@ -106,10 +108,13 @@ class Cache:
             self._evict(folder.parent)
 
     def remember(self, key: str, kind: type[T], compute: Callable[[], T]) -> T:
-        value = self.recall(key, kind)
+        value: T | None = (
+            self._remembered[key] if key in self._remembered else self.recall(key, kind)
+        )
         if value is None:
             value = compute()
             self.note(key, value)
+        self._remembered[key] = value
         return value
 
     def digest(self, path: str) -> str:

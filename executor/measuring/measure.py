@@ -9,6 +9,7 @@ from ...scheduler.graph import Graph
 from ...scheduler.passes.costs import Cost, Measurements
 from ...scheduler.passes.workers import unplaced
 from ...scheduler.plan import Plan, Stage
+from ...scheduler.redaction import Redactor
 from ..backends.onnx.settings import CPU, read_settings
 from ..backends.registry import find_backend
 from .messages import Began, Failed, Measure, Measured, Timed
@@ -50,7 +51,8 @@ def measure(graph: Graph, plan: Plan, probe: Probe) -> Measurements:
                     runs.setdefault(name, {}).setdefault(answer.sample, []).append(cost)
             elif isinstance(answer, Failed):
                 failed.add(answer.module)
-                reason = " ".join(answer.reason.split())[:_LONGEST_REASON]
+                words = Redactor(graph.secrets).redact(answer.reason).split()
+                reason = " ".join(words)[:_LONGEST_REASON]
                 notes.append(f"{answer.module!r} is not measured: {reason}")
             elif isinstance(answer, Measured):
                 request_bytes = answer.request_bytes
