@@ -4,6 +4,7 @@ import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from errno import EEXIST
 from itertools import count
 from time import monotonic
 from typing import Any
@@ -44,8 +45,11 @@ class Timeline(BackgroundObserver):
 
     def start(self) -> None:
         try:
-            self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666)
+            self._file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Taken for a switch, `--trace` would swallow the pipeline file that follows it.
+            if os.pread(self._file, 2, 0) not in (b"", b"[\n"):
+                raise FileExistsError(EEXIST, "the file exists, and is not a trace")
             os.ftruncate(self._file, 0)
             os.pwrite(self._file, b"[" + _END, 0)
         except OSError as error:
@@ -74,6 +78,7 @@ class Timeline(BackgroundObserver):
     def finish(self) -> None:
         with suppress(OSError):
             os.close(self._file)
+        self._file = -1
 
     def _events(self, record: Record) -> Iterator[Event]:
         if (process := self._processes.get(record.pipeline)) is None:

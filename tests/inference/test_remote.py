@@ -186,6 +186,15 @@ def test_what_is_retried(scripted, tmp_path, code, keys, attempts):
     assert len(scripted.calls) == attempts
 
 
+def test_rows_are_spread_and_batched_as_for_any_module(scripted, tmp_path):
+    keys = {"for_each": ["x"], "batch": {"max_size": 4, "max_wait_ms": 60_000}, "declared": ["y"]}
+    x = np.arange(8, dtype=np.float32).reshape(8, 1)
+    path = caller(tmp_path, scripted.remote, top={"mode": "parallel"}, **keys)
+    with stagewise.Pipeline(path) as pipeline:
+        np.testing.assert_array_equal(pipeline.infer({"x": x})["y"], x + 1)
+    assert len(scripted.calls) == 2
+
+
 def test_a_bad_reply_or_a_quoted_token_makes_a_clean_error(scripted, tmp_path):
     path = caller(tmp_path, scripted.remote | {"token": SECRET}, declared=["y"])
     with stagewise.Pipeline(path) as pipeline:

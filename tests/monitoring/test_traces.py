@@ -51,7 +51,7 @@ def task(started_at, ended_at):
 
 def test_run_writes_a_track_for_each_replica(tmp_path):
     path = tmp_path / "trace.json"
-    path.write_text("an older and longer trace " * 10_000)
+    path.write_text(json.dumps(["an older and longer trace"] * 10_000, indent=0))
     lines = '{"x": [1]}\n' * 40
     done = command_line("run", write_chain(tmp_path), "--jsonl", "-", "--trace", path, input=lines)
     assert done.returncode == 0, done.stderr
@@ -83,6 +83,10 @@ def test_a_trace_that_cannot_be_written_is_an_error_at_the_start(tmp_path):
     done = command_line("serve", config, "--port", 0, "--trace", path)
     assert done.returncode == 2
     assert done.stderr == f"cannot write a trace to {path}: No such file or directory\n"
+    text = config.read_text()
+    done = command_line("run", config, "--trace", config)
+    assert done.returncode == 2 and "is not a trace" in done.stderr
+    assert config.read_text() == text
 
 
 def test_calls_at_once_get_tracks_of_their_own(tmp_path):

@@ -3,6 +3,9 @@
 const COLUMN_GAP = 40;
 const ROW_GAP = 22;
 
+const isBox = (node) => node.width > 0;
+const middle = (node) => node.y + node.height / 2;
+
 // Each node has `width`, `height` and `from`, a list of earlier nodes; the last stands alone at
 // the right. Gives each its `x` and `y`, and returns the size of it all and the edges' SVG paths.
 export function layOut(nodes) {
@@ -27,29 +30,36 @@ export function layOut(nodes) {
   }
 
   const heightOf = (column) => column.reduce((sum, node) => sum + node.height + ROW_GAP, -ROW_GAP);
-  const middle = (node) => node.y + node.height / 2;
   const pull = (node) => node.from.reduce((sum, origin) => sum + middle(origin), 0) / node.from.length;
-  const height = Math.max(...columns.map(heightOf));
-  const paths = [];
+  // Lanes give way to the other nodes, so that a chain stays level.
+  const rise = (column) => {
+    const [first, last] = [column.findIndex(isBox), column.findLastIndex(isBox)];
+    return first * ROW_GAP + heightOf(column.slice(first, last + 1)) / 2;
+  };
   let x = 0;
   for (const column of columns) {
     column.sort((a, b) => (pull(a) || 0) - (pull(b) || 0));
     const width = Math.max(...column.map((node) => node.width));
-    let y = (height - heightOf(column)) / 2;
+    let y = -rise(column);
     for (const node of column) {
       Object.assign(node, { x, y, end: x + width });
       y += node.height + ROW_GAP;
-      paths.push(...node.from.map((origin) => edge(origin, middle(origin), node, middle(node))));
     }
     x += width + COLUMN_GAP;
   }
+
+  const all = columns.flat();
+  const top = Math.min(...all.map((node) => node.y));
+  for (const node of all) node.y -= top;
+  const height = Math.max(...all.map((node) => node.y + node.height));
+  const paths = all.flatMap((node) => node.from.map((origin) => edge(origin, node)));
   return { width: x - COLUMN_GAP, height, paths };
 }
 
-function edge(origin, startY, node, endY) {
-  const isLane = node.width === 0;
+function edge(origin, node) {
+  const [startY, endY] = [middle(origin), middle(node)];
   const bend = origin.end + COLUMN_GAP / 2 - 4;
   const curve = `C${bend} ${startY} ${bend} ${endY} ${node.x - 8} ${endY}`;
-  const arrow = isLane ? "" : "m-6 -4l6 4l-6 4";
+  const arrow = isBox(node) ? "m-6 -4l6 4l-6 4" : "";
   return `M${origin.x + origin.width} ${startY}H${origin.end}${curve}H${node.x}${arrow}`;
 }

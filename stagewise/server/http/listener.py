@@ -56,7 +56,7 @@ class Listener(ThreadingTCPServer):
         self._loop.remove_reader(self.fileno())
         self.server_close()
 
-    def verify_request(self, *_: object) -> bool:  # type: ignore[override]
+    def verify_request(self, *_: object) -> bool:
         return self._places.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
@@ -72,7 +72,7 @@ class Listener(ThreadingTCPServer):
         finally:
             self._places.release()
 
-    def handle_error(self, *_: object) -> None:  # type: ignore[override]
+    def handle_error(self, *_: object) -> None:
         log.exception("an HTTP request failed")
 
 

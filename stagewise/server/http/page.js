@@ -4,7 +4,7 @@
 import { layOut } from "./layout.js";
 
 const POLL_MS = 1000;
-const WINDOW_S = 5;
+const WINDOW_S = 10;
 const MOST_PORTS = 5;
 const LEAST_ZOOM = 0.7;
 
@@ -19,7 +19,7 @@ const named = (items, name) => items?.find((item) => item.name === name);
 const clone = (id) => document.getElementById(id).content.firstElementChild.cloneNode(true);
 const whole = (value) => Math.round(value).toLocaleString("en");
 const brief = (value) => (value < 100 ? String(Number(value.toPrecision(2))) : whole(value));
-const percent = (share) => `${Math.round(100 * Math.min(share, 1))}%`;
+const percent = (share) => `${Math.round(100 * share)}%`;
 
 function duration(seconds) {
   if (!Number.isFinite(seconds)) return "–";
@@ -39,6 +39,12 @@ function fill(root, texts) {
 function setState(element, state) {
   write(element, state);
   element.dataset.state = state;
+}
+
+// Says a nested pipeline's name once: "read/recognize+read/spell" is "read/recognize+spell".
+function shortName(name) {
+  const first = name.split("+")[0];
+  return name.replaceAll(`+${first.slice(0, first.lastIndexOf("/") + 1)}`, "+");
 }
 
 function portsNode(label, names) {
@@ -62,6 +68,9 @@ function build(pipeline) {
   nodes.set(null, portsNode("inputs", pipeline.inputs));
   for (const stage of pipeline.stages) {
     const element = clone("stage");
+    const heading = element.querySelector("h3");
+    heading.textContent = shortName(stage.name);
+    heading.classList.toggle("long", heading.textContent.length > 17);
     element.title = `${stage.modules.join("\n")}\non worker ${stage.worker}`;
     nodes.set(stage.name, { element, width: 184, height: 176, from: origins(stage.from) });
   }
@@ -89,12 +98,19 @@ function change(now, before, keys) {
 
 function measure(pipeline, before, seconds) {
   const keys = ["tasks", "calls", "queue_s", "transfer_s", "compute_s"];
-  return pipeline.stages.map((stage) => {
+  const measured = pipeline.stages.map((stage) => {
     const worker = named(pipeline.workers, stage.worker);
     const places = worker.replicas * worker.concurrency;
     const recent = change(stage, named(before.stages, stage.name), keys);
     return { stage, worker, places, recent, load: recent.compute_s / places / seconds };
   });
+  // A task counts when it ends, so long ones can bring more time than the window has.
+  for (const worker of pipeline.workers) {
+    const own = measured.filter((each) => each.worker === worker);
+    const total = sum(own, (each) => each.load);
+    for (const each of own) each.load /= Math.max(total, 1);
+  }
+  return measured;
 }
 
 // The heaviest stage of the busiest worker, since the stages of a worker share its replicas.
@@ -108,7 +124,6 @@ function showStage(element, { stage, worker, recent, load }, seconds, isBottlene
   const basis = recent.tasks ? recent : stage;
   const batches = basis.calls > basis.tasks ? `, batch ${brief(basis.calls / basis.tasks)}` : "";
   fill(element, {
-    h3: stage.name,
     ".where": `on ${worker.name}${worker.replicas > 1 ? ` × ${worker.replicas}` : ""}`,
     ".load b": percent(load),
     ".waiting": stage.queued ? `${whole(stage.queued)} waiting` : "",
@@ -141,7 +156,7 @@ function showRunning({ root, nodes, width }, pipeline, before, seconds) {
   const bottleneck = current ?? findBottleneck(measured, (each) => each.stage.compute_s / each.places);
   const when = current ? "" : "No task ended lately. Since the start: ";
   fill(root, {
-    ".verdict": bottleneck ? `${when}${bottleneck.stage.name} sets the pace` : "No task has ended yet",
+    ".verdict": bottleneck ? `${when}${shortName(bottleneck.stage.name)} sets the pace` : "No task has ended yet",
     ".rate": brief(recent.ok / seconds),
     ".latency": duration(basis.s / basis.ok),
     ".in-flight": whole(requests.running),

@@ -72,9 +72,10 @@ def _submission(catalog: Catalog, call: InferCall, traceparent: str | None) -> S
     check_version(name, message.model_version)
     graph = engine.graph
     inputs, outputs = message.inputs[:], message.outputs[:]
-    for tensor in (*inputs, *outputs):
-        if tensor.parameters:
-            _check_parameters(tensor.parameters)
+    for tensors in (inputs, outputs):
+        for tensor in tensors:
+            if tensor.parameters:
+                _check_parameters(tensor.parameters)
     wanted = [output.name for output in outputs] or None
     for output, port in graph.output_types.items():
         if (reason := why_not_carried(port)) and (wanted is None or output in wanted):
