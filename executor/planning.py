@@ -54,7 +54,7 @@ def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[
     budget = Budget(cpu_budget(), memory_budget() // 2)
     is_serial = graph.mode == "serial"
     # The server's cores, and what modules cost on them, say nothing about a cluster's nodes.
-    if on_cluster := graph.ray_address is not None and not is_serial:
+    if graph.ray_address is not None and not is_serial:
         budget = Budget(cores=1, memory_bytes=0)
     yield "lower", (plan := lower(graph))
     with Probe() as probe:
@@ -63,8 +63,7 @@ def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[
         else:
             kinds = {module.spec.kind for module in graph.leaves()}
             plan = place_waiting_modules(plan, {k: find_backend(k).concurrency for k in kinds})
-            can_measure = optimize and not on_cluster
-            measured = measure(graph, plan, probe) if can_measure else Measurements()
+            measured = measure(graph, plan, probe) if optimize else Measurements()
             plan = place(plan, measured, budget) if optimize else place_apart(plan, budget.cores)
             yield "place", plan
             yield "threads", (plan := share_threads(plan, budget.cores, measured))

@@ -1,9 +1,5 @@
 """One version of a pipeline file: loaded, planned, and running on its own workers."""
 
-import os
-import secrets
-import shutil
-import tempfile
 import threading
 from asyncio import AbstractEventLoop
 from collections.abc import Callable
@@ -23,7 +19,7 @@ from .drivers.ray import driver_for_cluster
 from .drivers.serial import SerialDriver
 from .ledger import memory_limit
 from .packing import INLINE_BYTES, Parcel
-from .planning import make_plan
+from .planning import make_plan, scratch_folder
 from .request import Request
 
 OnFinish = Callable[[Request, Finish, dict[int, Array]], None]
@@ -33,15 +29,6 @@ def _driver_for(graph: Graph) -> Callable[..., Driver]:
     if graph.mode == "serial":
         return SerialDriver
     return ProcessDriver if graph.ray_address is None else driver_for_cluster(graph)
-
-
-def _scratch_path() -> str:
-    """A folder that is made only if it is needed, so that a killed server rarely leaves one."""
-    try:
-        parent = tempfile.gettempdir()
-    except FileNotFoundError:
-        parent = os.curdir
-    return os.path.join(parent, f"stagewise-{secrets.token_hex(16)}")
 
 
 class Version:
@@ -65,8 +52,7 @@ class Version:
         self._drained = threading.Event()
         self._closing = threading.Lock()
         with ExitStack() as cleanup:
-            scratch = _scratch_path()
-            cleanup.callback(shutil.rmtree, scratch, ignore_errors=True)
+            scratch = cleanup.enter_context(scratch_folder())
             try:
                 self.plan = make_plan(graph, optimize=optimize, scratch=scratch)
                 self.dispatcher = Dispatcher(

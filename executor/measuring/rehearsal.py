@@ -12,7 +12,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from ...scheduler.graph import INPUTS, Binding, Module, source_of, split_source
-from ...scheduler.passes.costs import Cost
+from ...scheduler.passes.costs import Cost, has_fixed_size
 from ...scheduler.plan import Block, Stage
 from ..arrays import Array, Data, conform
 from ..backends.base import Call, Instance, Resources
@@ -20,7 +20,7 @@ from ..backends.registry import find_backend
 from ..packing import unpack
 from .messages import Answer, Began, Failed, Measure, Measured, Timed
 from .meter import Stopwatch, private_bytes, uses_a_gpu
-from .samples import has_fixed_size, make_up
+from .samples import make_up
 
 # The first call is often slow, so each sample is run again while there is time.
 _ROUNDS = 4

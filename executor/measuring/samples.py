@@ -28,9 +28,3 @@ def make_up(port: TensorType) -> Data | None:
     else:
         array = np.full(shape, _TEXT if port.dtype == "string" else _TEXT.encode(), object)
     return [array] if port.sequence else array
-
-
-def has_fixed_size(port: TensorType) -> bool:
-    if port.shape is None or port.sequence:
-        return False
-    return all(isinstance(axis, int) and axis >= 0 for axis in port.shape)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 
 from ..plan import Stage
+from ..signature import TensorType
 
 # Orders of magnitude for Stagewise's own work. Only decisions that are close hang on them.
 HOP_S = 200e-6
@@ -76,6 +77,12 @@ class Budget(Struct, frozen=True):
     cores: int
     # For all replicas together.
     memory_bytes: int
+
+
+def has_fixed_size(port: TensorType) -> bool:
+    if port.shape is None or port.sequence:
+        return False
+    return all(isinstance(axis, int) and axis >= 0 for axis in port.shape)
 
 
 def milliseconds(seconds: float) -> str:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ..graph import Worker
 from ..plan import Block, Plan, Stage
-from .costs import Measurements, counted
+from .costs import Measurements, counted, has_fixed_size
 
 SERIAL_WORKER = "serial"
 # More processes than this, beyond one for each core, cost more in memory than they can give.
@@ -107,8 +107,11 @@ def place_apart(plan: Plan, cores: int, stages: Sequence[Stage] | None = None) -
 
 def share_threads(plan: Plan, cores: int, measured: Measurements | None = None) -> Plan:
     """Replicas with no thread count share the cores that the others leave."""
-    workers = plan.workers
-    idle = plan.concurrency.keys() | _light_workers(plan, measured or Measurements())
+    workers, measured = plan.workers, measured or Measurements()
+    budget = counted(cores, "core")
+    if _server_is_the_limit(plan, measured):
+        cores, budget = cores - 1, f"{budget}, less one for the server's own process"
+    idle = plan.concurrency.keys() | _light_workers(plan, measured)
     computing = [worker for name, worker in workers.items() if name not in idle]
     spoken_for = sum(worker.replicas * (worker.threads or 0) for worker in computing)
     sharers = sum(worker.replicas for worker in computing if worker.threads is None)
@@ -124,11 +127,23 @@ def share_threads(plan: Plan, cores: int, measured: Measurements | None = None) 
         elif name in idle:
             fair, because = 1, "it does little of the computing"
         else:
-            fair, because = share, f"its share of {counted(cores, 'core')}"
+            fair, because = share, f"its share of {budget}"
         threads = max(fair, 1)
         chosen[name] = replace(worker, threads=threads)
         reasons.append(f"worker {name!r} has {counted(threads, 'thread')} a replica: {because}")
     return assign(plan, {}, chosen).noting(*reasons)
+
+
+def _server_is_the_limit(plan: Plan, measured: Measurements) -> bool:
+    """For every request: only models whose inputs have fixed sizes always cost the same."""
+    stages = list(plan.root.walk())
+    return measured.total(stages).cpu_s < measured.server_s and all(
+        measured.of(stage)
+        and stage.steps[0].is_model
+        and not stage.head.for_each
+        and all(has_fixed_size(stage.head.signature.inputs[port]) for port in stage.head.inputs)
+        for stage in stages
+    )
 
 
 def _light_workers(plan: Plan, measured: Measurements) -> set[str]:

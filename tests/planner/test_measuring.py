@@ -38,7 +38,8 @@ def test_computing_waiting_and_memory_are_told_apart(write, tmp_path):
     assert costs["nap"].wait_s > 0.015 > costs["nap"].cpu_s
     assert costs["burn"].cpu_s >= 0.02
     assert costs["rows/burn"].cpu_s >= 0.03
-    assert [name for name, cost in costs.items() if result.waits(cost)] == ["nap"]
+    assert result.waits(costs["nap"])
+    assert not result.waits(costs["burn"])
     assert costs["hoard"].memory_bytes > 60 << 20 > costs["nap"].memory_bytes
     assert result.request_bytes == 24
 

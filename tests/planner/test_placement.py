@@ -50,6 +50,12 @@ def test_work_that_the_server_cannot_outrun_gets_one_replica(cores, cpu_s, reque
     assert says(plan, "1 replica", "the server's own process")
 
 
+@pytest.mark.parametrize(("shape", "threads"), [((1, 16), 1), (("n", 16), 2)])
+def test_models_that_are_always_trivial_leave_the_server_a_core(shape, threads):
+    plan = placed(plan_of(*chain("ab", kind="onnx", shape=shape)), a=CHEAP, b=CHEAP)
+    assert threads_of(plan, "a") == threads
+
+
 def test_cores_that_replicas_cannot_use_become_threads():
     plan = placed(plan_of(*chain("a")), cores=64, a=Cost(cpu_s=0.0016))
     assert layout(plan) == {"a": 8}

@@ -5,7 +5,7 @@ from stagewise.scheduler.passes.lower import lower
 from stagewise.scheduler.signature import Signature, TensorType
 
 
-def module(name, *sources, kind="python", **keys):
+def module(name, *sources, kind="python", shape=None, **keys):
     """Has one output, `y`. A source is a module's name, `x` for the input, or a tuple of them."""
 
     def source(text):
@@ -15,7 +15,7 @@ def module(name, *sources, kind="python", **keys):
         f"in{number}": tuple(map(source, item if isinstance(item, tuple) else (item,)))
         for number, item in enumerate(sources)
     }
-    signature = Signature(dict.fromkeys(inputs, TensorType()), {"y": TensorType()})
+    signature = Signature(dict.fromkeys(inputs, TensorType(shape=shape)), {"y": TensorType()})
     return Module(ModuleSpec(name, kind, name, "."), signature, inputs, **keys)
 
 
