@@ -26,7 +26,7 @@ from .events import (
 )
 from .fleet import Fleet
 from .flow import Flow
-from .messages import InputsLost, NeedBuffer, ParamsApplied, Ready, Report, Unpin
+from .messages import InputsFetched, InputsLost, NeedBuffer, ParamsApplied, Ready, Report, Unpin
 from .params import ParamChanges
 from .recovery import Recovery
 from .routes import build_route, build_stages
@@ -190,6 +190,8 @@ class Machine:
             elif isinstance(reply, Ready):
                 replica.node = reply.node
                 self._fleet.welcome(replica)
+            elif isinstance(reply, InputsFetched):
+                self._tasks.note_fetched(replica, reply.task)
             elif isinstance(reply, InputsLost):
                 self._recovery.hear(replica, reply)
             elif isinstance(reply, ParamsApplied):

@@ -98,6 +98,12 @@ class StartFailed(Message, tag=15):
     failure: Failure
 
 
+class InputsFetched(Message, tag=17):
+    """In a cluster, a task with a timeout has its buffers, and is about to run."""
+
+    task: int
+
+
 class InputsLost(Message, tag=16):
     """In place of a report: the task did not run, because a node took these buffers with it."""
 
@@ -105,4 +111,6 @@ class InputsLost(Message, tag=16):
     buffers: list[int]
 
 
-Reply = Ready | Report | NeedBuffer | Unpin | ParamsApplied | StartFailed | InputsLost
+Reply = (
+    Ready | Report | NeedBuffer | Unpin | ParamsApplied | StartFailed | InputsFetched | InputsLost
+)

@@ -170,6 +170,8 @@ class Task:
     timer: int = 0
     # A request has been failed for its taking too long.
     timed_out: bool = False
+    # Its timeout has not begun: an input on a dead node is waited for, through no fault of its own.
+    is_fetching: bool = False
 
 
 class Phase(Enum):

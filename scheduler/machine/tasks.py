@@ -113,6 +113,7 @@ class Tasks:
             del replica.worker.waiting[stage]
         if task.leases:
             shared.pool.retain(task.leases)
+            task.is_fetching = bool(replica.node)
         keep = calls[0].node.keep
         grants = {output: self._lease(task, output, 0) for output in stage.large if output in keep}
         replica.tasks[task.id] = task
@@ -137,7 +138,14 @@ class Tasks:
             self._shared.pool.homes[buffer] = task.replica.node
         return buffer
 
+    def note_fetched(self, replica: Replica, number: int) -> None:
+        if task := replica.tasks.get(number):
+            task.is_fetching = False
+            self._start_clock(task)
+
     def _start_clock(self, task: Task) -> None:
+        if task.is_fetching:
+            return
         if (timeout_s := task.stage.head.timeout_s) is not None and not task.timer:
             expiry = self._shared.now + timeout_s
             task.timer = self._shared.timers.add(expiry, partial(self._time_out, task, timeout_s))

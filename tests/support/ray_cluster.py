@@ -20,6 +20,8 @@ import time
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
+import numpy as np
+
 ROOT = Path(__file__).resolve().parents[2]
 HEAD_IP = "10.77.0.1"
 ADDRESS = f"{HEAD_IP}:6379"
@@ -59,6 +61,13 @@ def wait_until(condition, what, seconds=90):
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.05)
     return value
+
+
+def bytes_at_head():
+    """What the head has received from other nodes and sent to them. To be called there."""
+    lines = Path("/proc/net/dev").read_text().splitlines()
+    (fields,) = (line.split(":")[1].split() for line in lines if f"{BRIDGE}:" in line)
+    return np.array([int(fields[0]), int(fields[8])])
 
 
 class Node:
@@ -129,14 +138,14 @@ class Cluster:
             node.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def start_head(self, cpus, resources=None, python=sys.executable):
+    def start_head(self, cpus, python=sys.executable):
         script = f"ip link add name {BRIDGE} type bridge && {_raise(BRIDGE, HEAD_IP)}"
         self.head.run("sh", "-c", script)
         self.head.start_ray(
-            "--head", "--include-dashboard=false", *_claim(HEAD_IP, cpus, resources), python=python
+            "--head", "--include-dashboard=false", *_claim(HEAD_IP, cpus), python=python
         )
 
-    def add_node(self, name, cpus, resources=None):
+    def add_node(self, name, cpus, gpus=0):
         """It has a resource of its own name, and a clock that is days away from the head's."""
         number = len(self.nodes) + 2
         node = self.nodes[name] = Node(self.folder / name, self._token, number * 100_000)
@@ -150,8 +159,8 @@ class Cluster:
         # The head's sockets and session files are not for other nodes either.
         for hidden in (self.private, self.head.folder):
             node.run("mount", "-t", "tmpfs", "none", hidden)
-        resources = {name: 100, **(resources or {})}
-        node.start_ray(f"--address={ADDRESS}", *_claim(ip, cpus, resources))
+        resources = f"--resources={json.dumps({name: 100})}"
+        node.start_ray(f"--address={ADDRESS}", resources, *_claim(ip, cpus, gpus))
         return node
 
 
@@ -159,9 +168,8 @@ def _raise(interface, ip):
     return f"ip address add {ip}/24 dev {interface} && ip link set dev {interface} up"
 
 
-def _claim(ip, cpus, resources):
-    resources = json.dumps(resources or {})
-    return f"--node-ip-address={ip}", f"--num-cpus={cpus}", f"--resources={resources}"
+def _claim(ip, cpus, gpus=0):
+    return f"--node-ip-address={ip}", f"--num-cpus={cpus}", f"--num-gpus={gpus}"
 
 
 if __name__ == "__main__":

@@ -65,9 +65,9 @@ class SimulatedReplica(Surroundings):
 
 
 class World:
-    def __init__(self, plan, max_bytes=1 << 40):
+    def __init__(self, plan, max_bytes=1 << 40, **options):
         self.plan, self.now = plan, 0.0
-        self.machine = Machine(plan, max_bytes)
+        self.machine = Machine(plan, max_bytes, **options)
         self.replicas, self.memory, self.outcomes, self.param_answers = {}, {}, {}, []
         self.peak_bytes = 0
         self._leased = set()

@@ -139,6 +139,10 @@ class StagewiseReplica:
     def apply(self, message: bytes) -> bytes:
         return msgpack.encode(self._runner.apply(msgpack.decode(message, type=ApplyParams)))
 
+    def fetch(self, inputs: dict[int, Ref]) -> None:
+        """Brings the next task's inputs to this node, so that its timeout need not cover that."""
+        _fetch(inputs, {})
+
     def run(self, message: bytes, inputs: dict[int, Ref] | None = None) -> Any:
         """The reply, and then for each kept output its buffer, or None if it needs none."""
         task, buffers = _decode_task(message), self._node.buffers

@@ -35,19 +35,15 @@ class Depot:
         self._arriving: Path | None = None
 
     def find(self, kind: Kind, path: str) -> str:
-        return self._places[kind, path]
+        return self._places.get((kind, path), path)
 
     def look_for(self, message: bytes) -> bool:
-        """Whether this node has the bundle. If not, `receive` and `seal` must follow."""
+        """Whether this node has the bundle. If not, `receive` and `seal` bring it."""
         manifest = msgpack.decode(message, type=Manifest)
         if _is_in_place(manifest):
             self._places[manifest.kind, manifest.path] = manifest.path
             return True
-        if self._take_up(manifest):
-            return True
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._arriving = Path(tempfile.mkdtemp(prefix="arriving-", dir=self._folder))
-        return False
+        return self._take_up(manifest)
 
     def receive(self, name: str, offset: int, data: bytes) -> None:
         with open(self._create(name), "r+b") as file:
@@ -56,22 +52,27 @@ class Depot:
 
     def seal(self, message: bytes) -> None:
         manifest = msgpack.decode(message, type=Manifest)
-        assert self._arriving
         for name in manifest.digests:
             with open(self._create(name), "rb") as file:
                 os.fsync(file.fileno())
+        arrived, self._arriving = self._workspace(), None
         try:
-            self._arriving.rename(self._entry(manifest))
+            arrived.rename(self._entry(manifest))
         except OSError:
             # Another server may have been quicker.
-            shutil.rmtree(self._arriving)
+            shutil.rmtree(arrived)
         if not self._take_up(manifest):
             raise OSError(f"{self._entry(manifest)} is in the way")
         self._evict()
 
+    def _workspace(self) -> Path:
+        if self._arriving is None:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._arriving = Path(tempfile.mkdtemp(prefix="arriving-", dir=self._folder))
+        return self._arriving
+
     def _create(self, name: str) -> Path:
-        assert self._arriving
-        path = self._arriving / name
+        path = self._workspace() / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.touch()
         return path

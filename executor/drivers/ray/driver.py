@@ -112,5 +112,7 @@ def _jobs_of(graph: Graph, plan: Plan) -> dict[str, Job]:
     cargo, jobs = Cargo(), {}
     for name in plan.workers:
         needs = needs_of(graph.workers.get(name, Worker()))
-        jobs[name] = Job(name, needs, cargo.needed_by(Setup.of(plan, Start(0, name, 0, {}))))
+        # Fixes the code and models now, and finds what cannot be sent before any actor starts.
+        cargo.needed_by(Setup.of(plan, Start(0, name, 0, {})))
+        jobs[name] = Job(name, needs, cargo)
     return jobs

@@ -20,7 +20,7 @@ from ..child import environment_for
 from .actor import CONTROL, StagewiseReplica
 from .needs import Amounts, actor_options, describe_wait, shortfall
 from .objects import Ref
-from .shipping import Bundle
+from .shipping import Bundle, Cargo
 
 _POLL_S = 0.25
 # A replica that is being replaced, or a node that is joining, may still make room in this time.
@@ -44,7 +44,7 @@ class Job:
 
     worker: str
     needs: Amounts
-    bundles: list[Bundle]
+    cargo: Cargo
 
 
 class Launcher:
@@ -69,7 +69,7 @@ class Launcher:
         if theirs != (ours := version("stagewise")):
             raise ConfigError(f"node {node[:8]} has Stagewise {theirs}, and the server has {ours}")
         with _loading_bays[node]:
-            for bundle in self._job.bundles:
+            for bundle in self._job.cargo.needed_by(setup):
                 self._ship(bundle)
         if "GPU" in self._job.needs and setup.worker.device != "cpu":
             # Ray chooses the card, and hides the others.
@@ -91,6 +91,9 @@ class Launcher:
 
     def _ship(self, bundle: Bundle) -> None:
         if self._result(self.actor.look_for.remote(bundle.manifest)):
+            return
+        # If a model has been overwritten, its backend finds the copy that it kept, or says why not.
+        if not bundle.can_be_sent():
             return
         under_way: deque[Ref] = deque()
         for chunk in bundle.chunks():

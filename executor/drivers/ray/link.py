@@ -28,6 +28,7 @@ from ....scheduler.machine.events import Died, Heard
 from ....scheduler.machine.messages import (
     Failure,
     Grant,
+    InputsFetched,
     NeedBuffer,
     Order,
     Ready,
@@ -75,6 +76,7 @@ class Link:
         self._replica = replica
         self._exchange = exchange
         self._module = next(iter(setup.stages.values())).head.name
+        self._timed_stages = {n for n, s in setup.stages.items() if s.head.timeout_s is not None}
         self._doomed = threading.Event()
         self._launcher = Launcher(job, setup, self._doomed)
         self._clock = NodeClock()
@@ -151,6 +153,8 @@ class Link:
             self._run_methods[len(keep)] = method
         # Inside a dict, references reach the actor unresolved, and it can tell which are lost.
         refs = [{buffer: held.share() for buffer, held in inputs.items()}] if inputs else []
+        if refs and task.order.stage in self._timed_stages:
+            self._call("fetch", lambda _: self._say(InputsFetched(task.order.task)), *refs)
         returned = method.remote(msgpack.encode(task.order), *refs)
         reply, *outputs = returned if keep else [returned]
         task.outputs = {place: Held(ref) for place, ref in zip(keep, outputs, strict=True)}

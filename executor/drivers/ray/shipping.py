@@ -42,6 +42,16 @@ class Bundle:
                 self._digests[name] = cache.digest(file)
         self.manifest = msgpack.encode(Manifest(kind, path, self._root, self._digests))
 
+    def can_be_sent(self) -> bool:
+        cache = Cache()
+        try:
+            return all(
+                name in self._snapshot or cache.digest(os.path.join(self._root, name)) == digest
+                for name, digest in self._digests.items()
+            )
+        except OSError:
+            return False
+
     def chunks(self) -> Iterator[tuple[str, int, bytes]]:
         """Each piece's file, offset and bytes."""
         for name, expected in self._digests.items():
@@ -55,29 +65,37 @@ class Bundle:
                     yield name, offset, data
                     offset += len(data)
             if digest.hexdigest() != expected:
-                raise ConfigError(f"{path} has changed since it was loaded; reload the pipeline")
+                raise ConfigError(f"{path} changed while it was sent to a node")
 
 
 class Cargo:
-    """The bundles of one pipeline."""
+    """The bundles of one pipeline.
+
+    As on one machine, code and models are fixed at load, and `files` are read at each start.
+    """
 
     def __init__(self) -> None:
-        self._bundles: dict[tuple[Kind, str], Bundle] = {}
+        self._fixed: dict[tuple[Kind, str], Bundle] = {}
 
     def needed_by(self, setup: Setup) -> list[Bundle]:
-        needed: dict[Bundle, None] = {}
+        needed: dict[tuple[Kind, str], Bundle] = {}
 
         def note(kind: Kind, path: str) -> str:
-            try:
-                if (kind, path) not in self._bundles:
-                    self._bundles[kind, path] = Bundle(kind, path)
-            except OSError as error:
-                raise ConfigError(f"cannot send {path} to the cluster: {error}") from None
-            needed[self._bundles[kind, path]] = None
+            key = kind, path
+            if key in self._fixed:
+                needed[key] = self._fixed[key]
+            # Anything else, such as a device, is the node's own affair.
+            elif key not in needed and (os.path.isfile(path) or os.path.isdir(path)):
+                try:
+                    needed[key] = Bundle(kind, path)
+                except OSError as error:
+                    raise ConfigError(f"cannot send {path} to the cluster: {error}") from None
+                if kind != "data":
+                    self._fixed[key] = needed[key]
             return path
 
         relocate(setup, note)
-        return list(needed)
+        return list(needed.values())
 
 
 def _list(kind: Kind, path: str, cache: Cache) -> tuple[str, list[str]]:
