@@ -1,0 +1,59 @@
+"""The set-ups that `--tune` tries for each peer. The best for each measure is used from then on."""
+
+from typing import NamedTuple
+
+from peers.setups import Setup
+
+
+class Candidates(NamedTuple):
+    # What is used until `--tune` has run: for one request at a time, and under load.
+    alone: Setup
+    loaded: Setup
+    others: tuple[Setup, ...] = ()
+
+    def all(self) -> list[Setup]:
+        return list(dict.fromkeys([self.alone, self.loaded, *self.others]))
+
+
+def one(best: Setup, *others: Setup) -> Candidates:
+    return Candidates(best, best, others)
+
+
+PLAIN, HEAP = Setup(), Setup(keep_heap=True)
+TWO_THREADS, TWO_INSTANCES = Setup(threads=2), Setup(instances=2)
+# Tiny steps cost only their messages, which a batch shares.
+HOP = Candidates(PLAIN, Setup(batch=16), (TWO_INSTANCES, Setup(batch=8)))
+# Large messages cost copies and page faults.
+BIG = one(HEAP, PLAIN, Setup(instances=2, keep_heap=True))
+# Two threads shorten a lone request, and two instances waste less under load.
+EMBED = Candidates(
+    TWO_THREADS, TWO_INSTANCES, (Setup(instances=2, batch=4), Setup(threads=2, batch=8))
+)
+DIRECT = Setup(direct=True)
+
+CANDIDATES: dict[str, dict[str, Candidates]] = {
+    "triton": {"hop": HOP, "big": BIG, "embed": EMBED},
+    "mosec": {"hop": HOP, "big": BIG, "embed": EMBED},
+    "ray-serve": {
+        "hop": one(DIRECT, PLAIN, Setup(direct=True, batch=16)),
+        "big": one(Setup(direct=True, keep_heap=True), DIRECT),
+        "embed": Candidates(
+            Setup(direct=True, threads=2),
+            Setup(direct=True, instances=2),
+            (Setup(direct=True, instances=2, batch=4),),
+        ),
+    },
+    "ray-graph": {
+        "hop": one(PLAIN, TWO_INSTANCES),
+        "big": one(HEAP, PLAIN),
+        "embed": one(PLAIN, TWO_THREADS, TWO_INSTANCES),
+    },
+    "rapidocr": {"ocr": one(Setup(threads=2, keep_heap=True), TWO_THREADS, HEAP)},
+    "echo": {"hop": one(HEAP), "big": one(HEAP)},
+    "plain": {
+        "hop": Candidates(PLAIN, TWO_INSTANCES),
+        "big": Candidates(HEAP, Setup(instances=2, keep_heap=True)),
+        "embed": Candidates(TWO_THREADS, TWO_INSTANCES),
+    },
+    "batches": {"embed": one(Setup(instances=2, batch=8, keep_heap=True))},
+}

@@ -1,0 +1,44 @@
+"""The peers' virtual environments, and the network namespace in which everything is measured."""
+
+import os
+import subprocess
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from .processes import BenchError
+
+REQUIREMENTS = {
+    "triton": ["nvidia-pytriton==0.7.0"],
+    "mosec": ["mosec==0.9.8"],
+    "ray": ["ray[serve]==2.61.0"],
+}
+# Peers run the models with the very libraries that Stagewise does.
+SHARED = ("onnxruntime", "tokenizers")
+
+
+def install(peers: Path, name: str) -> None:
+    requirements = REQUIREMENTS[name] + [f"{each}=={version(each)}" for each in SHARED]
+    python, stamp = peers / name / "bin/python", peers / name / "installed.txt"
+    if stamp.exists() and stamp.read_text().split() == requirements:
+        return
+    print(f"installing {' '.join(requirements)} in {peers / name}", file=sys.stderr)
+    try:
+        if not python.exists():
+            subprocess.run([sys.executable, "-m", "venv", peers / name], check=True)
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
+    except subprocess.CalledProcessError:
+        raise BenchError(f"cannot install {name}; --systems can leave it out") from None
+    stamp.write_text("\n".join(requirements))
+
+
+def isolating_prefix() -> list[str] | None:
+    """What runs a command with only a loopback interface, if this machine allows that."""
+    user = [] if os.geteuid() == 0 else ["--map-root-user"]
+    script = 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"'
+    prefix = ["unshare", "--net", *user, "sh", "-c", script, "sh"]
+    try:
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    return prefix

@@ -1,0 +1,113 @@
+"""The client of every server: a closed loop, and an open one for overload."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from itertools import count
+from time import perf_counter
+
+from .connections import CallFailed, Connection
+from .protocols import Script, Wire
+
+MAX_REQUESTS = 2_000_000
+MAX_UNANSWERED = 20_000
+# How long a server may take over what is in flight when a turn ends.
+PATIENCE_S = 90
+# Overload is measured once the server starts to refuse, or after this long if it never does.
+MAX_LEAD_IN_S = 6
+
+
+@dataclass
+class Timings:
+    latencies: list[float]
+    rate: float
+
+
+@dataclass
+class Flood:
+    """Requests a second."""
+
+    offered: float
+    completed: float
+    refused: float
+
+
+class Client:
+    def __init__(self, port: int, wire: Wire, script: Script) -> None:
+        self._port, self._wire, self._script = port, wire, script
+        self._numbers = count()
+
+    @asynccontextmanager
+    async def _connect(self, number: int, seconds: float) -> AsyncIterator[list[Connection]]:
+        async with asyncio.timeout(seconds + PATIENCE_S), AsyncExitStack() as stack:
+            connections = []
+            for _ in range(number):
+                connections.append(await self._wire.connection.open(self._port, self._wire.path))
+                stack.push_async_callback(connections[-1].close)
+            # A new connection's first call pays for its handshake.
+            await asyncio.gather(*(self._call(connection) for connection in connections))
+            yield connections
+
+    async def _call(self, connection: Connection) -> float:
+        index = next(self._numbers) % len(self._script.requests)
+        began = perf_counter()
+        reply = await connection.call(self._script.requests[index])
+        latency = perf_counter() - began
+        self._script.check(index, reply)
+        return latency
+
+    async def closed_loop(self, concurrency: int, seconds: float, *, apart: bool) -> Timings:
+        """Keeps `concurrency` requests in flight, each on its own connection if `apart`.
+
+        The time runs until the last reply, so no work is done outside it.
+        """
+        latencies: list[float] = []
+
+        async def keep_calling(connection: Connection) -> None:
+            for _ in range(MAX_REQUESTS // concurrency):
+                latencies.append(await self._call(connection))
+                if perf_counter() >= end:
+                    return
+
+        number = concurrency if apart or not self._wire.connection.multiplexes else 1
+        async with self._connect(number, seconds) as connections:
+            start = perf_counter()
+            end = start + seconds
+            callers = (keep_calling(connections[at % number]) for at in range(concurrency))
+            await asyncio.gather(*callers)
+            return Timings(latencies, len(latencies) / (perf_counter() - start))
+
+    async def open_loop(self, rate: float, seconds: float) -> Flood:
+        """Sends at `rate` whether or not replies come, and counts over the last `seconds`."""
+        sent = completed = refused = 0
+
+        async def call(connection: Connection) -> None:
+            nonlocal completed, refused
+            try:
+                await self._call(connection)
+                completed += 1
+            except CallFailed:
+                refused += 1
+
+        async def send_for(limit: float, *, or_first_refusal: bool = False) -> float:
+            nonlocal sent
+            began = perf_counter()
+            while (now := perf_counter()) < began + limit and not (or_first_refusal and refused):
+                room = min(completed + refused + MAX_UNANSWERED, MAX_REQUESTS)
+                for _ in range(min(int((now - start) * rate), room) - sent):
+                    calls.create_task(call(connection))
+                    sent += 1
+                await asyncio.sleep(0.002)
+            return now - began
+
+        async with (
+            self._connect(1, MAX_LEAD_IN_S + seconds) as (connection,),
+            asyncio.TaskGroup() as calls,
+        ):
+            start = perf_counter()
+            await send_for(MAX_LEAD_IN_S, or_first_refusal=True)
+            before = sent, completed, refused
+            elapsed = await send_for(seconds)
+            after = sent, completed, refused
+        return Flood(*((late - early) / elapsed for early, late in zip(before, after, strict=True)))

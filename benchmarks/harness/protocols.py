@@ -1,0 +1,103 @@
+"""How each protocol spells a request, and where the answer is in its reply."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from peers.workload import Array, Workload, WrongAnswer
+
+from stagewise.proto import open_inference_pb2 as inference
+from stagewise.proto import pipeline_executor_pb2 as native
+
+from .connections import CallFailed, Connection, GrpcBursts, GrpcUnary, Http1
+
+
+@dataclass(frozen=True)
+class Wire:
+    connection: type[Connection]
+    path: str
+    encode: Callable[[Workload, Array], bytes]
+    # None for a server that only echoes.
+    decode: Callable[[bytes], Array] | None
+
+
+class Script:
+    """A workload's requests, encoded once, and the check of every reply."""
+
+    def __init__(self, workload: Workload, wire: Wire) -> None:
+        self._workload, self._decode, self._answers = workload, wire.decode, workload.answers()
+        messages = [wire.encode(workload, request) for request in workload.requests()]
+        self.requests = [wire.connection.wrap(message, wire.path) for message in messages]
+        self._known_right: list[bytes | None] = [None if wire.decode else each for each in messages]
+
+    def check(self, index: int, reply: bytes) -> None:
+        # Nearly every reply is, to the byte, one that was decoded and found right before.
+        if reply != self._known_right[index]:
+            if self._decode is None:
+                raise WrongAnswer("the echo differs from its request")
+            self._workload.check(self._decode(reply), self._answers[index])
+            self._known_right[index] = reply
+
+
+def encode_body(workload: Workload, request: Array) -> bytes:
+    return request[0].encode() if request.dtype == object else request.tobytes()
+
+
+def decode_body(reply: bytes) -> Array:
+    return np.frombuffer(reply, np.float32)[None]
+
+
+def encode_inference(workload: Workload, request: Array, *, text_shape: tuple[int, ...]) -> bytes:
+    message, body = inference.ModelInferRequest(), encode_body(workload, request)
+    message.model_name = workload.folder.name
+    if request.dtype == object:
+        message.inputs.add(name=workload.input, datatype="BYTES", shape=text_shape)
+        body = len(body).to_bytes(4, "little") + body
+    else:
+        message.inputs.add(name=workload.input, datatype="FP32", shape=request.shape)
+    message.raw_input_contents.append(body)
+    return message.SerializeToString()
+
+
+def decode_inference(reply: bytes) -> Array:
+    message = inference.ModelInferResponse.FromString(reply)
+    if [output.datatype for output in message.outputs] != ["FP32"]:
+        raise WrongAnswer(f"expected one FP32 output, and got {message.outputs}")
+    array = np.frombuffer(message.raw_output_contents[0], np.float32)
+    return array.reshape(tuple(message.outputs[0].shape))
+
+
+def encode_native(workload: Workload, request: Array) -> bytes:
+    tensor = native.Tensor(name=workload.input, shape=request.shape)
+    if request.dtype == object:
+        tensor.dtype = "string"
+        tensor.strings.extend(request)
+    else:
+        tensor.dtype, tensor.data = "float32", request.tobytes()
+    return native.RunRequest(pipeline=workload.folder.name, inputs=[tensor]).SerializeToString()
+
+
+def decode_native(reply: bytes) -> Array:
+    message = native.OutputReply.FromString(reply)
+    if message.HasField("error"):
+        raise CallFailed(message.error.message)
+    (tensor,) = message.outputs
+    return np.frombuffer(tensor.data, tensor.dtype).reshape(tuple(tensor.shape))
+
+
+def open_inference(*text_shape: int) -> Wire:
+    return Wire(
+        GrpcUnary,
+        "/inference.GRPCInferenceService/ModelInfer",
+        lambda workload, request: encode_inference(workload, request, text_shape=text_shape),
+        decode_inference,
+    )
+
+
+OPEN_INFERENCE = open_inference(1)
+# A Triton model that batches needs an axis after the batch's.
+OPEN_INFERENCE_BATCHED = open_inference(1, 1)
+INFER_STREAM = Wire(
+    GrpcBursts, "/stagewise.v1.PipelineExecutor/InferStream", encode_native, decode_native
+)
+HTTP = Wire(Http1, "/inference", encode_body, decode_body)

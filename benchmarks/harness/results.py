@@ -1,0 +1,84 @@
+"""The results file. A run replaces only what it measured, so partial runs add up."""
+
+import json
+import os
+import platform
+import re
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+from peers.setups import Setup
+
+from .candidates import CANDIDATES, PLAIN, one
+
+# By turn, then by measure: a value for each round.
+Figures = dict[str, dict[str, list[float]]]
+
+
+class Results:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._data = json.loads(path.read_text()) if path.exists() else {}
+        self._run = datetime.now(UTC).isoformat(timespec="seconds")
+
+    @property
+    def machine(self) -> str:
+        return str(self._data.get("machine", ""))
+
+    def begin(self) -> None:
+        """Figures from another machine cannot stand beside this one's."""
+        if self.machine != (machine := describe_machine()):
+            self._data = {"machine": machine}
+
+    def section(self, name: str) -> dict[str, Any]:
+        """By system: its `figures`, the `setups` of its turns, and the `run` that took them."""
+        return dict(self._data.get("sections", {}).get(name, {}))
+
+    def record(
+        self, section: str, system: str, figures: Figures, setups: dict[str, str], client: str
+    ) -> None:
+        """No figures means that the system failed, and its old ones go."""
+        entries = self._data.setdefault("sections", {}).setdefault(section, {})
+        entries[system] = {"run": self._run, "client": client, "setups": setups, "figures": figures}
+        if not figures:
+            del entries[system]
+        self._save()
+
+    def trials(self, system: str, workload: str) -> dict[str, Figures]:
+        """What `--tune` measured, by set-up."""
+        return dict(self._data.get("tuning", {}).get(system, {}).get(workload, {}))
+
+    def record_trials(self, system: str, workload: str, trials: dict[str, Figures]) -> None:
+        self._data.setdefault("tuning", {}).setdefault(system, {})[workload] = trials
+        self._save()
+
+    def best_setup(self, system: str, workload: str, *, alone: bool) -> Setup:
+        candidates = CANDIDATES.get(system, {}).get(workload, one(PLAIN))
+        trials, turn = self.trials(system, workload), "alone" if alone else "loaded"
+        tried = [setup for setup in candidates.all() if turn in trials.get(str(setup), {})]
+        if not tried:
+            return candidates.alone if alone else candidates.loaded
+        if alone:
+            return min(tried, key=lambda setup: median(trials[str(setup)][turn]["p50_ms"]))
+        return max(tried, key=lambda setup: median(trials[str(setup)][turn]["rate"]))
+
+    def _save(self) -> None:
+        text = json.dumps(self._data, indent=1)
+        # One line for each list of rounds.
+        text = re.sub(r"\[[-+\de.,\s]+\]", lambda found: json.dumps(json.loads(found[0])), text)
+        partial = self.path.with_suffix(".partial")
+        partial.write_text(text + "\n")
+        partial.replace(self.path)
+
+
+def describe_machine() -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
+        f"{memory:.0f} GB, Linux, Python {platform.python_version()}, "
+        f"ONNX Runtime {version('onnxruntime')}, grpcio {version('grpcio')}"
+    )

@@ -1,0 +1,178 @@
+"""Everything that is compared, and how each is started."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from peers.setups import Setup
+from peers.workload import Workload
+
+from . import protocols, triton
+from .connections import GrpcioUnary, GrpcUnary
+from .load import Client
+from .processes import Family, free_port
+from .protocols import Script, Wire
+from .running import Library, Running, Server
+from .workloads import PAGES, ROOT, pipeline_file
+
+KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+
+
+@dataclass(frozen=True)
+class Site:
+    """What all the systems of one run share."""
+
+    peers: Path
+    scratch: Path
+    stock_client: bool
+
+
+class Launch:
+    """One start of one system, with a folder and a port of its own."""
+
+    def __init__(self, site: Site, system: "System", workload: Workload, setup: Setup) -> None:
+        self.site, self.workload, self.setup = site, workload, setup
+        self.folder = Path(tempfile.mkdtemp(prefix="", dir=site.scratch))
+        self.port = free_port()
+        peer = system.environment
+        self.python = site.peers / peer / "bin/python" if peer else Path(sys.executable)
+        # Settings in the caller's shell would make this something other than the defaults.
+        foreign = ("STAGEWISE_", "RAY_", "MOSEC_", "MALLOC_", "OTEL_")
+        self.variables = {
+            name: value for name, value in os.environ.items() if not name.startswith(foreign)
+        } | {
+            "PYTHONPATH": str(ROOT / "benchmarks"),
+            "BENCH_WORKLOAD": str(workload.folder),
+            "BENCH_SETUP": setup.to_json(),
+            "STAGEWISE_CACHE_DIR": str(site.scratch / "cache"),
+            "OCR_MODELS": workload.files.get("models", ""),
+            "HF_HUB_OFFLINE": "1",
+        }
+        if peer:
+            self.variables["OPENBLAS_NUM_THREADS"] = "1"
+        if setup.keep_heap:
+            self.variables |= KEEP_HEAP
+
+    def module(self, name: str, *arguments: object) -> list[object]:
+        return [self.python, "-m", name, *arguments]
+
+    def server(self, command: list[object], wire: Wire) -> Server:
+        if self.site.stock_client and wire.connection is GrpcUnary:
+            wire = replace(wire, connection=GrpcioUnary)
+        client = Client(self.port, wire, Script(self.workload, wire))
+        return Server(Family(command, self.variables, self.folder / "output.log"), client)
+
+    def library(self, command: list[object], copies: int = 1) -> Library:
+        least = PAGES if self.workload.kind == "ocr" else 1
+        return Library(command, self.variables, self.folder, copies=copies, least=least)
+
+
+@dataclass(frozen=True)
+class System:
+    title: str
+    start: Callable[[Launch], Running]
+    # The name of its virtual environment, if it needs one of its own.
+    environment: str | None = None
+
+    @property
+    def is_ray(self) -> bool:
+        return self.environment == "ray"
+
+
+def start_stagewise(launch: Launch, *, wire: Wire, split: bool = False) -> Running:
+    path = pipeline_file(launch.workload.folder, split=split)
+    address = ["--host", "127.0.0.1", "--port", launch.port]
+    return launch.server(launch.module("stagewise", "serve", path, *address), wire)
+
+
+def start_api(launch: Launch, *, split: bool = False) -> Running:
+    path = pipeline_file(launch.workload.folder, split=split)
+    return launch.library(launch.module("peers.stagewise_api", path))
+
+
+def start_triton(launch: Launch) -> Running:
+    triton.write_repository(launch.workload, launch.setup, launch.folder / "models")
+    command, variables = triton.server_command(launch.python.parents[1], launch.folder, launch.port)
+    launch.variables |= variables
+    return launch.server(command, protocols.OPEN_INFERENCE_BATCHED)
+
+
+def start_mosec(launch: Launch) -> Running:
+    flags = ["--address", "127.0.0.1", "--port", launch.port, "--path", launch.folder / "sockets"]
+    flags += ["--timeout", 60_000, "--log-level", "error"]
+    return launch.server(launch.module("peers.mosec_server", *flags), protocols.HTTP)
+
+
+def confine_ray(launch: Launch) -> None:
+    """With the network namespace, this keeps Ray from calling or listening to anyone else."""
+    (launch.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    launch.variables |= {
+        "HOME": str(launch.folder),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # It is paused between its turns, and must not take that for a death.
+        "RAY_health_check_timeout_ms": "3600000",
+        "RAY_SERVE_PROXY_HEALTH_CHECK_TIMEOUT_S": "3600",
+    }
+
+
+def start_ray_serve(launch: Launch) -> Running:
+    confine_ray(launch)
+    launch.variables |= {
+        "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(launch.setup.direct)),
+        "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(launch.port),
+        "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(launch.port + 1),
+    }
+    proxy_port = free_port() if launch.setup.direct else launch.port
+    return launch.server(launch.module("peers.ray_serve", proxy_port), protocols.HTTP)
+
+
+def start_ray_graph(launch: Launch) -> Running:
+    confine_ray(launch)
+    return launch.library(launch.module("peers.ray_graph"))
+
+
+def start_rapidocr(launch: Launch) -> Running:
+    return launch.library(launch.module("peers.rapidocr_loop"))
+
+
+def start_echo(launch: Launch) -> Running:
+    wire = replace(protocols.OPEN_INFERENCE, decode=None)
+    return launch.server(launch.module("peers.grpc_echo", launch.port), wire)
+
+
+def start_plain(launch: Launch) -> Running:
+    return launch.library(launch.module("peers.plain_calls"), launch.setup.instances)
+
+
+SYSTEMS = {
+    "stagewise": System("Stagewise", partial(start_stagewise, wire=protocols.OPEN_INFERENCE)),
+    "split": System(
+        "Stagewise, a process per module",
+        partial(start_stagewise, wire=protocols.OPEN_INFERENCE, split=True),
+    ),
+    "stream": System(
+        "Stagewise, InferStream", partial(start_stagewise, wire=protocols.INFER_STREAM)
+    ),
+    "stream-split": System(
+        "Stagewise, InferStream, a process per module",
+        partial(start_stagewise, wire=protocols.INFER_STREAM, split=True),
+    ),
+    "triton": System("Triton (Python backend)", start_triton, "triton"),
+    "mosec": System("mosec", start_mosec, "mosec"),
+    "ray-serve": System("Ray Serve", start_ray_serve, "ray"),
+    "echo": System("Floor: gRPC echo", start_echo),
+    "api": System("Stagewise, Python API", start_api),
+    "api-split": System(
+        "Stagewise, Python API, a process per module", partial(start_api, split=True)
+    ),
+    "ray-graph": System("Ray Compiled Graph", start_ray_graph, "ray"),
+    "rapidocr": System("RapidOCR in a loop", start_rapidocr),
+    "plain": System("Floor: plain calls", start_plain),
+    "batches": System("Floor: two processes, sorted batches", start_plain),
+}

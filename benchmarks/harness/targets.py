@@ -1,0 +1,90 @@
+"""The targets, each worked out from the rounds in the results."""
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import median
+
+from .results import Results
+
+PEERS = ("triton", "mosec", "ray-serve", "ray-graph")
+TESTS: dict[str, Callable[[float, float], bool]] = {
+    "at most": operator.le,
+    "at least": operator.ge,
+    "under": operator.lt,
+}
+P50, RATE, PSS = ("alone", "p50_ms"), ("loaded", "rate"), ("loaded", "pss_mb")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    workload: str
+    measure: str
+    test: str
+    bound: float
+    # One for each round; none if a side has not been measured.
+    values: list[float]
+    # False if the two sides come from different runs.
+    interleaved: bool = True
+
+    @property
+    def is_met(self) -> bool:
+        return TESTS[self.test](median(self.values), self.bound)
+
+
+def rounds_of(results: Results, section: str, system: str, turn: str, measure: str) -> list[float]:
+    figures = results.section(section).get(system, {}).get("figures", {})
+    return list(figures.get(turn, {}).get(measure, []))
+
+
+def ratios(
+    results: Results, section: str, ours: str, rivals: tuple[str, ...], key: tuple[str, str]
+) -> tuple[list[float], bool]:
+    """Round by round, against the best of the rivals, all of whom must have been measured."""
+    own = rounds_of(results, section, ours, *key)
+    theirs = {rival: rounds_of(results, section, rival, *key) for rival in rivals}
+    if not own or not all(theirs.values()):
+        return [], True
+    best = (max if key == RATE else min)(theirs, key=lambda rival: median(theirs[rival]))
+    entries = results.section(section)
+    if entries[ours]["run"] != entries[best]["run"]:
+        return [value / median(theirs[best]) for value in own], False
+    return [a / b for a, b in zip(own, theirs[best], strict=True)], True
+
+
+def verdicts(results: Results) -> Iterator[Verdict]:
+    triton, graph = ("triton",), ("ray-graph",)
+    api, shipped = "Python API, a process per module", "embed, as shipped"
+    for workload, measure, test, bound, *sides in [
+        ("hop, gRPC", "p50 / Triton's", "at most", 0.75, "hop", "stagewise", triton, P50),
+        ("hop, gRPC", "throughput / Triton's", "at least", 1.2, "hop", "stagewise", triton, RATE),
+        ("hop, InferStream", "throughput / Triton's", "at least", 3, "hop", "stream", triton, RATE),
+        ("big, gRPC", "p50 / Triton's", "at most", 0.6, "big", "stagewise", triton, P50),
+        ("big, gRPC", "throughput / Triton's", "at least", 1.2, "big", "stagewise", triton, RATE),
+        (shipped, "p50 / best peer's", "at most", 1, "embed", "stagewise", PEERS, P50),
+        (shipped, "throughput / best peer's", "at least", 1.25, "embed", "stagewise", PEERS, RATE),
+        (shipped, "throughput / two bare processes'", "at least", 0.9,
+         "embed", "stagewise", ("batches",), RATE),
+        ("OCR", "pages a second / RapidOCR's", "at least", 1.3, "ocr", "api", ("rapidocr",), RATE),
+        (f"hop, {api}", "p50 / Ray Compiled Graph's", "at most", 0.15,
+         "hop", "api-split", graph, P50),
+        (f"big, {api}", "p50 / Ray Compiled Graph's", "at most", 0.35,
+         "big", "api-split", graph, P50),
+        (shipped, "PSS / Triton's with two instances", "at most", 0.7,
+         "memory", "stagewise", triton, PSS),
+    ]:  # fmt: skip
+        yield Verdict(workload, measure, test, bound, *ratios(results, *sides))
+    idle = [
+        value
+        for section in ("hop", "big", "embed", "ocr")
+        for system in ("stagewise", "split", "stream", "api", "api-split")
+        for value in rounds_of(results, section, system, "idle", "cpu_percent")
+    ]
+    yield Verdict("the worst of all", "% of a core when idle", "under", 1, sorted(idle)[-1:])
+    for workload in ("hop", "embed"):
+        completed = rounds_of(results, "overload", "stagewise", workload, "completed")
+        peaks = rounds_of(results, "overload", "stagewise", workload, "peak")
+        values = [done / peak for done, peak in zip(completed, peaks, strict=True)]
+        yield Verdict(
+            f"{workload}, at twice capacity", "throughput / peak", "at least", 0.9, values
+        )

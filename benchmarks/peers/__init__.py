@@ -1,0 +1,1 @@
+"""The programs that are measured. Each runs as `python -m peers.NAME` in its own environment."""
