@@ -6,7 +6,7 @@ on with made-up inputs. Other code only ever sees what follows from the user's o
 
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, process_time
 
 import numpy as np
 from msgspec.structs import replace
@@ -27,6 +27,8 @@ _ROUNDS = 4
 _REPEAT_WITHIN_S = 0.25
 # Samples that have not had their first run by then are left out.
 _SAMPLES_WITHIN_S = 1.0
+# A call this short mostly shows cold caches, so a model is called again at once.
+_BRIEF_S = 0.0005
 
 # None is absent, and a name that is missing is unknown.
 Values = dict[str, Data | None]
@@ -134,6 +136,8 @@ class Rehearsal:
         self._memory[name] += private_bytes() - before
 
         is_model = stage.steps[0].is_model
+        if is_model and cpu_s < _BRIEF_S:
+            cpu_s = min(cpu_s, *(_cpu_s(instance, feed, outputs) for _ in range(3)))
         if not is_model and uses_a_gpu():
             # Its replicas would each take the device's memory, which is not measured.
             self._allowed.remove(name)
@@ -162,6 +166,12 @@ class Rehearsal:
             self._memory[module.name] = private_bytes() - before
             self._loading_s += monotonic() - began
         return self._instances[module.name]
+
+
+def _cpu_s(instance: Instance, inputs: dict[str, Data], outputs: tuple[str, ...]) -> float:
+    began = process_time()
+    instance.run(inputs, Call(outputs))
+    return process_time() - began
 
 
 def _resolve(bindings: dict[str, Binding], values: Values) -> Values:

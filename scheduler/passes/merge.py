@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ..graph import INPUTS, Module, can_be_skipped, source_of
+from ..graph import Module
 from ..plan import Block, Plan, Stage
 from .ancestry import ancestors_of, producers_of
 
@@ -21,7 +21,7 @@ def merge_stages(plan: Plan) -> Plan:
 def _merge(block: Block, plan: Plan) -> Block:
     """A stage joins the task of its latest producer, if that makes nothing else wait."""
     stages, producers, ancestors = block.stages, producers_of(block), ancestors_of(block)
-    absent = _sources_that_can_be_absent(block)
+    absent = block.sources_that_can_be_absent()
     consumers: list[list[int]] = [[] for _ in stages]
     for place, stage in enumerate(stages):
         for source in stage.reads:
@@ -133,19 +133,3 @@ def _can_wait(
         return True
     worker = stages[place].worker
     return stages[reader].worker == worker and plan.workers[worker or ""].replicas == 1
-
-
-def _sources_that_can_be_absent(block: Block) -> dict[str, bool]:
-    """Each with whether it can be absent even though its module ran."""
-    inputs = (source_of(INPUTS, name) for name, port in block.inputs.items() if port.optional)
-    absent = {source: False for source in inputs if source not in block.defaults}
-    known = set(absent)
-    for stage in block.stages:
-        for step in stage.steps:
-            skippable = can_be_skipped(step.module, known)
-            for port, source in step.outputs.items():
-                optional = step.module.signature.outputs[port].optional
-                if skippable or optional:
-                    absent[source] = optional
-                    known.add(source)
-    return absent

@@ -12,7 +12,7 @@ from math import ceil
 from msgspec.structs import replace
 
 from ..graph import Worker
-from ..plan import Plan, Stage
+from ..plan import Block, Plan, Stage
 from .ancestry import producers_of
 from .costs import PROCESS_BYTES, Budget, Measurements, counted, milliseconds
 from .inline import inline_cheap_modules
@@ -39,9 +39,9 @@ def place(plan: Plan, measured: Measurements, budget: Budget) -> Plan:
     plan = place_apart(plan, budget.cores, loners)
     plan = plan.noting(*(_why_alone(stage, measured) for stage in loners))
 
-    whole, period_s = _replicate(_together(plan, measured), given, measured, budget)
+    whole, whole_s = _replicate(_together(plan, measured), given, measured, budget)
     apart, apart_s = _replicate(_stage_wise(plan, measured, budget), given, measured, budget)
-    if apart_s < period_s * _CLEARLY_BETTER:
+    if apart_s < whole_s * _CLEARLY_BETTER:
         return apart.noting(
             "modules that compute have a worker each: too few replicas of them all fit in memory"
         )
@@ -72,23 +72,27 @@ def _place_unmeasured_models(plan: Plan, measured: Measurements) -> Plan:
     """A model only computes, and has threads to do it with, so a chain of them is best fused."""
     homes: dict[str, str] = {}
     workers: dict[str, Worker] = {}
-    for block in plan.blocks():
-        producers, ends = producers_of(block), set[int]()
-        for place, stage in enumerate(block.stages):
-            is_plain = stage.steps[0].is_model and not needs_own_process(stage)
-            if stage.worker or not is_plain or measured.of(stage):
-                continue
-            # Only one consumer continues a chain, so that branches still run at once.
-            before = max(ends.intersection(map(producers.get, stage.reads)), default=None)
-            if before is None:
-                name = free_name(stage.head.name, {*plan.workers, *workers})
-            else:
-                name = homes[block.stages[before].head.name]
-                ends.remove(before)
-            homes[stage.head.name], workers[name] = name, Worker()
-            ends.add(place)
+    for chain in (chain for block in plan.blocks() for chain in _chains_of_models(block)):
+        if not all(map(measured.of, chain)):
+            name = free_name(chain[0].head.name, {*plan.workers, *workers})
+            workers[name] = Worker()
+            homes |= {stage.head.name: name for stage in chain}
     reason = "worker {!r} has one replica of a chain of ONNX models whose cost is not known"
     return assign(plan, homes, workers).noting(*map(reason.format, workers))
+
+
+def _chains_of_models(block: Block) -> list[list[Stage]]:
+    """Only one consumer continues a chain, so that branches still run at once."""
+    producers = producers_of(block)
+    # By the place of the last stage.
+    chains: dict[int, list[Stage]] = {}
+    for place, stage in enumerate(block.stages):
+        if stage.worker is None and stage.steps[0].is_model and not needs_own_process(stage):
+            ends = (end for source in stage.reads if (end := producers.get(source, -1)) in chains)
+            options = stage.head.spec.options
+            alike = (end for end in ends if block.stages[end].head.spec.options == options)
+            chains[place] = [*chains.pop(max(alike, default=-1), ()), stage]
+    return list(chains.values())
 
 
 def _costly(plan: Plan, measured: Measurements) -> list[Stage]:
@@ -123,7 +127,7 @@ def _gather(plan: Plan, stages: list[Stage], name: str) -> Plan:
 def _replicate(
     plan: Plan, given: set[str], measured: Measurements, budget: Budget
 ) -> tuple[Plan, float]:
-    """Also gives the estimated time between results, when the pipeline is kept full."""
+    """Also gives the estimated time between results, which only a lack of memory can raise."""
     groups = stages_by_worker(plan)
     costs = {name: measured.total(stages) for name, stages in groups.items()}
     replicas = {name: plan.workers[name].replicas for name in groups}
@@ -163,4 +167,5 @@ def _replicate(
             f"{milliseconds(costs[name].wall_s)} of work a request: {because}"
         )
     workers = {name: replace(plan.workers[name], replicas=replicas[name]) for name in free}
-    return assign(plan, {}, workers).noting(*reasons), max([limits[limit], *map(period_s, free)])
+    starved = (period_s(name) for name in free if replicas[name] < wanted[name])
+    return assign(plan, {}, workers).noting(*reasons), max([limits[limit], *starved])

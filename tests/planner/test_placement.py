@@ -34,6 +34,17 @@ def test_unmeasured_models_stay_in_chains_and_their_branches_run_at_once():
     assert layout(plan) == {"a+b": 1, "c+d": 1}
 
 
+def test_one_unmeasured_model_does_not_break_its_chain():
+    assert layout(placed(plan_of(*chain("abc", kind="onnx")), a=CHEAP, c=HEAVY)) == {"a+b+c": 1}
+
+
+@pytest.mark.parametrize("cores", [1, 2, 3, 16])
+def test_with_memory_to_spare_no_cost_parts_modules_that_compute(cores):
+    for step in range(200):
+        costs = dict.fromkeys("abcd", Cost(cpu_s=10e-6 * 1.04**step))
+        assert list(layout(placed(plan_of(*chain("abcd")), cores, **costs))) == ["a+b+c+d"]
+
+
 def test_a_heavy_model_among_light_code_runs_as_whole_replicas():
     plan = placed(plan_of(*chain("abc")), a=CHEAP, b=HEAVY, c=CHEAP)
     assert layout(plan) == {"a+b+c": 2}
