@@ -35,15 +35,17 @@ from ..scheduler.machine.events import (
     Send,
     SetParams,
     Start,
+    Store,
     Tick,
 )
 from ..scheduler.machine.messages import Failure, ParamsApplied, Report, StartFailed
 from ..scheduler.machine.state import Phase
 from ..scheduler.plan import Plan
 from ..scheduler.redaction import Redactor
-from ..scheduler.values import Value
+from ..scheduler.values import Value, size_of
 from .arrays import Array
 from .drivers.base import Driver
+from .packing import store
 
 _log = logging.getLogger("stagewise")
 _READY_POLL_S = 0.005
@@ -68,7 +70,11 @@ class Dispatcher:
         self._redact = Redactor(secrets).redact
         self._driver = make_driver(plan, loop, self._hear if secrets else self.handle)
         self._machine = Machine(
-            plan, max_bytes, keep_records=on_record is not None, is_cluster=self._driver.is_cluster
+            plan,
+            max_bytes,
+            keep_records=on_record is not None,
+            is_cluster=self._driver.is_cluster,
+            shares_memory=self.shares_memory,
         )
         self._lock = threading.Lock()
         self._is_closed = False
@@ -205,6 +211,9 @@ class Dispatcher:
                 driver.kill(command.replica)
             elif isinstance(command, Discard) and driver.memory:
                 driver.memory.discard(command.buffer)
+            elif isinstance(command, Store) and (memory := driver.memory):
+                target = memory.write(command.buffer, size_of(command.tensor))
+                store(command.tensor, target, memory.read)
             elif isinstance(command, ParamsSet):
                 change = self._param_changes.popleft()
                 change.set_exception(command.error) if command.error else change.set_result(None)

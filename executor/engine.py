@@ -5,9 +5,9 @@ import hashlib
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from math import isfinite
 from numbers import Real
 from time import monotonic
 from typing import Any
@@ -43,6 +43,8 @@ _OUTCOMES = {
     UnavailableError: "unavailable",
 }
 _LONGEST_REQUEST_ID = 1024
+# Event loops cannot set a timer for any time at all.
+_FOREVER_S = 1e9
 
 
 class Engine:
@@ -63,6 +65,8 @@ class Engine:
         """Blocks until ready. `fetched_bytes` is the share of results kept after their fetch."""
         if mode not in (None, "parallel", "serial"):
             raise ConfigError(f"mode must be 'parallel' or 'serial', not {mode!r}")
+        self._is_inherited = False
+        _engines.add(self)
         self._mode = mode
         self._optimize = optimize
         self._observers = tuple(observers)
@@ -114,8 +118,10 @@ class Engine:
         traceparent: str | None = None,
     ) -> Request:
         """Never blocks. Without `keep` or a `request_id`, only the caller can find the result."""
+        self._check_process()
         now = monotonic()
-        expiry = None if deadline is None else _expiry(now, deadline)
+        seconds = seconds_of(deadline, "deadline")
+        expiry = None if seconds is None else now + seconds
         while True:
             version = self._version
             graph = version.graph
@@ -143,6 +149,7 @@ class Engine:
         return admitted
 
     def find(self, ticket: str) -> Request:
+        self._check_process()
         return self._ledger.find(ticket)
 
     def is_kept(self, ticket: str) -> bool:
@@ -154,7 +161,7 @@ class Engine:
         return request.result()
 
     def cancel(self, request: Request) -> None:
-        if not request.done:
+        if not request.done and not self._is_inherited:
             for version in tuple(self._versions):
                 version.cancel(request.ticket)
 
@@ -163,7 +170,11 @@ class Engine:
         self._ledger.when_room(callback)
 
     def set_params(self, group: str, params: Mapping[str, object]) -> None:
-        version = self._version
+        self._check_process()
+        with self._reloading:
+            self._set_params(self._version, group, params)
+
+    def _set_params(self, version: Version, group: str, params: Mapping[str, object]) -> None:
         if self.stopped:
             raise StoppedError("the pipeline is stopped")
         if not isinstance(group, str) or group not in version.graph.params:
@@ -178,6 +189,7 @@ class Engine:
         return describe(self.graph)
 
     def stats(self) -> dict[str, Any]:
+        self._check_process()
         requests, memory = self._ledger.stats()
         stats = {"request_seconds": dict(self._ledger.seconds), **self._version.dispatcher.stats()}
         return {"requests": requests, **stats, "memory": memory | stats["memory"]}
@@ -204,6 +216,8 @@ class Engine:
 
     def stop(self, *, drain: bool = True, grace: float | None = None) -> None:
         """Results stay fetchable. What is unfinished after `grace` seconds is cancelled."""
+        if self._is_inherited:
+            return
         with self._swapping:
             self._ledger.close()
             versions = list(self._versions)
@@ -217,6 +231,13 @@ class Engine:
             for version in versions:
                 version.retire(0)
             self._end_own_loop()
+
+    def _check_process(self) -> None:
+        if self._is_inherited:
+            raise StoppedError(
+                "a pipeline cannot be used after a fork; start one in this process, "
+                "or serve it and use a Client"
+            )
 
     def _start(self, graph: Graph) -> Version:
         for warning in graph.warnings:
@@ -286,11 +307,24 @@ class Engine:
                 _log.exception("an observer of pipeline %r failed", self.name)
 
 
-def _expiry(now: float, deadline: object) -> float | None:
-    if not isinstance(deadline, Real) or deadline != deadline:
-        raise InputError(f"deadline must be a number of seconds, not {deadline!r}")
-    seconds = float(deadline)
-    return now + seconds if isfinite(seconds) or seconds < 0 else None
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+
+
+def _disown_engines() -> None:
+    for engine in _engines:
+        engine._is_inherited = True
+
+
+os.register_at_fork(after_in_child=_disown_engines)
+
+
+def seconds_of(value: object, what: str) -> float | None:
+    """None for no limit."""
+    if value is None:
+        return None
+    if not isinstance(value, Real) or value != value:
+        raise InputError(f"{what} must be a number of seconds, not {value!r}")
+    return None if not value < _FOREVER_S else 0.0 if value <= 0 else float(value)
 
 
 def _selection(outputs: Iterable[str], graph: Graph) -> tuple[str, ...]:

@@ -32,6 +32,7 @@ class Ledger:
         self._most_fetched_bytes = fetched_bytes
         self._running = 0
         self._held_bytes = 0
+        self._last_result_bytes = 0
         self._fetched_bytes = 0
         self._by_ticket: dict[str, Request] = {}
         self._by_id: dict[str, Request] = {}
@@ -62,6 +63,9 @@ class Ledger:
                 return earlier
             if self.is_closed:
                 raise StoppedError("the pipeline is stopped")
+            if keep and self._held_bytes:
+                # Small inputs may have a large result, which needs its room too.
+                request.size = max(request.size, min(self._last_result_bytes, self._max_bytes))
             if refusal := self._refusal(request.size):
                 self._counts["refused"] += 1
                 raise refusal
@@ -84,6 +88,8 @@ class Ledger:
             self._held_bytes -= request.size
             request.size, request.finished_at = size, monotonic()
             self.seconds[outcome] += request.finished_at - request.accepted_at
+            if outcome == "ok":
+                self._last_result_bytes = size
             if is_kept := request.ticket in self._by_ticket:
                 self._unfetched[request] = None
                 self._held_bytes += size

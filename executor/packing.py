@@ -15,8 +15,6 @@ from ..scheduler.signature import TEXT_DTYPES
 from ..scheduler.values import Inline, Joined, Stored, Tensor, TensorList, Texts, Value
 from .arrays import NUMPY_DTYPES, Array, Data, dtype_name
 
-# Below this size a copy through the socket costs less than leasing a buffer.
-INLINE_BYTES = 32 * 1024
 _ALIGNMENT = 64
 _OFFSET_BYTES = 8
 
@@ -92,6 +90,15 @@ def unpack_tensor(tensor: Tensor, view: View | None = None) -> Array:
         array = _read(tensor, view(tensor.buffer)[tensor.offset :])
     array.flags.writeable = False
     return array
+
+
+def store(tensor: Tensor, memory: Array, view: View) -> None:
+    """Writes numbers into a buffer, piece by piece."""
+    offset = 0
+    for piece in tensor.parts if isinstance(tensor, Joined) else (tensor,):
+        array = unpack_tensor(piece, view)
+        _write(memory[offset:], array, None)
+        offset += array.nbytes
 
 
 def _encode_texts(array: Array, dtype: str) -> list[bytes]:

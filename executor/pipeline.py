@@ -12,7 +12,7 @@ from typing import Any, Self
 from ..scheduler.errors import NotFoundError, OverloadedError, WaitTimeout
 from ..scheduler.graph import Mode
 from .arrays import Data
-from .engine import Engine
+from .engine import Engine, seconds_of
 from .interrupts import Uninterrupted
 from .ledger import TooLargeError
 from .observer import Observer
@@ -80,7 +80,7 @@ class Pipeline:
 
         After `timeout` seconds it raises WaitTimeout, and the request lives on.
         """
-        is_claimed = ticket is None
+        is_claimed, timeout = ticket is None, seconds_of(timeout, "timeout")
         if ticket is None:
             with self._lock:
                 if not self._unfetched:
@@ -240,13 +240,11 @@ def _own_copy(data: Data) -> Data:
 
 
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-# A fork's exit must not stop the parent's workers.
-os.register_at_fork(after_in_child=_open_engines.clear)
 
 
 def _stop_in_background(engine: Engine) -> None:
     # The garbage collector may call this on the very thread that `stop` waits for.
-    if engine in _open_engines and not engine.stopped:
+    if not engine.stopped:
         with suppress(RuntimeError):
             threading.Thread(target=engine.stop, daemon=True).start()
 

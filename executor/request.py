@@ -81,7 +81,7 @@ class Request:
 
         self.add_done_callback(open_gate)
         try:
-            seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+            seconds = -1 if timeout is None else timeout
             return gate.acquire(timeout=seconds)
         finally:
             self._forget(open_gate)

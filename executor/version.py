@@ -10,7 +10,7 @@ from ..scheduler.errors import ConfigError, UnavailableError
 from ..scheduler.graph import INPUTS, Graph, source_of
 from ..scheduler.machine.events import Cancel, Finish, Record, Release, Submit
 from ..scheduler.redaction import Redactor
-from ..scheduler.values import Value, buffers_of
+from ..scheduler.values import INLINE_BYTES, Value, buffers_of
 from .arrays import Array
 from .dispatcher import Dispatcher
 from .drivers.base import Driver
@@ -18,7 +18,7 @@ from .drivers.processes import ProcessDriver
 from .drivers.ray import driver_for_cluster
 from .drivers.serial import SerialDriver
 from .ledger import memory_limit
-from .packing import INLINE_BYTES, Parcel
+from .packing import Parcel
 from .planning import make_plan, scratch_folder
 from .request import Request
 

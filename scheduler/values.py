@@ -11,6 +11,9 @@ from msgspec import Struct
 
 from .signature import ITEM_SIZES, TEXT_DTYPES
 
+# Below this size a copy through the socket costs less than leasing a buffer.
+INLINE_BYTES = 32 * 1024
+
 
 class _Tensor(Struct, frozen=True, array_like=True, gc=False):
     dtype: str

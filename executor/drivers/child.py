@@ -27,6 +27,23 @@ _ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_":
 _STANDARD_ERROR = 2
 
 
+# A fork of this process must not keep our workers alive after our death.
+_lifelines: set[int] = set()
+
+
+def _cut_lifeline(descriptor: int) -> None:
+    _lifelines.remove(descriptor)
+    os.close(descriptor)
+
+
+def _cut_lifelines() -> None:
+    for descriptor in list(_lifelines):
+        _cut_lifeline(descriptor)
+
+
+os.register_at_fork(after_in_child=_cut_lifelines)
+
+
 def environment_for(worker: Worker, inherited: Mapping[str, str] = os.environ) -> dict[str, str]:
     pools = dict.fromkeys(_THREAD_POOLS, str(worker.threads or 1))
     return {"PYTHONUNBUFFERED": "1", **_ALLOCATOR, **inherited, **pools, **worker.env}
@@ -67,7 +84,8 @@ class Child:
                     theirs.callback(os.close, channel)
                     lifeline, our_end = os.pipe()
                     theirs.callback(os.close, lifeline)
-                    ours.callback(os.close, our_end)
+                    _lifelines.add(our_end)
+                    ours.callback(_cut_lifeline, our_end)
                     progress = nameless_file(PROGRESS_BYTES)
                     ours.callback(os.close, progress)
                     process = _spawn(worker, (channel, lifeline, arena, progress))

@@ -70,11 +70,14 @@ class JoinedCalls:
     def _trim(self, port: str, result: Array, axis: int) -> list[int] | None:
         """Each call's size on an axis that holds padding; None for one that holds none."""
         shape = self._module.signature.outputs[port].shape
-        name = shape[axis] if shape and axis < len(shape) else -1
-        if isinstance(name, str) and name in self._sizes:
-            sizes = self._sizes[name]
-            if sizes and max(sizes) == result.shape[axis]:
-                return sizes
-        elif name != -1 or result.shape[axis] not in self._padded_sizes:
+        if not self._padded_sizes:
             return None
+        if shape is not None and len(shape) == result.ndim:
+            name, size = shape[axis], result.shape[axis]
+            if isinstance(name, str) and name in self._sizes:
+                sizes = self._sizes[name]
+                if sizes and max(sizes) == size:
+                    return sizes
+            elif name == size or size not in self._padded_sizes:
+                return None
         raise NotSeparable(f"cannot tell the padding from the values in output {port!r}")

@@ -163,7 +163,8 @@ def _inputs_of(instruction: Instruction, cells: list[Data | None]) -> dict[str, 
     inputs: dict[str, Data] = {}
     for port, cell in instruction.reads:
         if (data := cells[cell]) is not None:
-            inputs[port] = data.copy() if isinstance(data, list) else data
+            # Its own views, so that reshaping one in place does not show in another step.
+            inputs[port] = [item.view() for item in data] if isinstance(data, list) else data.view()
     return inputs
 
 

@@ -1,5 +1,6 @@
 """Brings one task's inputs out of shared memory, and puts its outputs in."""
 
+import gc
 import weakref
 from collections.abc import Callable
 from math import prod
@@ -9,9 +10,9 @@ import numpy as np
 from ...scheduler.machine.buffers import capacity_of
 from ...scheduler.machine.messages import Report, RunTask
 from ...scheduler.signature import ITEM_SIZES
-from ...scheduler.values import Inline, Stored, Value
+from ...scheduler.values import INLINE_BYTES, Inline, Stored, Value
 from ..arrays import NUMPY_DTYPES, Array, Data, dtype_name
-from ..packing import INLINE_BYTES, Parcel
+from ..packing import Parcel
 from .surroundings import Surroundings
 
 
@@ -61,6 +62,9 @@ class Transfer:
         """Reports the buffers that a module has kept an array of, and watches for their release."""
         self._inputs.clear()
         self._direct.clear()
+        if self._report.failure and any(reference() is not None for _, reference in self._views):
+            # An exception's frames often form a cycle, and an idle replica would never collect it.
+            gc.collect()
         for buffer, reference in self._views:
             if (view := reference()) is not None:
                 self._report.pinned.append(buffer)

@@ -29,6 +29,11 @@ def obstacle_to_batching(module: Module, read: Collection[str]) -> str | None:
                 return f"{what} {name!r} ({port}) has a fixed size on axis 0"
             if port.shape == () and what == "output":
                 return f"output {name!r} is a scalar, which cannot be shared out"
+    # Models call unrelated axes "?".
+    rows = {port.shape[0] for port in inputs.values() if port.shape} - {-1, "?"}
+    for name, port in read_outputs.items():
+        if rows.intersection((port.shape or ())[1:]):
+            return f"output {name!r} ({port}) has the rows on another axis than 0"
     if all(port.shape == () for port in inputs.values()):
         return "it has no input with an axis 0"
     return None

@@ -37,7 +37,13 @@ from .timers import Timers
 
 class Machine:
     def __init__(
-        self, plan: Plan, max_bytes: int, *, keep_records: bool = False, is_cluster: bool = False
+        self,
+        plan: Plan,
+        max_bytes: int,
+        *,
+        keep_records: bool = False,
+        is_cluster: bool = False,
+        shares_memory: bool = True,
     ) -> None:
         self.workers = {
             name: WorkerState(name, worker.replicas, plan.concurrency.get(name, 1))
@@ -50,7 +56,9 @@ class Machine:
         self._route = lru_cache(maxsize=64)(
             partial(build_route, plan.root, build_stages(plan, self.workers))
         )
-        self._shared = shared = Shared(Timers(), self.pool, [], is_cluster)
+        self._shared = shared = Shared(
+            Timers(), self.pool, [], is_cluster, shares_memory and not is_cluster
+        )
         self._flow = Flow(shared)
         self._tasks = Tasks(shared, self._flow, max_bytes, keep_records)
         self._fleet = Fleet(shared, self._flow, self._tasks)

@@ -6,7 +6,7 @@ A replica's id is new for every start, so what a dead one said cannot be taken f
 from msgspec import Struct
 
 from ..errors import StagewiseError
-from ..values import Value
+from ..values import Tensor, Value
 from .messages import Order, Reply, Report
 
 
@@ -102,6 +102,13 @@ class Discard(Struct):
     buffer: int
 
 
+class Store(Struct):
+    """Write a tensor that lies in pieces into a buffer, before any later command."""
+
+    buffer: int
+    tensor: Tensor
+
+
 class Finish(Struct):
     """A request's one outcome. Whoever takes it holds a lease on each of `buffers`."""
 
@@ -129,4 +136,4 @@ class Record(Struct):
     report: Report
 
 
-Command = Start | Send | Kill | Reserved | Discard | Finish | ParamsSet | Record
+Command = Start | Send | Kill | Reserved | Discard | Store | Finish | ParamsSet | Record

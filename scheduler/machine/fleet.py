@@ -25,6 +25,14 @@ _LONGEST_BACKOFF_S = 10.0
 # A start counts as hung after this long, or this many times as long as the slowest so far.
 _LEAST_START_LIMIT_S = 60.0
 _START_LIMIT_FACTOR = 10
+# A replica that dies this soon, never having had a task, is taken to have failed its start.
+_INFANCY_S = 2.0
+_MOST_INFANT_DEATHS = 5
+
+
+def load_limit_s(worker: WorkerState) -> float:
+    """How long a replica may take to load its modules, or to change their parameters."""
+    return max(_LEAST_START_LIMIT_S, _START_LIMIT_FACTOR * (worker.slowest_start_s or 0.0))
 
 
 class Fleet:
@@ -48,7 +56,7 @@ class Fleet:
         replica = Replica(next(self._ids), worker, index, failed_starts)
         replica.started_at = self._shared.now
         if worker.slowest_start_s is not None:
-            limit = max(_LEAST_START_LIMIT_S, _START_LIMIT_FACTOR * worker.slowest_start_s)
+            limit = load_limit_s(worker)
             give_up = partial(self._give_up, replica, limit)
             replica.start_timer = self._shared.timers.add(self._shared.now + limit, give_up)
         self.replicas[replica.id] = replica
@@ -70,7 +78,7 @@ class Fleet:
             return
         worker, took = replica.worker, self._shared.now - replica.started_at
         self._shared.timers.cancel(replica.start_timer)
-        replica.phase = Phase.READY
+        replica.phase, replica.ready_at = Phase.READY, self._shared.now
         worker.ready.append(replica)
         worker.start_failure = None
         worker.slowest_start_s = max(worker.slowest_start_s or 0.0, took)
@@ -90,22 +98,26 @@ class Fleet:
             worker.ready.remove(replica)
         replica.phase = Phase.DOOMED
         if phase is Phase.STARTING:
-            self._back_off(replica, death.cause)
+            self._back_off(replica, f"{death.cause} while it loaded", MAX_ATTEMPTS)
         else:
             self._recover(replica, death, by_itself=phase is Phase.READY)
             worker.restarts += 1
-            self.start(worker, replica.index, death.cause)
+            is_infant = self._shared.now - replica.ready_at < _INFANCY_S and not replica.has_worked
+            if is_infant and phase is Phase.READY:
+                self._back_off(replica, f"{death.cause} just after it loaded", _MOST_INFANT_DEATHS)
+            else:
+                self.start(worker, replica.index, death.cause)
         if problem := worker.problem:
             for request in _requests_queued_at(*worker.waiting):
                 self._flow.finish(request, UnavailableError(problem))
 
-    def _back_off(self, replica: Replica, cause: str) -> None:
+    def _back_off(self, replica: Replica, cause: str, tolerated: int) -> None:
         worker = replica.worker
         because = f"could not start: {replica.failure.text if replica.failure else cause}"
         retry = partial(self.start, worker, replica.index, because, replica.failed_starts + 1)
         # A kill from outside may hit a replica as it starts, and says nothing about the next try.
-        if replica.failure or replica.failed_starts + 1 >= MAX_ATTEMPTS:
-            text = f"its process {cause} while it loaded"
+        if replica.failure or replica.failed_starts + 1 >= tolerated:
+            text = f"its process {cause}"
             worker.start_failure = replica.failure or Failure(
                 worker.stages[0].stage.modules[0], text
             )
@@ -150,7 +162,10 @@ class Fleet:
         text = f"the process of stateful module {name!r} {cause}, and its state is lost"
         waiting = [call.frame.request for task in tasks for call in task.calls]
         waiting += _requests_queued_at(stage)
-        waiting += [request for request, turn in stage.turns.items() if turn]
+        outermost = stage
+        while outermost.outer:
+            outermost = outermost.outer
+        waiting += [request for request, turn in outermost.turns.items() if turn]
         waiting = [request for request in waiting if not request.finished]
         already_told = any(task.timed_out for task in tasks)
         stage.lost_state = None if waiting or already_told else text

@@ -15,9 +15,10 @@ from itertools import count
 
 from ..errors import InputError, ModuleError, StagewiseError, UnavailableError
 from ..graph import INPUTS, Binding, source_of, split_source
-from ..values import Value, buffers_of, truth_of
+from ..signature import ITEM_SIZES
+from ..values import INLINE_BYTES, Inline, Joined, Stored, Value, buffers_of, size_of, truth_of
 from .batching import classify
-from .events import Finish, Send
+from .events import Finish, Send, Store
 from .messages import Revoke, Row
 from .spreads import gather, spread_over
 from .state import Call, Frame, Node, Phase, Request, Route, Shared, Spread, StageState
@@ -233,10 +234,24 @@ class Flow:
         except ValueError as error:
             self._reject(frame, node, str(error), ())
             return
+        leases = self._consolidate(node, results) if node.successors else []
         self._end(frame, node, results)
+        self._shared.pool.release(leases, self._shared.now)
         for row in spread.results:
             for value in row:
                 self._drop(request, buffers_of(value))
+
+    def _consolidate(self, node: Node, results: Row) -> list[int]:
+        """Moves large gathered tensors into a buffer each, or every call would carry the pieces."""
+        shared, leases = self._shared, []
+        for column, value in enumerate(results if shared.shares_memory else ()):
+            if not isinstance(value, Inline | Joined) or value.dtype not in ITEM_SIZES:
+                continue
+            if (size := size_of(value)) > INLINE_BYTES:
+                leases.append(shared.pool.acquire(node.stage.groups[node.keep[column]], size))
+                shared.commands.append(Store(leases[-1], value))
+                results[column] = Stored(value.dtype, value.shape, leases[-1])
+        return leases
 
     def _issue(self, call: Call) -> None:
         node = call.node

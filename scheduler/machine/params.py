@@ -6,10 +6,11 @@ replica fails to apply it, those that may have are replaced, and start with the 
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
+from functools import partial
 
 from ..errors import InputError, ModuleError, StagewiseError, UnavailableError
 from .events import ParamsSet, Send, SetParams
-from .fleet import Fleet
+from .fleet import Fleet, load_limit_s
 from .flow import Flow
 from .messages import ApplyParams, Failure, ParamsApplied
 from .state import Phase, Replica, Request, Shared, WorkerState
@@ -23,6 +24,7 @@ class _Change:
     awaited: list[Replica] = field(default_factory=list)
     touched: list[Replica] = field(default_factory=list)
     failure: Failure | None = None
+    timer: int = 0
 
 
 class ParamChanges:
@@ -79,8 +81,19 @@ class ParamChanges:
         change.awaited = list(change.worker.ready)
         order = ApplyParams(change.event.module, change.event.params)
         self._shared.commands += [Send(replica.id, order) for replica in change.awaited]
+        limit = load_limit_s(change.worker)
+        give_up = partial(self._give_up, change, limit)
+        change.timer = self._shared.timers.add(self._shared.now + limit, give_up)
+
+    def _give_up(self, change: _Change, limit: float) -> None:
+        module = change.event.module
+        text = f"module {module!r} did not take its parameters within {limit:.0f} s"
+        change.failure = change.failure or Failure(module, text)
+        for replica in change.awaited:
+            self._tasks.doom(replica)
 
     def _decide(self, change: _Change) -> None:
+        self._shared.timers.cancel(change.timer)
         module, failure = change.event.module, change.failure
         error: StagewiseError | None = None
         if failure is None:

@@ -30,6 +30,8 @@ def _build_block(
         )
         if stage.body:
             state.body = _build_block(plan, stage.body, workers, numbers)
+            for inner in state.body:
+                inner.outer = state
             widest = max((inner.window for inner in state.body), default=1)
             state.window = 1 if stage.head.stateful else widest + len(state.body)
         elif worker:
@@ -45,9 +47,10 @@ def _build_block(
 def build_route(block: Block, stages: list[StageState], outputs: tuple[str, ...]) -> Route:
     bindings = {name: block.outputs[name] for name in outputs}
     readers = Counter({source for binding in bindings.values() for source in binding})
+    absent = set(block.sources_that_can_be_absent())
     nodes: list[Node] = []
     for state in reversed(stages):
-        if node := _build_node(state, readers):
+        if node := _build_node(state, readers, absent):
             readers.update(node.reads)
             nodes.append(node)
     nodes.reverse()
@@ -73,20 +76,29 @@ def build_route(block: Block, stages: list[StageState], outputs: tuple[str, ...]
     )
 
 
-def _build_node(state: StageState, readers: Counter[str]) -> Node | None:
+def _build_node(state: StageState, readers: Counter[str], absent: set[str]) -> Node | None:
     stage = state.stage
     kept = {place: source for place, source in enumerate(stage.writes) if source in readers}
     steps = stage.steps_for(set(kept.values()))
     if not steps:
         return None
-    used = {binding for step in steps for binding in step.module.inputs.values()}
-    bindings = tuple(slot.binding if slot.binding in used else () for slot in state.slots)
-    when = stage.head.when
-    reads = [source for binding in (*bindings, when.binding if when else ()) for source in binding]
     body = None
     if stage.body:
         ports = list(stage.steps[0].outputs)
         body = build_route(stage.body, state.body, tuple(ports[place] for place in kept))
+        # An input that nothing inside reads still counts if it decides whether, or how often.
+        used = {
+            slot.binding
+            for slot in state.slots
+            if source_of(INPUTS, slot.port) in body.readers
+            or slot.each
+            or (slot.required and absent.issuperset(slot.binding))
+        }
+    else:
+        used = {binding for step in steps for binding in step.module.inputs.values()}
+    bindings = tuple(slot.binding if slot.binding in used else () for slot in state.slots)
+    when = stage.head.when
+    reads = [source for binding in (*bindings, when.binding if when else ()) for source in binding]
     return Node(
         index=0,
         stage=state,

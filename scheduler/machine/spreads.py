@@ -39,6 +39,7 @@ def spread_over(node: Node, inputs: Row) -> Spread:
     return Spread(
         items=map(list, zip(*columns, strict=False)),
         results=[[]] * (next(iter(counts.values())) or 0),
+        axes=_named_axes(node, inputs),
         as_sequence=any(isinstance(value, TensorList) for value in named.values()),
     )
 
@@ -52,13 +53,24 @@ def gather(node: Node, spread: Spread) -> Row:
         values = [value for row in spread.results if (value := row[column]) is not None]
         try:
             absent = bool(spread.results) and not values
-            gathered.append(None if absent else _join(values, port, spread.as_sequence))
+            gathered.append(None if absent else _join(values, port, spread))
         except ValueError as error:
             raise ValueError(f"cannot concatenate output {name!r}: {error}") from None
     return gathered
 
 
-def _join(values: list[Value], port: TensorType, as_sequence: bool) -> Value:
+def _named_axes(node: Node, inputs: Row) -> dict[str, int]:
+    axes: dict[str, int] = {}
+    for slot, value in zip(node.stage.slots, inputs, strict=True):
+        if value is not None and not isinstance(value, TensorList):
+            names = node.stage.head.signature.inputs[slot.port].shape or ()
+            pairs = zip(names, value.shape, strict=False)
+            axes |= {name: size for name, size in pairs if isinstance(name, str)}
+    return axes
+
+
+def _join(values: list[Value], port: TensorType, spread: Spread) -> Value:
+    as_sequence = spread.as_sequence
     tensors: list[Tensor] = []
     for value in values:
         if isinstance(value, TensorList):
@@ -70,5 +82,8 @@ def _join(values: list[Value], port: TensorType, as_sequence: bool) -> Value:
         return TensorList(tensors)
     if tensors:
         return concatenate(tensors)
-    others = (max(axis, 0) if isinstance(axis, int) else 0 for axis in (port.shape or ())[1:])
+    others = (
+        max(axis, 0) if isinstance(axis, int) else spread.axes.get(axis, 0)
+        for axis in (port.shape or ())[1:]
+    )
     return empty_tensor(port.dtype or "float32", (0, *others))

@@ -40,6 +40,8 @@ class StageState:
     groups: tuple[int, ...]
     worker: "WorkerState | None"
     body: "list[StageState]"
+    # The stage whose body it is in.
+    outer: "StageState | None" = None
     # How many calls of one spread may be under way.
     window: int = 1
     # How many later requests may overtake this stage's calls, so that a batch can gather.
@@ -134,6 +136,8 @@ class Frame:
 class Spread:
     items: Iterator[Row]
     results: list[Row]
+    # The size of each named axis of the inputs, which types the results of no items.
+    axes: dict[str, int]
     as_sequence: bool
     issued: int = 0
     returned: int = 0
@@ -191,6 +195,8 @@ class Replica:
     phase: Phase = Phase.STARTING
     started_at: float = 0.0
     start_timer: int = 0
+    ready_at: float = 0.0
+    has_worked: bool = False
     failure: Failure | None = None
     # In the order that it runs them.
     tasks: dict[int, Task] = field(default_factory=dict)
@@ -232,6 +238,8 @@ class Shared:
     commands: list[Command]
     # Buffers can be lost there, so a request keeps its inputs to the end.
     is_cluster: bool = False
+    # The dispatcher can write to the buffers that replicas read.
+    shares_memory: bool = False
     now: float = 0.0
     # The requests that have begun and not finished, oldest first.
     running: OrderedDict[Request, None] = field(default_factory=OrderedDict)

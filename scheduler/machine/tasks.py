@@ -85,8 +85,8 @@ class Tasks:
         batch = stage.head.batch
         if batch is None:
             return [next(iter(stage.queue))]
-        # Chosen early, a batch would miss the calls that come while the replica is busy.
-        if not is_free and len(stage.queue) < stage.patience:
+        # Chosen early, a batch would miss later calls, and could not let go of a cancelled one.
+        if not is_free:
             return None
         idle = sum(not replica.tasks for replica in worker.ready)
         choice = choose(stage, batch, idle, self._shared.now)
@@ -117,6 +117,7 @@ class Tasks:
         keep = calls[0].node.keep
         grants = {output: self._lease(task, output, 0) for output in stage.large if output in keep}
         replica.tasks[task.id] = task
+        replica.has_worked = True
         if len(replica.tasks) <= replica.worker.concurrency:
             self._start_clock(task)
         rows = [call.inputs for call in calls]

@@ -185,3 +185,23 @@ def test_a_failing_warmup_or_constructor_is_a_config_error(bench):
     (bench.folder / "broken").touch()
     with pytest.raises(stagewise.ConfigError, match=r"pipeline.yaml:\d+.*'m'.*weights are gone"):
         bench.start({"m": module("Shift", args=bench.args)})
+
+
+def test_max_memory_leaves_room_for_large_results(bench):
+    modules = {"m": module("inflate", args={"size": 2 << 20})}
+    pipeline = bench.start(modules, limits={"max_memory_mb": 5})
+    pipeline.infer({"x": 0})
+    with pytest.raises(stagewise.OverloadedError, match="max_memory_mb"):
+        for _ in range(4):
+            pipeline.run({"x": 0})
+
+
+def test_times_must_be_numbers(gated):
+    pipeline = gated("serial")
+    ticket = pipeline.run({"x": 1}, deadline=10**400)
+    for wrong in ("1", float("nan")):
+        with pytest.raises(stagewise.InputError, match="number of seconds"):
+            pipeline.get_output(ticket, timeout=wrong)
+        with pytest.raises(stagewise.InputError, match="number of seconds"):
+            pipeline.run({"x": 1}, deadline=wrong)
+    assert pipeline.get_output(ticket, timeout=float("inf")) == {"y": 1}

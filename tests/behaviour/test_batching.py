@@ -85,3 +85,25 @@ def test_calls_with_different_scalars_are_not_joined(bench):
     pipeline = bench.start({"m": module("scale", inputs, batch=batch, worker={})})
     results = pipeline.map({"x": [1], "by": by} for by in (2, 3, 2, 3))
     assert [result["y"].tolist() for result in results] == [[2], [3], [2], [3]]
+
+
+def test_an_axis_name_that_no_input_has_hides_no_padding(bench):
+    outputs = {"y": {"shape": ["n", "other"]}}
+    pipeline = start(bench, {"max_size": 8, "pad": {"x": 0}}, inputs=RAGGED, outputs=outputs)
+    arrays = [np.full((1, length), 1) for length in (20, 22)]
+    check(pipeline, run_behind_a_held_call(bench, pipeline, arrays), arrays)
+
+
+def test_an_output_with_rows_on_two_axes_cannot_be_batched(bench):
+    with pytest.raises(stagewise.ConfigError, match="rows on another axis"):
+        start(bench, {"max_size": 8}, inputs=RAGGED, outputs={"y": {"shape": ["n", "n"]}})
+
+
+def test_a_cancelled_call_leaves_the_batch_that_it_would_have_joined(bench):
+    pipeline = start(bench, {"max_size": 2}, side_effects=True)
+    bench.hold(pipeline, [[-1]])
+    cancelled, kept = pipeline.run({"x": [[1]]}), pipeline.run({"x": [[2]]})
+    pipeline.cancel(cancelled)
+    bench.open_gate()
+    pipeline.get_output(kept)
+    assert bench.lines() == ["-1", "2"]

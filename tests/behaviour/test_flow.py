@@ -133,3 +133,31 @@ def test_a_stateful_module_is_called_in_the_order_of_acceptance(bench, mode):
     pipeline = bench.start(modules, mode=mode)
     tickets = [pipeline.run({"x": x}) for x in (1, 2, 13, 3, 0, 4, 6)]
     assert pipeline.get_output(tickets[-1])["y"].tolist() == [1, 2, 3, 4, 6]
+
+
+@in_both_modes
+def test_a_conditional_nested_pipeline_needs_only_the_inputs_that_it_reads(bench, mode):
+    inner = {"a": module("identity"), "b": module("identity", {"x": "inputs.other"})}
+    bench.write(inner, {"a": "a.y", "b": "b.y"}, name="inner")
+    inputs = {"x": "inputs.x", "other": "fails.y"}
+    modules = {
+        "wanted": module("is_positive"),
+        "fails": module("slow_if_odd"),
+        "nested": {"pipeline": "inner.yaml", "inputs": inputs, "when": "wanted.y"},
+    }
+    pipeline = bench.start(modules, {"a": "nested.a", "b": "nested.b"}, mode=mode)
+    assert pipeline.infer({"x": 13}, outputs=["a"]) == {"a": 13}
+
+
+@pytest.mark.local_only
+def test_gathered_results_move_on_through_shared_memory(bench):
+    row = {"dtype": "int64", "shape": ["n", "width"]}
+    modules = {
+        "each": module("scale", for_each=["x"], outputs={"y": row}, worker={}),
+        "whole": module("add", {"a": "each.y", "b": "inputs.x"}, worker={}),
+    }
+    pipeline = bench.start(modules, inputs={"x": row})
+    x = np.arange(50_000).reshape(50, -1)
+    assert np.array_equal(pipeline.infer({"x": x})["y"], 3 * x)
+    assert pipeline.stats()["memory"]["managed_bytes"] == 3 * x.nbytes
+    assert pipeline.infer({"x": x[:0]})["y"].shape == (0, 1000)

@@ -148,3 +148,29 @@ with stagewise.Pipeline({str(bench.write(CHAIN))!r}) as pipeline:
 print(pipeline.stats()['requests']['running'])
 """
     assert python("-c", code).stdout == "0\n"
+
+
+def test_a_fork_can_neither_use_nor_stop_nor_prolong_the_workers(bench):
+    code = f"""
+import os, signal, sys, stagewise
+pipeline = stagewise.Pipeline({str(bench.write(CHAIN))!r})
+done, tell = os.pipe()
+if os.fork() == 0:
+    try:
+        pipeline.run({{'x': 1}})
+    except stagewise.StoppedError as error:
+        print(error, flush=True)
+    pipeline.stop()
+    os.write(tell, b'.')
+    sys.stdin.read()
+    os._exit(0)
+os.read(done, 1)
+print(pipeline.infer({{'x': 1}})['y'], *pipeline.stats()['workers']['a']['pids'], flush=True)
+os.kill(os.getpid(), signal.SIGKILL)
+"""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", code], **pipes) as parent:
+        assert "after a fork" in parent.stdout.readline()
+        result, worker = parent.stdout.readline().split()
+        assert result == "4"
+        wait_until(lambda: not is_alive(worker))

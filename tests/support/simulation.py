@@ -8,14 +8,14 @@ from collections import deque
 
 import numpy as np
 
-from stagewise.executor.packing import INLINE_BYTES, Parcel, pack, unpack
+from stagewise.executor.packing import Parcel, pack, store, unpack
 from stagewise.executor.worker.runner import Runner
 from stagewise.executor.worker.setup import Setup
 from stagewise.executor.worker.surroundings import Surroundings
 from stagewise.scheduler.machine import events, messages
 from stagewise.scheduler.machine.buffers import capacity_of
 from stagewise.scheduler.machine.core import Machine
-from stagewise.scheduler.values import buffers_of
+from stagewise.scheduler.values import INLINE_BYTES, buffers_of
 
 
 class SimulatedReplica(Surroundings):
@@ -99,6 +99,8 @@ class World:
         elif isinstance(command, events.Finish):
             assert command.ticket not in self.outcomes, "a second outcome"
             self.outcomes[command.ticket] = command
+        elif isinstance(command, events.Store):
+            store(command.tensor, self.memory_of(command.buffer), self.memory_of)
         elif isinstance(command, events.ParamsSet):
             self.param_answers.append(command.error)
         elif isinstance(command, events.Send):
