@@ -63,12 +63,11 @@ class GrpcUnary:
         chunks: list[Chunk] = []
 
         def finish(last_frame: bytes) -> None:
-            if not chunks:
-                return settle(reply, CallFailed(last_frame))
             while len(chunks) > 1 and len(chunks[0]) < PREFIX_SIZE:
                 chunks[:2] = [b"".join(chunks[:2])]
-            chunks[0] = chunks[0][PREFIX_SIZE:]
-            return settle(reply, b"".join(chunks))
+            if chunks:
+                chunks[0] = chunks[0][PREFIX_SIZE:]
+            settle(reply, b"".join(chunks) or CallFailed(last_frame))
 
         self._link.send(self._link.open(chunks.append, finish), request, END_STREAM)
         return reply

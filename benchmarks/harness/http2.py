@@ -1,7 +1,7 @@
 """Just enough HTTP/2 to call one gRPC method, since the client shares its cores with the server.
 
 grpcio spends more on a small call than some of the servers do. This sends bytes that were encoded
-beforehand and never decodes a header: a call has failed if it ends without a message.
+beforehand and never decodes a header: a call has failed if its reply is missing or empty.
 """
 
 import asyncio

@@ -8,6 +8,13 @@ from peers.setups import Setup
 from peers.steps import Ports, Step, steps_of
 from peers.workload import Workload
 
+# Triton does not pass PYTHONPATH on.
+MODEL = f"""\
+import sys
+sys.path.append({str(Path(__file__).parents[1])!r})
+from peers.triton_model import TritonPythonModel
+"""
+
 
 def write_repository(workload: Workload, setup: Setup, repository: Path) -> None:
     steps = steps_of(workload, setup)
@@ -15,7 +22,7 @@ def write_repository(workload: Workload, setup: Setup, repository: Path) -> None
     tensors, schedule = {workload.input: workload.input}, []
     for index, step in enumerate(steps):
         model = write_model(repository / f"step{index}", step_config(step))
-        (model / "model.py").write_text("from peers.triton_model import TritonPythonModel\n")
+        (model / "model.py").write_text(MODEL)
         maps = [f'input_map {{ key: "{name}" value: "{tensors[name]}" }}' for name in step.inputs]
         for name in step.outputs:
             tensors[name] = workload.output if step is steps[-1] else f"{name}{index}"
@@ -76,6 +83,7 @@ def server_command(
         "--allow-http=false",
         "--allow-metrics=false",
         "--exit-timeout-secs=5",
+        "--log-info=false",
     ]
     return command, {
         "PATH": f"{environment / 'bin'}:/usr/bin:/bin",
