@@ -1,5 +1,6 @@
 """Puts a module's exception into words."""
 
+import re
 import traceback
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from ...scheduler.errors import ModuleError, StagewiseError
 from ...scheduler.machine.messages import Failure
 
 _MOST_CHARACTERS = 16_000
+_PART_OF_A_WORD = re.compile(r"\A\S{1,4000}")
 _OWN_CODE = str(Path(__file__).parents[1])
 
 
@@ -37,5 +39,6 @@ def _bounded(text: str) -> str:
         return text
     half = _MOST_CHARACTERS // 2
     # Between words, since half of a secret would not be recognised and hidden.
-    head, tail = text[:half].rpartition(" ")[0], text[-half:].partition(" ")[2]
+    head = _PART_OF_A_WORD.sub("", text[:half][::-1])[::-1]
+    tail = _PART_OF_A_WORD.sub("", text[-half:])
     return f"{head}\n[{len(text) - len(head) - len(tail)} characters left out]\n{tail}"
