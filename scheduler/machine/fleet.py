@@ -103,10 +103,11 @@ class Fleet:
             self._recover(replica, death, by_itself=phase is Phase.READY)
             worker.restarts += 1
             is_infant = self._shared.now - replica.ready_at < _INFANCY_S and not replica.has_worked
-            if is_infant and phase is Phase.READY:
+            is_infant = is_infant and phase is Phase.READY
+            if is_infant and replica.failed_starts:
                 self._back_off(replica, f"{death.cause} just after it loaded", _MOST_INFANT_DEATHS)
             else:
-                self.start(worker, replica.index, death.cause)
+                self.start(worker, replica.index, death.cause, failed_starts=int(is_infant))
         if problem := worker.problem:
             for request in _requests_queued_at(*worker.waiting):
                 self._flow.finish(request, UnavailableError(problem))
