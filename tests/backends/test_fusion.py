@@ -143,6 +143,31 @@ def test_steady_operators_kept_their_attributes_and_inputs():
         assert first.attributes.keys() <= last.attributes.keys(), name
 
 
+def test_models_that_each_quantize_keep_their_own_rounding(chain, tmp_path):
+    def rounding(step):
+        return f"""g (float[n] x) => (float[n] y) <float s = {{{step}}}, uint8 z = {{128}}>
+            {{ q = QuantizeLinear(x, s, z) y = DequantizeLinear(q, s, z) }}"""
+
+    chain.add("a", rounding(0.1)).add("b", "g (float[n] x) => (float[n] y) { y = Neg(x) }")
+    chain.check({"inputs.x": floats(-1.23, 7.77)})
+    with pytest.raises(NotFusable, match="'c' and 'd' both quantize"):
+        Chain(tmp_path).add("c", rounding(0.1)).add("d", rounding(0.7)).fuse()
+
+
+def test_models_that_each_cast_to_float16_keep_their_own_rounding(chain):
+    mixed = """g (float[n] x) => (float[n] y)
+        { half = Cast<to = 10>(x) sine = Sin(half) y = Cast<to = 1>(sine) }"""
+    with pytest.raises(NotFusable, match="'a' and 'b' both cast to float16"):
+        chain.add("a", mixed).add("b", mixed).fuse()
+
+
+def test_an_integer_quotient_is_not_merged_into_a_product(chain):
+    chain.add("a", "g (int64[n] x) => (int64[n] y) <int64 k = {1}> { y = Div(k, x) }")
+    chain.add("b", "g (int64[n] x) => (int64[n] y) <int64 k = {100}> { y = Mul(x, k) }")
+    with pytest.raises(NotFusable, match=r"'a\.y' may be an integer quotient"):
+        chain.fuse()
+
+
 def test_reasons_not_to_fuse(tmp_path):
     plain = add_model(tmp_path / "plain.onnx")
     half = unary_model(tmp_path / "half.onnx", "Exp", dtype="float16")

@@ -8,7 +8,7 @@ from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto,
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import source_of
 from ...arrays import Array
-from . import opsets, protos
+from . import hazards, opsets, protos
 from .model_file import ModelFile
 from .recipe import Part, Recipe, shape_output
 
@@ -30,6 +30,7 @@ def write_merged(
     }
     if sum(model.ByteSize() for model in models.values()) > _GRAPH_LIMIT_BYTES:
         raise ConfigError("together the graphs hold over 2 GB of constants")
+    hazards.check(recipe, models)
     versions = _common_versions(models)
     merged = ModelProto(ir_version=max(_LEAST_IR_VERSION, *(m.ir_version for m in models.values())))
     merged.opset_import.extend(helper.make_opsetid(*entry) for entry in versions.items())

@@ -1,0 +1,58 @@
+"""Finds parts whose results ONNX Runtime's optimiser would change, if it saw them in one graph.
+
+Turning those rewrites off would not do: each part alone gets them, and must keep its results.
+"""
+
+from collections.abc import Mapping
+
+from onnx import ModelProto, TensorProto
+
+from ....scheduler.errors import ConfigError
+from ....scheduler.graph import split_source
+from .protos import graphs_in
+from .recipe import Recipe
+
+_QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
+
+
+def check(recipe: Recipe, models: Mapping[str, ModelProto]) -> None:
+    """Raises ConfigError with the reason not to fuse."""
+    operators = {
+        name: {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
+        for name, model in models.items()
+    }
+    # Two roundings in a row become one, and what lies between two becomes an integer kernel.
+    quantized = [name for name, used in operators.items() if used & _QUANTIZERS]
+    if len(quantized) > 1:
+        raise ConfigError(
+            f"modules {quantized[0]!r} and {quantized[1]!r} both quantize, "
+            "and one graph would round differently"
+        )
+    # Casts to and from float16 that meet are dropped, and their rounding with them.
+    halved = [name for name, model in models.items() if _casts_to_float16(model)]
+    if len(halved) > 1:
+        raise ConfigError(
+            f"modules {halved[0]!r} and {halved[1]!r} both cast to float16, "
+            "and one graph would round differently"
+        )
+    # (1 / a) * b becomes b / a, for integers too.
+    for _, source, _ in recipe.bindings():
+        if not recipe.is_inside(source) or "int" not in (recipe.output_type(source).dtype or ""):
+            continue
+        writer = split_source(source)[0]
+        if "Div" in operators.get(writer, ()) and any(
+            "Mul" in used for name, used in operators.items() if name != writer
+        ):
+            raise ConfigError(
+                f"{source!r} may be an integer quotient, and one graph could round it differently"
+            )
+
+
+def _casts_to_float16(model: ModelProto) -> bool:
+    return any(
+        attribute.name == "to" and attribute.i == TensorProto.FLOAT16
+        for graph in graphs_in(model.graph)
+        for node in graph.node
+        if node.op_type == "Cast"
+        for attribute in node.attribute
+    )
