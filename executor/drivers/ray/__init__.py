@@ -12,8 +12,10 @@ LOCAL = "local"
 
 
 def driver_for_cluster(graph: Graph) -> Callable[..., Driver]:
+    # Ray reads these as it is imported. It would answer SIGTERM with a stack trace.
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     if graph.ray_address == LOCAL:
-        # Read as Ray is imported. Without it, Ray gives out the machine's outward address.
+        # Or the node would give out the machine's outward address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
         from .driver import RayDriver

@@ -67,7 +67,8 @@ class _Node(Surroundings):
         return self.buffers.outputs[buffer]
 
     def ask_for_buffer(self, task: int, output: int, size: int) -> int:
-        self.buffers.outputs[output] = np.zeros(max(size, _STAYS_ON_NODE_BYTES), np.uint8)
+        memory = self.buffers.outputs[output] = np.empty(max(size, _STAYS_ON_NODE_BYTES), np.uint8)
+        memory[size:] = 0
         return output
 
     def is_revoked(self, task: int) -> bool:
@@ -187,7 +188,7 @@ def _fetch(refs: dict[int, Ref], arrays: dict[int, Array]) -> list[int]:
         arrays.update(zip(refs, ray.get(list(refs.values())), strict=True))
     for buffer in refs.keys() - arrays.keys():
         with suppress(ObjectLostError):
-            arrays[buffer] = ray.get(refs[buffer])
+            (arrays[buffer],) = ray.get([refs[buffer]])
     return list(refs.keys() - arrays.keys())
 
 

@@ -41,7 +41,8 @@ class RayDriver(Driver):
         self._jobs = _jobs_of(graph, plan)
         self._disconnect = connect(graph.ray_address)
         try:
-            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+            members = ray.nodes()  # type: ignore[no-untyped-call]
+            nodes = [node["Resources"] for node in members if node["Alive"]]
             demands = {n: (plan.workers[n].replicas, job.needs) for n, job in self._jobs.items()}
             check_fit(demands, nodes)
         except BaseException:

@@ -29,7 +29,8 @@ _NO_ROOM_S = 20.0
 _PLACEMENT_S = 120.0
 _CHUNKS_UNDER_WAY = 4
 
-_Actor: Any = ray.remote(concurrency_groups={CONTROL: 2})(StagewiseReplica)
+_GROUPS: dict[str, Any] = {"concurrency_groups": {CONTROL: 2}}
+_Actor: Any = ray.remote(**_GROUPS)(StagewiseReplica)
 # By node: while one replica is sent its files, the others there wait, and then find them.
 _loading_bays: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 

@@ -48,7 +48,7 @@ class Objects:
         return np.frombuffer(held.data.data.toreadonly(), np.uint8)
 
     def write(self, buffer: int, size: int) -> Array:
-        data = np.zeros(size, np.uint8)
+        data = np.empty(size, np.uint8)
         self.held[buffer] = Held(data=data)
         return data
 
