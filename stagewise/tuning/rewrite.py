@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from ..executor.backends.remote.settings import FILE_KEYS
 from ..executor.config import document
 from ..executor.config.scalars import BadValue, Variables, is_null, is_one_variable, resolve
 from ..executor.config.writer import Verbatim, format_pipeline
@@ -65,6 +66,8 @@ class PipelineFile:
                     module[kind] = self._moved(module[kind])
             if module.get("python"):
                 module["python"] = self._moved_python(module["python"])
+            if isinstance(remote := module.get("remote"), dict):
+                remote |= {key: self._moved(remote[key]) for key in FILE_KEYS if remote.get(key)}
             if files := module.get("files"):
                 module["files"] = {name: self._moved(path) for name, path in files.items()}
         if isinstance(inputs := self._entries.get("inputs"), dict):

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import yaml
 from msgspec.structs import replace
 from support.examples import CONFIGS
 from support.models import add_model
@@ -174,3 +175,12 @@ def test_a_file_that_an_earlier_tune_wrote_still_runs():
         expected = pipeline.infer(request)["name"].tolist()
     with stagewise.Pipeline(Path(__file__).parent / "frozen" / "quickstart.yaml") as pipeline:
         assert pipeline.infer(request)["name"].tolist() == expected
+
+
+def test_a_rewritten_file_finds_the_files_of_a_remote_module(tmp_path):
+    keys = ("token_file", "tls_ca", "tls_cert", "tls_key")
+    remote = {"target": "127.0.0.1:1", "model": "m"} | {key: f"keys/{key}" for key in keys}
+    (path := tmp_path / "p.yaml").write_text(json.dumps({"modules": {"a": {"remote": remote}}}))
+    text = PipelineFile(path, "p", tmp_path / "out").format(())
+    moved = yaml.safe_load(text)["modules"]["a"]["remote"]
+    assert moved == remote | {key: f"../keys/{key}" for key in keys}

@@ -12,7 +12,7 @@ from ....scheduler.signature import closest
 from ...channels import MAX_MESSAGE_MB, checked_token
 from ...files import resolve_file
 
-_FILE_KEYS = ("token_file", "tls_ca", "tls_cert", "tls_key")
+FILE_KEYS = ("token_file", "tls_ca", "tls_cert", "tls_key")
 _TARGET = re.compile(r"(dns:///)?(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(?P<port>[0-9]{1,5})|unix:.+")
 
 
@@ -69,7 +69,7 @@ def read_settings(value: Any) -> Settings:
 
 def with_local_files(settings: Settings, folder: str) -> Settings:
     paths = {}
-    for key in _FILE_KEYS:
+    for key in FILE_KEYS:
         if (text := getattr(settings, key)) is not None:
             try:
                 paths[key] = resolve_file(text, folder)
