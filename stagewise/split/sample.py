@@ -35,11 +35,12 @@ def port_type(value: ir.Value) -> TensorType | None:
 
 def read_sample(path: Path) -> dict[str, Array]:
     try:
-        archive = np.load(path, allow_pickle=False)
-        if not isinstance(archive, np.lib.npyio.NpzFile):
-            raise ValueError("it holds one array, without a name")
-        with archive:
-            return dict(archive)
+        with path.open("rb") as file:
+            # NumPy takes any other file for a pickle, and advises loading it as one.
+            if not zipfile.is_zipfile(file):
+                raise ValueError("it is not an archive of named arrays, as numpy.savez writes")
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                return dict(archive)
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise InputError(f"cannot read {path} as a .npz file: {error}") from None
 

@@ -206,7 +206,7 @@ def test_parts_that_differ_from_the_whole_are_not_written(tmp_path, capsys, monk
         (["--stages", 2, "--shape", "z=1x4"], "no input 'z'; it has: x"),
         (["--stages", 2, "--shape", "x=1x5"], "has shape [n, 4], which [1, 5] does not fit"),
         (["--stages", 2, "--shape", f"x={10**20}x4"], "too large"),
-        (["--stages", 2, "--sample", __file__], "as a .npz file"),
+        (["--stages", 2, "--sample", __file__], "as a .npz file: it is not an archive"),
     ],
 )
 def test_a_mistake_is_explained(tmp_path, capsys, flags, message):
