@@ -1,6 +1,7 @@
 """The client of every server: a closed loop, and an open one for overload."""
 
 import asyncio
+import gc
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -41,6 +42,9 @@ class Client:
     @asynccontextmanager
     async def _connect(self, number: int, seconds: float) -> AsyncIterator[list[Connection]]:
         async with asyncio.timeout(seconds + PATIENCE_S), AsyncExitStack() as stack:
+            # A collection over thousands of waiting calls would stall the client.
+            gc.disable()
+            stack.callback(gc.enable)
             connections = []
             for _ in range(number):
                 connections.append(await self._wire.connection.open(self._port, self._wire.path))

@@ -49,7 +49,8 @@ class Server(Running):
                 await self.turn(1, 0)
                 return
             except (OSError, CallFailed) as error:
-                if self.families[0].root.poll() is not None or monotonic() > deadline:
+                is_broken = self.families[0].root.poll() is not None or "/1.1 500" in str(error)
+                if is_broken or monotonic() > deadline:
                     raise BenchError(f"it did not start: {error}") from None
             await asyncio.sleep(0.2)
 

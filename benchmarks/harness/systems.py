@@ -124,6 +124,7 @@ def start_ray_serve(launch: Launch) -> Running:
     confine_ray(launch)
     launch.variables |= {
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(64 << 20),
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(launch.setup.direct)),
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(launch.port),
         "RAY_SERVE_DIRECT_INGRESS_MAX_HTTP_PORT": str(launch.port + 1),

@@ -1,0 +1,57 @@
+"""The comparison harness: it runs, it notices a wrong answer, and it judges targets fairly."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support.examples import ROOT
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness reads /proc")
+
+
+@pytest.fixture(autouse=True)
+def harness_on_path(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+
+
+def test_a_tiny_run_records_every_round(tmp_path):
+    path = tmp_path / "results.json"
+    flags = ["--only", "hop", "--systems", "stagewise,stream,api", "--rounds", "2"]
+    command = [sys.executable, ROOT / "benchmarks/compare.py", *flags, "--seconds", "0.05"]
+    done = subprocess.run([*command, "--results", path], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    section = json.loads(path.read_text())["sections"]["hop"]
+    rounds = {system: len(entry["figures"]["loaded"]["rate"]) for system, entry in section.items()}
+    assert rounds == {"stagewise": 2, "stream": 2, "api": 2}
+
+
+def test_another_requests_answer_is_wrong_even_after_a_right_one(tmp_path):
+    from harness.protocols import HTTP, Script
+    from harness.workloads import write_workload
+    from peers.workload import Workload, WrongAnswer
+
+    write_workload("hop", tmp_path / "hop")
+    workload = Workload(tmp_path / "hop")
+    script, answers = Script(workload, HTTP), workload.answers()
+    script.check(0, answers[0].tobytes())
+    with pytest.raises(WrongAnswer):
+        script.check(0, answers[1].tobytes())
+
+
+def test_a_target_is_judged_against_the_best_peer_once_all_are_measured(tmp_path):
+    from harness.results import Results
+    from harness.targets import verdicts
+
+    results = Results(tmp_path / "results.json")
+
+    def verdict_after(rates):
+        for system, rate in rates.items():
+            results.record("embed", system, {"loaded": {"rate": [rate]}}, {}, "lean")
+        (verdict,) = [v for v in verdicts(results) if v.measure == "throughput / best peer's"]
+        return verdict
+
+    assert verdict_after({"stagewise": 240, "triton": 100}).values == []
+    verdict = verdict_after({"mosec": 200, "ray-serve": 50, "ray-graph": 70})
+    assert (verdict.values, verdict.is_met) == ([1.2], False)
+    assert verdict_after({"stagewise": 260}).is_met
