@@ -107,6 +107,11 @@ def import_tvm(path: Path, models: Sequence[Path], folder: Path) -> Draft:
         }
     if wiring.problems:
         raise ConfigError("\n".join(f"{path}: {problem}" for problem in wiring.problems))
+    for model in wiring.models.values():
+        if not model.weights:
+            for group in [group for group, name in wiring.params.items() if name == model.name]:
+                del wiring.params[group]
+                draft.lose(f"parameter group {group!r}: {model} has no initializers to set")
     document = {
         INPUTS: list(dict.fromkeys(link.global_interface_name for link in config.input_connection)),
         "modules": entries,

@@ -65,6 +65,16 @@ def test_the_wiring_and_parameter_groups_are_carried_over(tmp_path, capsys):
         assert len(pipeline.stats()["workers"]) == 3
 
 
+def test_a_group_with_nothing_to_set_is_listed_and_the_pipeline_loads(tmp_path, capsys):
+    config = exported()
+    config["param_connection"].append({"global_param_name": "empty", "mod_idx": 0})
+    assert run_import(tmp_path, config) == 0
+    assert "group 'empty': mod0 (m0.onnx) has no initializers" in capsys.readouterr().err
+    path = tmp_path / "out/pipeline.yaml"
+    assert yaml.safe_load(path.read_text())["params"] == {"param_0": "mod1"}
+    assert main(["check", str(path)]) == 0
+
+
 def test_devices_and_cores_are_carried_over_or_listed(tmp_path, capsys):
     config = exported()
     first, second, third = config["module_connection"]
