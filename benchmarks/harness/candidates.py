@@ -22,7 +22,8 @@ def one(best: Setup, *others: Setup) -> Candidates:
 PLAIN, HEAP = Setup(), Setup(keep_heap=True)
 TWO_THREADS, TWO_INSTANCES = Setup(threads=2), Setup(instances=2)
 # Tiny steps cost only their messages, which a batch shares.
-HOP = Candidates(PLAIN, Setup(batch=16), (TWO_INSTANCES, Setup(batch=8)))
+# mosec waits for a batch to fill, so one as large as the load stalls it.
+HOP = Candidates(PLAIN, Setup(batch=8), (TWO_INSTANCES, Setup(batch=16)))
 # Large messages cost copies and page faults.
 BIG = one(HEAP, PLAIN, Setup(instances=2, keep_heap=True))
 # Two threads shorten a lone request, and two instances waste less under load.
