@@ -43,6 +43,9 @@ class Pipeline:
         # The tickets that `run` gave out and nobody has asked for, oldest first.
         self._unfetched: OrderedDict[str, None] = OrderedDict()
         _open_engines.add(self._engine)
+        # Last in, first out: before the exit handler of Ray, if the engine has just imported it.
+        atexit.unregister(_stop_open_engines)
+        atexit.register(_stop_open_engines)
         weakref.finalize(self, _stop_in_background, self._engine).atexit = False
 
     @property

@@ -26,13 +26,15 @@ BEHAVIOUR = [
     "test_tensors.py::test_tensors_arrive_exact",
 ]
 SERVER = """
-import sys, stagewise
+import os, sys, stagewise
 pipeline = stagewise.Pipeline(sys.argv[1])
 pipeline.run({"x": 600})
 print("ready", flush=True)
-if sys.stdin.readline() == "kill\\n":
-    import os
+ending = sys.stdin.readline().strip()
+if ending == "kill":
     os.kill(os.getpid(), 9)
+if ending == "exit":
+    sys.exit()
 pipeline.stop(drain=False)
 print("stopped", flush=True)
 sys.stdin.readline()
@@ -86,20 +88,21 @@ def test_minilm_split_over_two_nodes(cluster):
     assert_passes(cluster, start_pytest(cluster, "tests/ray/inside/check_minilm.py"))
 
 
-@pytest.mark.parametrize("ending", ["stop", "kill"])
+@pytest.mark.parametrize("ending", ["stop", "exit", "kill"])
 def test_a_server_leaves_no_actor_behind(cluster, ending):
     (cluster.private / "nap.py").write_text("import time\ndef nap(x): time.sleep(int(x))")
     (config := cluster.private / "nap.yaml").write_text(
         "cluster: {ray: auto}\noutputs: [nap.y]\nmodules:\n"
         "  nap: {python: nap.py:nap, inputs: {x: inputs.x}, outputs: [y], worker: {replicas: 2}}"
     )
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with cluster.head.start(sys.executable, "-c", SERVER, config, **pipes) as server:
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with cluster.head.start(sys.executable, "-c", SERVER, config, text=True, **pipes) as server:
         assert server.stdout.readline() == "ready\n"
         wait_until(lambda: actors(cluster) == 2, "only this server's actors are there")
         print(ending, file=server.stdin, flush=True)
         assert server.stdout.readline() == ("stopped\n" if ending == "stop" else "")
         wait_until(lambda: actors(cluster) == 0, "the actors are gone")
+        assert "starting it again" not in server.communicate()[1]
 
 
 def test_losing_a_node(cluster):

@@ -58,6 +58,9 @@ class Launcher:
 
     def launch(self) -> Ready | StartFailed:
         setup = self._setup
+        # With no connection, a call to Ray would make one, or even start a cluster.
+        if not ray.is_initialized():
+            raise ConfigError("this process has left the Ray cluster")
         self.actor = _Actor.options(
             max_concurrency=setup.concurrency,
             # Replicas on different nodes are each other's spares.
@@ -106,7 +109,7 @@ class Launcher:
         self._result(self.actor.seal.remote(bundle.manifest))
 
     def _result(self, ref: Ref, deadline: float | None = None) -> Any:
-        while not self._doomed.is_set():
+        while not self._doomed.is_set() and ray.is_initialized():
             try:
                 return ray.get(ref, timeout=_POLL_S)
             except GetTimeoutError:

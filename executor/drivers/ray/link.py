@@ -245,7 +245,7 @@ class Link:
 
     def _mourn(self, error: BaseException, task: _Task | None = None) -> None:
         if self._cause is None:
-            self._cause = "was replaced" if self._doomed.is_set() else _describe_death(error)
+            self._cause = self._describe_death(error)
             _log.debug("replica %d ended: %s", self._replica, error)
             self._exchange.post(self._kill)
         self._settle(task)
@@ -261,13 +261,14 @@ class Link:
             with suppress(RuntimeError):
                 self._exchange.deliver(Died(self._replica, self._cause))
 
-
-def _describe_death(error: BaseException) -> str:
-    if isinstance(error, RayActorError) and not error.actor_init_failed:
-        if "node" in str(error) and "memory" not in str(error).lower():
-            return "was lost with its node"
-        return "died (it crashed, was killed, or its node is out of reach)"
-    return f"failed ({_summary(error)})"
+    def _describe_death(self, error: BaseException) -> str:
+        if self._doomed.is_set():
+            return "was replaced"
+        if not isinstance(error, RayActorError) or error.actor_init_failed:
+            return f"failed ({_summary(error)})"
+        if self.pid is None:
+            return "died (is Stagewise installed on every node?)"
+        return "died (it crashed, was killed, or was lost with its node)"
 
 
 def _summary(error: BaseException) -> str:
