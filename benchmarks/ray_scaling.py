@@ -99,6 +99,8 @@ def be_stagewise(folder: Path) -> None:
 
 
 def be_serve() -> None:
+    # For this process alone, which has no event loop for a tuned router to share.
+    os.environ["RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP"] = "1"
     import ray
     from ray import serve
 
@@ -168,6 +170,7 @@ def conduct(serve_python: str | None, tuned_serve: bool) -> None:
             theirs = stack.enter_context(Cluster())
             if tuned_serve:
                 theirs.head.env["RAY_SERVE_THROUGHPUT_OPTIMIZED"] = "1"
+                theirs.head.env["RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH"] = str(64 << 20)
             theirs.start_head(cpus=16, python=serve_python)
             sides["Ray Serve"] = theirs.head.start(serve_python, script, "--role=serve", **pipes)
         compare_hops(sides)
