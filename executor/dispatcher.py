@@ -36,6 +36,7 @@ from ..scheduler.machine.events import (
     SetParams,
     Start,
     Store,
+    Submit,
     Tick,
 )
 from ..scheduler.machine.messages import Failure, ParamsApplied, Report, StartFailed
@@ -82,6 +83,9 @@ class Dispatcher:
         self._dropped: deque[int] = deque()
         self._param_changes: deque[Future[None]] = deque()
         self._params_lock = threading.Lock()
+        self._loop_thread: int | None = None
+        self._is_flush_due = False
+        loop.call_soon_threadsafe(self._flush)
         self._wake_at = inf
         self._timer: TimerHandle | None = None
 
@@ -114,7 +118,12 @@ class Dispatcher:
                 buffers = tuple(self._dropped.popleft() for _ in range(len(self._dropped)))
                 self._carry_out(self._machine.handle(Release(buffers), now), notices)
             self._carry_out(self._machine.handle(event, now), notices)
-            self._driver.flush()
+            if type(event) is not Submit or threading.get_ident() != self._loop_thread:
+                self._driver.flush()
+            elif not self._is_flush_due:
+                # Requests that arrive in one turn of the loop reach a replica in one write.
+                self._is_flush_due = True
+                self._loop.call_soon(self._flush)
             wake_at = self._machine.wake_at()
             if wake_at is not None and wake_at < self._wake_at:
                 self._wake_at = wake_at
@@ -229,6 +238,12 @@ class Dispatcher:
             self._dropped.append(buffer)
             with suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self.handle, Release(()))
+
+    def _flush(self) -> None:
+        with self._lock:
+            self._loop_thread, self._is_flush_due = threading.get_ident(), False
+            if not self._is_closed:
+                self._driver.flush()
 
     def _set_timer(self) -> None:
         if self._timer:
