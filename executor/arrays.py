@@ -24,18 +24,22 @@ Data = Array | list[Array]
 NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ITEM_SIZES
 }
-_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 # The kinds of Python literal that convert to each kind of dtype without losing their meaning.
 _LITERAL_KINDS = {"b": "b", "i": "biu", "u": "biu", "f": "biuf", "V": "biuf", "c": "biufc"}
 
 
 def dtype_name(array: Array, expected: str | None = None) -> str:
     """The dtype of a conformed array. An empty object array is whichever text type is expected."""
-    if name := _NAMES.get(array.dtype):
+    if name := DTYPE_NAMES.get(array.dtype):
         return name
     if array.size == 0:
         return expected if expected in TEXT_DTYPES else "string"
     return "bytes" if isinstance(array.flat[0], bytes) else "string"
+
+
+def is_numeric_array(value: object) -> bool:
+    return type(value) is np.ndarray and value.dtype in DTYPE_NAMES and value.ndim <= MAX_RANK
 
 
 def conform(value: object, port: TensorType, label: str) -> Data:
@@ -54,14 +58,14 @@ def conform(value: object, port: TensorType, label: str) -> Data:
 
 def conform_request(inputs: object, ports: Mapping[str, TensorType]) -> dict[str, Data]:
     """A request's inputs, checked against the pipeline's. None counts as left out."""
-    if not isinstance(inputs, Mapping):
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
         raise InputError(f"inputs must be a mapping by name, not {type(inputs).__name__}")
     conformed: dict[str, Data] = {}
     for name, value in inputs.items():
-        if name not in ports:
+        if (port := ports.get(name)) is None:
             raise InputError(unknown_name("input", name, ports))
         if value is not None:
-            conformed[name] = conform(value, ports[name], f"input {name!r}")
+            conformed[name] = conform(value, port, f"input {name!r}")
     if len(conformed) < len(ports):
         for name, port in ports.items():
             if name not in conformed and not port.optional:
@@ -82,7 +86,7 @@ def _is_list_of_arrays(value: object) -> bool:
 
 
 def _conform_tensor(value: object, port: TensorType, label: str) -> Array:
-    if type(value) is np.ndarray and value.dtype in _NAMES:
+    if type(value) is np.ndarray and value.dtype in DTYPE_NAMES:
         array = value
     elif isinstance(value, np.generic) or hasattr(value, "__array__"):
         array = _from_array(value, label)
@@ -118,7 +122,7 @@ def _from_array(value: object, label: str) -> Array:
         return _checked_texts(array.astype(object, copy=False), label)
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
-    if array.dtype not in _NAMES:
+    if array.dtype not in DTYPE_NAMES:
         raise InputError(f"{label} has dtype {array.dtype}, which is not supported")
     return array
 
@@ -149,7 +153,7 @@ def _from_literal(value: object, dtype: str | None, label: str) -> Array:
     if textual:
         return _checked_texts(array, label)
     if dtype is None:
-        if array.dtype not in _NAMES:
+        if array.dtype not in DTYPE_NAMES:
             raise InputError(f"{label} is not a tensor: it holds {type(leaf).__name__}")
         return array
     return _convert_numbers(value, array, dtype, label)
@@ -170,7 +174,7 @@ def _convert_numbers(value: object, array: Array, dtype: str, label: str) -> Arr
             raise InputError(f"{label} must be {dtype}, but holds values that {dtype} cannot")
         return converted
     if array.dtype.kind not in _LITERAL_KINDS[target.kind]:
-        found = _NAMES.get(array.dtype, "something other than numbers")
+        found = DTYPE_NAMES.get(array.dtype, "something other than numbers")
         raise InputError(f"{label} must be {dtype}, but is {found}")
     with np.errstate(over="ignore"):
         converted = array.astype(target)
@@ -184,7 +188,7 @@ def _check_named_axes(inputs: Mapping[str, Data], ports: Mapping[str, TensorType
     for name, data in inputs.items():
         declared = ports[name].shape
         # The elements of a sequence are free to differ.
-        if declared is None or isinstance(data, list):
+        if not declared or isinstance(data, list):
             continue
         for axis, size in zip(declared, data.shape, strict=True):
             if isinstance(axis, str):

@@ -50,6 +50,7 @@ from .packing import store
 
 _log = logging.getLogger("stagewise")
 _READY_POLL_S = 0.005
+_NOTICES = {Finish, Record, Reserved}
 
 
 class Dispatcher:
@@ -130,7 +131,8 @@ class Dispatcher:
                 self._loop.call_soon_threadsafe(self._set_timer)
         for notice in notices:
             if isinstance(notice, Finish):
-                self._on_finish(notice, {buffer: self._lend(buffer) for buffer in notice.buffers})
+                buffers = notice.buffers
+                self._on_finish(notice, {b: self._lend(b) for b in buffers} if buffers else {})
             elif isinstance(notice, Record) and self._on_record:
                 self._on_record(notice)
         return notices
@@ -208,9 +210,9 @@ class Dispatcher:
     def _carry_out(self, commands: list[Command], notices: list[Command]) -> None:
         driver = self._driver
         for command in commands:
-            if isinstance(command, Send):
+            if type(command) is Send:
                 driver.send(command.replica, command.order)
-            elif isinstance(command, Finish | Record | Reserved):
+            elif type(command) in _NOTICES:
                 notices.append(command)
             elif isinstance(command, Start):
                 if command.because:

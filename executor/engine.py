@@ -120,7 +120,7 @@ class Engine:
         """Never blocks. Without `keep` or a `request_id`, only the caller can find the result."""
         self._check_process()
         now = monotonic()
-        seconds = seconds_of(deadline, "deadline")
+        seconds = None if deadline is None else seconds_of(deadline, "deadline")
         expiry = None if seconds is None else now + seconds
         while True:
             version = self._version

@@ -1,18 +1,20 @@
 """Messages on a stream socket: an 8-byte length, then MessagePack."""
 
+from struct import Struct
 from typing import Any, Generic, TypeVar
 
 from msgspec import msgpack
 
 T = TypeVar("T")
-READ_BYTES = 1 << 17
+READ_BYTES = 1 << 16
 _HEADER_BYTES = 8
+_header_of = Struct("<q").pack
 _encode = msgpack.Encoder().encode
 
 
 def frame(message: object) -> bytes:
     body = _encode(message)
-    return len(body).to_bytes(_HEADER_BYTES, "little") + body
+    return _header_of(len(body)) + body
 
 
 class FrameReader(Generic[T]):
@@ -22,6 +24,8 @@ class FrameReader(Generic[T]):
 
     def feed(self, chunk: bytes) -> list[T]:
         """The messages that `chunk` completes. Raises msgspec.DecodeError on anything else."""
+        if not self._partial and _header_of(len(chunk) - _HEADER_BYTES) == chunk[:_HEADER_BYTES]:
+            return [self._decode(chunk[_HEADER_BYTES:])]
         data: bytes | bytearray = chunk
         if self._partial:
             self._partial += chunk

@@ -6,7 +6,18 @@ used again afterwards.
 
 # The wrappers in `signal` convert to and from enums, which costs more than all the rest.
 import _signal  # type: ignore[import-not-found]
+import os
 import threading
+
+_main_thread = threading.main_thread().ident
+
+
+def _note_new_main_thread() -> None:
+    global _main_thread
+    _main_thread = threading.get_ident()
+
+
+os.register_at_fork(after_in_child=_note_new_main_thread)
 
 
 class Uninterrupted:
@@ -15,7 +26,7 @@ class Uninterrupted:
     def __enter__(self) -> None:
         self._was_interrupted = False
         self._is_holding = (
-            threading.current_thread() is threading.main_thread()
+            threading.get_ident() == _main_thread
             and _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
         )
         if self._is_holding:

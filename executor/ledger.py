@@ -1,7 +1,7 @@
 """Decides whether there is room for a request, and keeps results until they are fetched."""
 
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 from time import monotonic
 
@@ -40,7 +40,7 @@ class Ledger:
         self._unfetched: OrderedDict[Request, None] = OrderedDict()
         self._fetched: OrderedDict[Request, None] = OrderedDict()
         self._waiting_for_room: list[Callable[[], object]] = []
-        self._counts: Counter[str] = Counter(dict.fromkeys(("accepted", "refused", *OUTCOMES), 0))
+        self._counts: dict[str, int] = dict.fromkeys(("accepted", "refused", *OUTCOMES), 0)
         # From acceptance to outcome, summed over the requests with each outcome.
         self.seconds = dict.fromkeys(OUTCOMES, 0.0)
         self.is_closed = False

@@ -43,8 +43,10 @@ class Parcel:
 
     def pack(self) -> Value:
         """Copies the data into a value that needs no shared memory."""
-        tensors = [_inline(dtype, array, texts) for dtype, array, texts, _ in self._pieces]
-        return TensorList(tensors) if self._is_list else tensors[0]
+        if not self._is_list:
+            dtype, array, texts, _ = self._pieces[0]
+            return _inline(dtype, array, texts)
+        return TensorList([_inline(dtype, array, texts) for dtype, array, texts, _ in self._pieces])
 
     def pack_into(self, buffer: int, memory: Array) -> Value:
         """Copies the data into a shared buffer, whose `memory` is given as writable uint8."""

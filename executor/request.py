@@ -60,8 +60,10 @@ class Request:
         if self.error:
             # A copy, so that tracebacks do not pile up on an error that is fetched many times.
             raise copy(self.error)
-        view = self._views.__getitem__
-        return {name: unpack(value, view) for name, value in self._outputs.items()}
+        view, arrays = self._views.__getitem__, {}
+        for name, value in self._outputs.items():
+            arrays[name] = unpack(value, view)
+        return arrays
 
     def add_done_callback(self, callback: "Callable[[Request], object]") -> None:
         with _callbacks_lock:

@@ -54,11 +54,13 @@ class _Process(Surroundings):
         # Whether each task that has not been reported on is still wanted.
         self._wanted: dict[int, bool] = {}
         self._grants: dict[int, SimpleQueue[int]] = {}
+        self._has_just_read = False
         self._is_fork = False
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self, runner: Runner) -> None:
         while True:
+            self._has_just_read = not self._orders
             while not self._orders:
                 self._receive()
             self._obey(runner, self._orders.popleft())
@@ -81,8 +83,9 @@ class _Process(Surroundings):
         return self._await_grant(answer)
 
     def is_revoked(self, task: int) -> bool:
-        while self._poll.poll(0):
+        while not self._has_just_read and self._poll.poll(0):
             self._receive()
+        self._has_just_read = False
         return not self._wanted[task]
 
     def before_step(self, place: int) -> None:
@@ -103,7 +106,7 @@ class _Process(Surroundings):
         return answer.get()
 
     def _obey(self, runner: Runner, order: RunTask | ApplyParams) -> None:
-        if isinstance(order, ApplyParams):
+        if not isinstance(order, RunTask):
             self.send(runner.apply(order))
             return
         report = runner.run(order)
@@ -121,13 +124,14 @@ class _Process(Surroundings):
         if not data:
             raise _Dismissed
         for order in self._reader.feed(data):
-            if isinstance(order, Revoke):
+            if isinstance(order, RunTask):
+                self._wanted[order.task] = True
+                self._orders.append(order)
+            elif isinstance(order, Revoke):
                 self._revoke(order.task)
             elif isinstance(order, Grant):
                 self._grants.pop(order.task).put(order.buffer)
             else:
-                if isinstance(order, RunTask):
-                    self._wanted[order.task] = True
                 self._orders.append(order)
 
     def _revoke(self, task: int) -> None:

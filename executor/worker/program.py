@@ -16,6 +16,7 @@ class Result:
     # A model's own annotations may be wrong where its results are right.
     is_trusted: bool
     feeds_a_step: bool
+    takes_any: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +38,7 @@ class Program:
     """Cells hold the stage's slots, and after them its `writes`."""
 
     instructions: tuple[Instruction, ...]
-    slot_count: int
-    write_count: int
+    blank_writes: tuple[None, ...]
     kept: tuple[tuple[int, Result], ...]
 
 
@@ -66,7 +66,10 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
             if source in kept or cell in read_later:
                 is_trusted = step.is_model and port not in module.spec.outputs
                 port_type, label = module.signature.outputs[port], f"output {port!r}"
-                result = Result(port, port_type, label, cell, is_trusted, cell in read_later)
+                takes_any = not (port_type.dtype or port_type.sequence) and port_type.shape is None
+                result = Result(
+                    port, port_type, label, cell, is_trusted, cell in read_later, takes_any
+                )
                 results.append(results_by_source.setdefault(source, result))
         last_read = {cell for _, cell in reads} - read_later
         read_later |= last_read
@@ -83,4 +86,4 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
             )
         )
     outputs = tuple((place, results_by_source[source]) for source, place in kept.items())
-    return Program(tuple(reversed(instructions)), len(slots), len(writes), outputs)
+    return Program(tuple(reversed(instructions)), (None,) * len(writes), outputs)

@@ -2,7 +2,7 @@
 
 import sys
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from time import monotonic
 from typing import Any
@@ -19,8 +19,8 @@ from ...scheduler.machine.messages import (
 )
 from ...scheduler.plan import Step
 from ...scheduler.values import TensorList, Value
-from ..arrays import Array, Data, conform
-from ..backends.base import Call, Instance, Resources
+from ..arrays import Array, Data, conform, is_numeric_array
+from ..backends.base import Instance, Resources
 from ..backends.registry import find_backend
 from ..packing import unpack
 from .failures import describe_failure
@@ -32,25 +32,6 @@ from .transfer import Transfer
 
 # What a class's `set_params` raises when it is given the wrong thing.
 _REFUSALS = (InputError, LookupError, TypeError, ValueError)
-
-
-class _TaskCall(Call):
-    def __init__(
-        self, place: Surroundings, task: RunTask, transfer: Transfer, deadline: float | None
-    ) -> None:
-        self.deadline = deadline
-        self.leaving: Mapping[str, int] = {}
-        self._place = place
-        self._task = task
-        self._transfer = transfer
-
-    def allocate(self, output: str, dtype: str, shape: tuple[int, ...]) -> Array | None:
-        if output not in self.leaving or len(self._task.calls) > 1:
-            return None
-        return self._transfer.allocate(self.leaving[output], dtype, shape)
-
-    def on_cancel(self, callback: Callable[[], object]) -> None:
-        self._place.on_revoke(self._task.task, callback)
 
 
 class Runner:
@@ -91,10 +72,12 @@ class Runner:
         return ParamsApplied()
 
     def run(self, task: RunTask) -> Report:
-        report = Report(task.task, started_at=monotonic())
+        report = Report(task.task)
+        report.started_at = monotonic()
         transfer = Transfer(self._place, task, report)
         self._execute(task, transfer, report)
-        transfer.close(self.unpinned.append)
+        if transfer.views:
+            transfer.close(self.unpinned.append)
         report.ended_at = monotonic()
         return report
 
@@ -117,24 +100,32 @@ class Runner:
 
     def _execute(self, task: RunTask, transfer: Transfer, report: Report) -> None:
         program, place = self._program(task.stage, task.keep), self._place
-        deadline = None if task.seconds_left is None else report.started_at + task.seconds_left
-        call = _TaskCall(place, task, transfer, deadline)
         instruction = program.instructions[0]
         try:
-            cells, joined = _read_inputs(task, program, transfer)
+            joined = None
+            if len(task.calls) == 1:
+                cells = transfer.unpack(task.calls[0])
+            else:
+                cells, joined = _join_inputs(task, instruction, transfer)
+            cells += program.blank_writes
             for instruction in program.instructions:
                 if place.is_revoked(task.task):
                     return
                 place.before_step(instruction.place)
-                call.outputs, call.leaving = instruction.ports, instruction.leaving
+                transfer.outputs, transfer.leaving = instruction.ports, instruction.leaving
                 began = monotonic()
                 try:
-                    results = instruction.instance.run(_inputs_of(instruction, cells), call)
+                    results = instruction.instance.run(_inputs_of(instruction, cells), transfer)
                 finally:
                     place.after_step()
                     report.compute_s += monotonic() - began
                 _take_results(instruction, results, cells)
-            report.results = _write_outputs(program, cells, joined, len(task.calls), transfer)
+            if joined is None:
+                report.results = [_pack_outputs(program, cells, transfer)]
+            else:
+                report.results = _separate_outputs(
+                    program, cells, joined, len(task.calls), transfer
+                )
         except place.fatal:
             raise
         except NotSeparable as error:
@@ -143,28 +134,24 @@ class Runner:
             report.failure = describe_failure(instruction.step.parts[0], error)
 
 
-def _read_inputs(
-    task: RunTask, program: Program, transfer: Transfer
-) -> tuple[list[Data | None], JoinedCalls | None]:
-    rows: list[list[Any]] = [
-        [None if value is None else unpack(value, transfer.view) for value in row]
-        for row in task.calls
-    ]
-    cells, joined = rows[0], None
-    if len(rows) > 1:
-        (only,) = program.instructions
-        calls = [{port: row[at] for port, at in only.reads if row[at] is not None} for row in rows]
-        joined = JoinedCalls(only.step.module, calls)
-        cells = [joined.inputs.get(port) for port, _ in only.reads]
-    return cells + [None] * program.write_count, joined
+def _join_inputs(
+    task: RunTask, only: Instruction, transfer: Transfer
+) -> tuple[list[Data | None], JoinedCalls]:
+    rows: list[list[Any]] = [transfer.unpack(row) for row in task.calls]
+    calls = [{port: row[at] for port, at in only.reads if row[at] is not None} for row in rows]
+    joined = JoinedCalls(only.step.module, calls)
+    return [joined.inputs.get(port) for port, _ in only.reads], joined
 
 
 def _inputs_of(instruction: Instruction, cells: list[Data | None]) -> dict[str, Data]:
     inputs: dict[str, Data] = {}
     for port, cell in instruction.reads:
-        if (data := cells[cell]) is not None:
-            # Its own views, so that reshaping one in place does not show in another step.
-            inputs[port] = [item.view() for item in data] if isinstance(data, list) else data.view()
+        if (data := cells[cell]) is None:
+            continue
+        if cell not in instruction.frees:
+            # Its own views, so that reshaping one in place does not show in a later step.
+            data = [item.view() for item in data] if isinstance(data, list) else data.view()
+        inputs[port] = data
     return inputs
 
 
@@ -178,7 +165,7 @@ def _take_results(
             if not result.type.optional:
                 raise InputError(f"it gave no value for {result.label}")
             continue
-        if not result.is_trusted:
+        if not result.is_trusted and not (result.takes_any and is_numeric_array(data)):
             data = conform(data, result.type, result.label)
         if result.feeds_a_step:
             if isinstance(data, list):
@@ -198,24 +185,24 @@ def _freeze(array: Array, is_ours: bool) -> Array:
     return array
 
 
-def _write_outputs(
-    program: Program,
-    cells: list[Data | None],
-    joined: JoinedCalls | None,
-    calls: int,
-    transfer: Transfer,
+def _pack_outputs(program: Program, cells: list[Data | None], transfer: Transfer) -> Row:
+    row: Row = []
+    for output, result in program.kept:
+        data = cells[result.cell]
+        row.append(None if data is None else transfer.pack(output, data, result.type.dtype))
+    return row
+
+
+def _separate_outputs(
+    program: Program, cells: list[Data | None], joined: JoinedCalls, calls: int, transfer: Transfer
 ) -> list[Row]:
     rows: list[Row] = [[] for _ in range(calls)]
     for output, result in program.kept:
-        data = cells[result.cell]
-        if data is None:
-            for row in rows:
-                row.append(None)
-        elif joined is None:
-            rows[0].append(transfer.pack(output, data, result.type.dtype))
-        else:
-            parts = transfer.pack(output, joined.separate(result.port, data), result.type.dtype)
-            assert isinstance(parts, TensorList)
-            for row, part in zip(rows, parts.items, strict=True):
-                row.append(part)
+        parts: Sequence[Value | None] = [None] * calls
+        if (data := cells[result.cell]) is not None:
+            packed = transfer.pack(output, joined.separate(result.port, data), result.type.dtype)
+            assert isinstance(packed, TensorList)
+            parts = packed.items
+        for row, part in zip(rows, parts, strict=True):
+            row.append(part)
     return rows

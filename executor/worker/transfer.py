@@ -2,22 +2,27 @@
 
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import prod
 
 import numpy as np
 
 from ...scheduler.machine.buffers import capacity_of
-from ...scheduler.machine.messages import Report, RunTask
+from ...scheduler.machine.messages import Report, Row, RunTask
 from ...scheduler.signature import ITEM_SIZES
 from ...scheduler.values import INLINE_BYTES, Inline, Stored, Value
-from ..arrays import NUMPY_DTYPES, Array, Data, dtype_name
-from ..packing import Parcel
+from ..arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, Data
+from ..backends.base import Call
+from ..packing import Parcel, unpack
 from .surroundings import Surroundings
 
 
-class Transfer:
-    __slots__ = ("_direct", "_inputs", "_place", "_report", "_task", "_views")
+class Transfer(Call):
+    """It is also the `Call` that backends get, since their outputs may go straight to a buffer."""
+
+    deadline = None
+    # The running step's outputs that leave the stage, and their places in its `writes`.
+    leaving: Mapping[str, int]
 
     def __init__(self, place: Surroundings, task: RunTask, report: Report) -> None:
         self._place = place
@@ -26,31 +31,39 @@ class Transfer:
         self._inputs: dict[int, Array] = {}
         # The outputs that a backend computes straight into a buffer.
         self._direct: dict[int, tuple[Array, int]] = {}
-        self._views: list[tuple[int, weakref.ref[Array]]] = []
+        self.views: list[tuple[int, weakref.ref[Array]]] = []
+        if task.seconds_left is not None:
+            self.deadline = report.started_at + task.seconds_left
 
-    def view(self, buffer: int) -> Array:
-        if (view := self._inputs.get(buffer)) is None:
-            view = self._inputs[buffer] = self._place.read(buffer)
-            self._views.append((buffer, weakref.ref(view)))
-        return view
+    def unpack(self, row: Row) -> list[Data | None]:
+        cells: list[Data | None] = []
+        for value in row:
+            if type(value) is Inline:
+                cells.append(np.ndarray(value.shape, NUMPY_DTYPES[value.dtype], value.data))
+            else:
+                cells.append(None if value is None else unpack(value, self._view))
+        return cells
 
-    def allocate(self, output: int, dtype: str, shape: tuple[int, ...]) -> Array | None:
-        size = prod(shape) * ITEM_SIZES.get(dtype, 0)
-        if size <= INLINE_BYTES or not self._place.shares_memory:
+    def allocate(self, output: str, dtype: str, shape: tuple[int, ...]) -> Array | None:
+        size, place = prod(shape) * ITEM_SIZES.get(dtype, 0), self.leaving.get(output)
+        is_alone = len(self._task.calls) == 1
+        if place is None or size <= INLINE_BYTES or not (is_alone and self._place.shares_memory):
             return None
-        buffer, memory = self._buffer_for(output, size)
-        self._views.append((buffer, weakref.ref(memory)))
+        buffer, memory = self._buffer_for(place, size)
+        self.views.append((buffer, weakref.ref(memory)))
         array: Array = np.ndarray(shape, NUMPY_DTYPES[dtype], memory)
-        self._direct[output] = array, buffer
+        self._direct[place] = array, buffer
         return array
 
+    def on_cancel(self, callback: Callable[[], object]) -> None:
+        self._place.on_revoke(self._task.task, callback)
+
     def pack(self, output: int, data: Data, dtype: str | None) -> Value:
-        if not isinstance(data, list):
-            direct = self._direct.get(output)
-            if direct and data is direct[0]:
-                return Stored(dtype_name(data), data.shape, direct[1])
-            if data.nbytes <= INLINE_BYTES and data.dtype.kind != "O":
-                return Inline(dtype_name(data), data.shape, data.tobytes())
+        if not isinstance(data, list) and (name := DTYPE_NAMES.get(data.dtype)):
+            if data.nbytes <= INLINE_BYTES:
+                return Inline(name, data.shape, data.tobytes())
+            if (direct := self._direct.get(output)) and data is direct[0]:
+                return Stored(name, data.shape, direct[1])
         parcel = Parcel(data, dtype)
         if parcel.size <= INLINE_BYTES or not self._place.shares_memory:
             return parcel.pack()
@@ -62,13 +75,19 @@ class Transfer:
         """Reports the buffers that a module has kept an array of, and watches for their release."""
         self._inputs.clear()
         self._direct.clear()
-        if self._report.failure and any(reference() is not None for _, reference in self._views):
+        if self._report.failure and any(reference() is not None for _, reference in self.views):
             # An exception's frames often form a cycle, and an idle replica would never collect it.
             gc.collect()
-        for buffer, reference in self._views:
+        for buffer, reference in self.views:
             if (view := reference()) is not None:
                 self._report.pinned.append(buffer)
                 weakref.finalize(view, unpin, buffer)
+
+    def _view(self, buffer: int) -> Array:
+        if (view := self._inputs.get(buffer)) is None:
+            view = self._inputs[buffer] = self._place.read(buffer)
+            self.views.append((buffer, weakref.ref(view)))
+        return view
 
     def _buffer_for(self, output: int, size: int) -> tuple[int, Array]:
         buffer = self._task.grants.pop(output, None)

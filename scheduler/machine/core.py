@@ -1,10 +1,11 @@
 """The state machine's one entrance: `handle(event, now)` returns the commands to carry out."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from functools import lru_cache, partial
 from math import inf
 from typing import Any
+
+from msgspec.structs import asdict
 
 from ..errors import CancelledError, DeadlineError, StagewiseError
 from ..plan import Plan

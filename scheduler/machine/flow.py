@@ -49,8 +49,8 @@ class Flow:
         """Takes over the leases on a new request's inputs."""
         self.requests[request.ticket] = request
         for value in request.inputs.values():
-            for buffer in buffers_of(value):
-                request.leases[buffer] = 1
+            if type(value) is not Inline:
+                request.leases.update(dict.fromkeys(buffers_of(value), 1))
 
     def begin(self, request: Request) -> None:
         self._shared.running[request] = None
@@ -60,7 +60,8 @@ class Flow:
         request.root = self._open(request, request.route, next(self._ranks), request.inputs, None)
         if not self._shared.is_cluster:
             request.inputs = {}
-            self._drop(request, reserved)
+            if reserved:
+                self._drop(request, reserved)
         self._enter(request.root)
 
     def settle(self) -> None:
@@ -170,17 +171,21 @@ class Flow:
 
     def _close(self, frame: Frame) -> None:
         bindings = frame.route.outputs
-        results = [_first_present(frame.values, binding) for binding in bindings.values()]
         if frame.parent is None:
-            pairs = zip(bindings, results, strict=True)
-            self.finish(frame.request, None, {name: v for name, v in pairs if v is not None})
+            outputs = {}
+            for name, binding in bindings.items():
+                if (value := _first_present(frame.values, binding)) is not None:
+                    outputs[name] = value
+            self.finish(frame.request, None, outputs)
             return
-        self.deliver(frame.parent, results)
+        self.deliver(frame.parent, [_first_present(frame.values, b) for b in bindings.values()])
         for buffers in frame.buffers.values():
             self._drop(frame.request, buffers)
 
     def _store(self, frame: Frame, source: str, value: Value | None) -> None:
         frame.values[source] = value
+        if type(value) is Inline:
+            return
         buffers = buffers_of(value)
         if buffers and frame.readers.setdefault(source, frame.route.readers.get(source, 0)):
             frame.buffers[source] = buffers
@@ -188,7 +193,9 @@ class Flow:
 
     def _fire(self, frame: Frame, node: Node) -> None:
         values, stage = frame.values, node.stage
-        inputs = [_first_present(values, binding) for binding in node.bindings]
+        inputs: Row = []
+        for binding in node.bindings:
+            inputs.append(_first_present(values, binding))
         runs = True
         if node.when:
             condition = _first_present(values, node.when.binding)
@@ -269,10 +276,12 @@ class Flow:
 
     def _end(self, frame: Frame, node: Node, results: Row) -> None:
         request = frame.request
-        for source, value in zip(node.kept_sources, results, strict=True):
-            self._store(frame, source, value)
+        for column, source in enumerate(node.kept_sources):
+            self._store(frame, source, results[column])
         for source in node.reads:
-            self._have_read(frame, source)
+            # A source that is still to come is counted too: its reader was skipped ahead of it.
+            if source in frame.buffers or source not in frame.values:
+                self._have_read(frame, source)
         if node.stage.head.stateful and frame.parent is None:
             self._pass_turn(node.stage, request)
         waits = frame.waits
@@ -291,12 +300,9 @@ class Flow:
             self._close(frame)
 
     def _have_read(self, frame: Frame, source: str) -> None:
-        # A source that is still to come is counted too: its reader was skipped ahead of it.
-        if source in frame.buffers or source not in frame.values:
-            left = frame.readers.get(source, frame.route.readers[source]) - 1
-            frame.readers[source] = left
-            if not left:
-                self._drop(frame.request, frame.buffers.pop(source, ()))
+        left = frame.readers[source] = frame.readers.get(source, frame.route.readers[source]) - 1
+        if not left:
+            self._drop(frame.request, frame.buffers.pop(source, ()))
 
     def _is_ruled_out(self, frame: Frame, node: Node) -> bool:
         values = frame.values

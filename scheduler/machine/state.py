@@ -7,8 +7,8 @@ in a *task*: alone, or as a batch. The call of a nested pipeline runs in a frame
 
 from collections import OrderedDict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from enum import Enum, auto
+
+from msgspec import Struct, field
 
 from ..graph import Binding, Condition, Module
 from ..plan import Slot, Stage
@@ -19,8 +19,7 @@ from .messages import Failure, Row
 from .timers import Timers
 
 
-@dataclass(slots=True, eq=False)
-class StageCounters:
+class StageCounters(Struct, eq=False):
     tasks: int = 0
     calls: int = 0
     failed: int = 0
@@ -29,8 +28,7 @@ class StageCounters:
     compute_s: float = 0.0
 
 
-@dataclass(slots=True, eq=False)
-class StageState:
+class StageState(Struct, eq=False):
     number: int
     stage: Stage
     name: str
@@ -62,8 +60,7 @@ class StageState:
     counters: StageCounters = field(default_factory=StageCounters)
 
 
-@dataclass(slots=True, eq=False)
-class Node:
+class Node(Struct, eq=False):
     """A stage, as one choice of global outputs uses it."""
 
     index: int
@@ -79,8 +76,7 @@ class Node:
     successors: "list[Node]" = field(default_factory=list)
 
 
-@dataclass(slots=True, eq=False)
-class Route:
+class Route(Struct, eq=False):
     """The stages that one choice of global outputs needs."""
 
     nodes: list[Node]
@@ -95,8 +91,7 @@ class Route:
     outputs: dict[str, Binding]
 
 
-@dataclass(slots=True, eq=False)
-class Request:
+class Request(Struct, eq=False):
     ticket: str
     route: Route
     inputs: dict[str, Value]
@@ -115,8 +110,7 @@ class Request:
     restarts: int = 0
 
 
-@dataclass(slots=True, eq=False)
-class Frame:
+class Frame(Struct, eq=False):
     request: Request
     route: Route
     # Lower runs first.
@@ -132,8 +126,7 @@ class Frame:
     readers: dict[str, int] = field(default_factory=dict)
 
 
-@dataclass(slots=True, eq=False)
-class Spread:
+class Spread(Struct, eq=False):
     items: Iterator[Row]
     results: list[Row]
     # The size of each named axis of the inputs, which types the results of no items.
@@ -143,8 +136,7 @@ class Spread:
     returned: int = 0
 
 
-@dataclass(slots=True, eq=False)
-class Call:
+class Call(Struct, eq=False):
     frame: Frame
     node: Node
     inputs: Row
@@ -162,8 +154,7 @@ class Call:
     ripe: bool = False
 
 
-@dataclass(slots=True, eq=False)
-class Task:
+class Task(Struct, eq=False):
     id: int
     stage: StageState
     calls: list[Call]
@@ -178,21 +169,22 @@ class Task:
     is_fetching: bool = False
 
 
-class Phase(Enum):
-    STARTING = auto()
-    READY = auto()
+class Phase:
+    """Not an Enum, whose members are slow to look up on every report."""
+
+    STARTING = "starting"
+    READY = "ready"
     # Told to die: what it says no longer counts.
-    DOOMED = auto()
+    DOOMED = "doomed"
 
 
-@dataclass(slots=True, eq=False)
-class Replica:
+class Replica(Struct, eq=False):
     id: int
     worker: "WorkerState"
     index: int
     # How many starts in a row have failed in this place.
     failed_starts: int
-    phase: Phase = Phase.STARTING
+    phase: str = Phase.STARTING
     started_at: float = 0.0
     start_timer: int = 0
     ready_at: float = 0.0
@@ -206,8 +198,7 @@ class Replica:
     node: str = ""
 
 
-@dataclass(slots=True, eq=False)
-class WorkerState:
+class WorkerState(Struct, eq=False):
     name: str
     size: int
     concurrency: int
@@ -228,8 +219,7 @@ class WorkerState:
         return f"worker {self.name!r} cannot start: {self.start_failure.text}"
 
 
-@dataclass(slots=True, eq=False)
-class Shared:
+class Shared(Struct, eq=False):
     """What all parts of the machine work on."""
 
     timers: Timers

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import count
 
 from ..errors import ModuleError
-from ..values import buffers_of
+from ..values import Inline, buffers_of
 from .batching import choose
 from .events import Kill, Record, Send
 from .flow import Flow
@@ -50,13 +50,14 @@ class Tasks:
 
     def _dispatch_one(self, worker: WorkerState) -> bool:
         replica = worker.ready[0]
-        for other in worker.ready:
-            if len(other.tasks) < len(replica.tasks):
-                replica = other
+        if replica.tasks:
+            for other in worker.ready:
+                if len(other.tasks) < len(replica.tasks):
+                    replica = other
         is_free = len(replica.tasks) < worker.concurrency
         if not is_free and not _can_queue_behind(replica):
             return False
-        stages = list(worker.waiting)
+        stages = [*worker.waiting]
         if len(stages) > 1:
             stages.sort(key=lambda stage: next(iter(stage.queue)).rank + stage.patience)
         for stage in stages:
@@ -102,26 +103,32 @@ class Tasks:
     def _send(self, stage: StageState, calls: list[Call], replica: Replica) -> None:
         shared = self._shared
         task = Task(next(self._ids), stage, calls, replica, shared.now, [])
+        rows = []
         for call in calls:
             del stage.queue[call]
             call.task = task
+            rows.append(call.inputs)
             if stage.head.side_effects:
                 call.frame.request.acted_on_by.append(stage.head.name)
             for value in call.inputs:
-                task.leases += buffers_of(value)
+                if type(value) is not Inline:
+                    task.leases += buffers_of(value)
         if not stage.queue:
             del replica.worker.waiting[stage]
         if task.leases:
             shared.pool.retain(task.leases)
             task.is_fetching = bool(replica.node)
         keep = calls[0].node.keep
-        grants = {output: self._lease(task, output, 0) for output in stage.large if output in keep}
+        grants = {}
+        for output in stage.large:
+            if output in keep:
+                grants[output] = self._lease(task, output, 0)
         replica.tasks[task.id] = task
         replica.has_worked = True
-        if len(replica.tasks) <= replica.worker.concurrency:
+        if stage.head.timeout_s is not None and len(replica.tasks) <= replica.worker.concurrency:
             self._start_clock(task)
-        rows = [call.inputs for call in calls]
-        order = RunTask(task.id, stage.number, keep, rows, grants, self._seconds_left(calls))
+        left = None if calls[0].frame.request.deadline is None else self._seconds_left(calls)
+        order = RunTask(task.id, stage.number, keep, rows, grants, left)
         shared.commands.append(Send(replica.id, order))
 
     def _seconds_left(self, calls: list[Call]) -> float | None:
@@ -189,11 +196,11 @@ class Tasks:
             replica.pins += report.pinned
         if report.results is not None:
             self._learn(task, report)
-            for call, results in zip(task.calls, report.results, strict=False):
+            for place, call in enumerate(task.calls):
                 request = call.frame.request
                 if not request.finished:
                     del request.calls[call]
-                    self._flow.deliver(call, results)
+                    self._flow.deliver(call, report.results[place])
         elif report.failure:
             task.stage.counters.failed += 1
             self._fail(task, report.failure)
@@ -207,7 +214,8 @@ class Tasks:
         self.retire(task)
         if replica.tasks:
             self._start_clock(next(iter(replica.tasks.values())))
-        self._shared.stirred[replica.worker] = None
+        if replica.worker.waiting:
+            self._shared.stirred[replica.worker] = None
 
     def retire(self, task: Task) -> None:
         if task.timer:
@@ -240,10 +248,13 @@ class Tasks:
         shared, replica, calls = self._shared, task.replica, task.calls
         queued_at = calls[0].queued_at
         # Time spent behind another task at the replica is queueing, not transfer.
-        free_at = max(task.sent_at, min(replica.last_ended_at, report.started_at))
+        free_at = task.sent_at
+        if replica.last_ended_at > free_at:
+            free_at = max(free_at, min(replica.last_ended_at, report.started_at))
         replica.last_ended_at = report.ended_at
         queue_s = free_at - queued_at
-        transfer_s = max(0.0, shared.now - free_at - report.compute_s)
+        if (transfer_s := shared.now - free_at - report.compute_s) < 0:
+            transfer_s = 0.0
         counters = task.stage.counters
         counters.tasks += 1
         counters.calls += len(calls)

@@ -153,7 +153,7 @@ class RandomPipeline:
         @functools.cache
         def results_of(name):
             module = self.modules[name]
-            given = {port: read(binding) for port, binding in module["inputs"].items()}
+            given = {port: read(binding) for port, binding in self._needed(name).items()}
             each = module.get("for_each", [])
             if when := module.get("when"):
                 flag = source_value(when.removeprefix("not "))
@@ -178,6 +178,21 @@ class RandomPipeline:
                 results_of(name)
         results = {name: read(self.outputs[name]) for name in outputs or self.outputs}
         return {name: value for name, value in results.items() if value is not None}
+
+    def _needed(self, name):
+        """A module's bindings, less an optional one that nothing in a nested pipeline needs."""
+        module = self.modules[name]
+        is_idle = name in self.nested and not self.nested[name]._reads_extra()
+        skipped = {"extra"} - set(module.get("for_each", [])) if is_idle else set()
+        return {port: binding for port, binding in module["inputs"].items() if port not in skipped}
+
+    def _reads_extra(self):
+        sources = list(self.outputs["last"])
+        for source in sources:
+            if (name := source.split(".")[0]) != "inputs":
+                sources += [each for binding in self._needed(name).values() for each in binding]
+                sources += self.modules[name].get("when", "").split()[-1:]
+        return "inputs.extra" in sources
 
     def _call(self, name, given, offset):
         module = self.modules[name]

@@ -5,6 +5,8 @@ from collections.abc import Callable, Coroutine, Mapping
 from types import CoroutineType
 from typing import Any
 
+from numpy import ndarray
+
 from ....scheduler.errors import InputError, ModuleError
 from ....scheduler.signature import Signature, closest
 from ...arrays import Array, Data
@@ -44,6 +46,8 @@ class PythonInstance(Instance):
         if type(result) is CoroutineType:
             result = self._finish(result)
         names = self._names
+        if type(result) is ndarray and len(names) == 1:
+            return {names[0]: result}
         if not names:
             return {}
         if isinstance(result, Mapping):
