@@ -16,6 +16,7 @@ from ..scheduler.passes.merge import merge_stages
 from ..scheduler.passes.placement import place
 from ..scheduler.passes.storage import separate_storage, share_storage
 from ..scheduler.passes.workers import (
+    lend_cores,
     place_apart,
     place_in_caller,
     place_waiting_modules,
@@ -66,7 +67,10 @@ def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[
             measured = measure(graph, plan, probe) if optimize else Measurements()
             plan = place(plan, measured, budget) if optimize else place_apart(plan, budget.cores)
             yield "place", plan
-            yield "threads", (plan := share_threads(plan, budget.cores, measured))
+            open_workers = [name for name, w in plan.workers.items() if w.threads is None]
+            plan = share_threads(plan, budget.cores, measured)
+            plan = lend_cores(plan, budget.cores, open_workers) if optimize else plan
+            yield "threads", plan
         if optimize:
             yield "merge", (plan := merge_stages(plan))
             fuser = partial(fuse_here if is_serial else probe.fuse, folder=scratch)

@@ -148,6 +148,8 @@ class Plan(Struct, frozen=True):
     workers: dict[str, Worker]
     # How many calls a replica takes at once, for the workers where that is more than one.
     concurrency: dict[str, int] = {}
+    # How many threads a worker's models may use for a request that is alone in the pipeline.
+    lone_threads: dict[str, int] = {}
     # The storage group of each source that leaves its stage.
     storage: dict[str, int] = {}
     # Why the plan is as it is, a sentence for each decision.

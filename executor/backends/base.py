@@ -25,6 +25,9 @@ class Resources:
 class Call:
     """What a backend may want to know about the call in hand."""
 
+    # If not 0, nothing else is running, and the call may use this many threads.
+    lone_threads = 0
+
     def __init__(self, outputs: tuple[str, ...], deadline: float | None = None) -> None:
         # The outputs that someone reads. Others may be left out.
         self.outputs = outputs

@@ -32,6 +32,7 @@ class Transfer(Call):
         # The outputs that a backend computes straight into a buffer.
         self._direct: dict[int, tuple[Array, int]] = {}
         self.views: list[tuple[int, weakref.ref[Array]]] = []
+        self.lone_threads = task.lone_threads
         if task.seconds_left is not None:
             self.deadline = report.started_at + task.seconds_left
 

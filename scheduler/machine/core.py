@@ -47,7 +47,9 @@ class Machine:
         shares_memory: bool = True,
     ) -> None:
         self.workers = {
-            name: WorkerState(name, worker.replicas, plan.concurrency.get(name, 1))
+            name: WorkerState(
+                name, worker.replicas, plan.concurrency.get(name, 1), plan.lone_threads.get(name, 0)
+            )
             for name, worker in plan.workers.items()
         }
         self.pool = BufferPool(

@@ -22,6 +22,8 @@ class RunTask(Message, tag=0):
     # A buffer for each output that is expected to be large.
     grants: dict[int, int]
     seconds_left: float | None
+    # If not 0, the pipeline has nothing else to do, and the task may use this many threads.
+    lone_threads: int = 0
 
 
 class Revoke(Message, tag=1):

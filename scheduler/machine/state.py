@@ -202,6 +202,7 @@ class WorkerState(Struct, eq=False):
     name: str
     size: int
     concurrency: int
+    lone_threads: int
     stages: list[StageState] = field(default_factory=list)
     # The stages that have calls queued.
     waiting: dict[StageState, None] = field(default_factory=dict)

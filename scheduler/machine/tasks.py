@@ -129,6 +129,8 @@ class Tasks:
             self._start_clock(task)
         left = None if calls[0].frame.request.deadline is None else self._seconds_left(calls)
         order = RunTask(task.id, stage.number, keep, rows, grants, left)
+        if len(shared.running) == 1 and len(calls[0].frame.request.calls) == 1:
+            order.lone_threads = replica.worker.lone_threads
         shared.commands.append(Send(replica.id, order))
 
     def _seconds_left(self, calls: list[Call]) -> float | None:

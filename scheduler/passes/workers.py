@@ -8,6 +8,8 @@ from ..graph import Worker
 from ..plan import Block, Plan, Stage
 from .costs import Measurements, counted, has_fixed_size
 
+# One call of a model rarely gains from more.
+_MOST_LONE_THREADS = 8
 SERIAL_WORKER = "serial"
 # More processes than this, beyond one for each core, cost more in memory than they can give.
 _MOST_WORKERS = 16
@@ -132,6 +134,22 @@ def share_threads(plan: Plan, cores: int, measured: Measurements | None = None) 
         chosen[name] = replace(worker, threads=threads)
         reasons.append(f"worker {name!r} has {counted(threads, 'thread')} a replica: {because}")
     return assign(plan, {}, chosen).noting(*reasons)
+
+
+def lend_cores(plan: Plan, cores: int, open_workers: Collection[str]) -> Plan:
+    """Lets models use the cores of idle replicas, in workers whose threads the planner chose."""
+    threads = min(cores, _MOST_LONE_THREADS)
+    lent = {
+        name: threads
+        for name, stages in stages_by_worker(plan).items()
+        if name in open_workers
+        and (worker := plan.workers[name]).device == "cpu"
+        and not worker.cpu_affinity
+        and (worker.threads or 1) < threads
+        and any(step.is_model for stage in stages for step in stage.steps)
+    }
+    reason = "large models in worker {!r} use {} threads for a request that is alone"
+    return replace(plan, lone_threads=lent).noting(*(reason.format(*x) for x in lent.items()))
 
 
 def _server_is_the_limit(plan: Plan, measured: Measurements) -> bool:

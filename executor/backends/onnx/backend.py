@@ -16,6 +16,7 @@ from ..base import Backend, Call, Instance, Resources
 from ..cache import Cache
 from .caller import Caller, check_inputs
 from .compiler import Compiler
+from .lone import LoneCaller
 from .model_file import ModelFile, check_file, external_locations
 from .ports import refine
 from .runtime import reason_of
@@ -66,10 +67,12 @@ class OnnxInstance(Instance):
         self._params = params
         session = compiler.open_with(file, params, name) if params else compiler.open(file)
         self._caller = Caller(session, signature)
+        self._lone = LoneCaller(compiler, file.digest, signature)
 
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
+        caller = (call.lone_threads and self._lone.get(call.lone_threads)) or self._caller
         try:
-            return self._caller.run(inputs, call.outputs or self._outputs, call)
+            return caller.run(inputs, call.outputs or self._outputs, call)
         except Exception as error:
             reason = reason_of(error)
         try:
@@ -91,10 +94,12 @@ class OnnxInstance(Instance):
         except ConfigError as error:
             raise InputError(f"module {self._name!r} cannot take the parameters: {error}") from None
         self._caller, self._params = Caller(session, self._signature), merged
+        self._lone.close()
 
     def close(self) -> None:
         # Frees the weights and the threads now, whoever still refers to the instance.
         vars(self).pop("_caller", None)
+        self._lone.close()
 
 
 def compiler_for(spec: ModuleSpec, resources: Resources, cache: Cache) -> Compiler:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from datetime import date
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from ....scheduler.errors import ConfigError
 from ....scheduler.signature import Signature
 from ...arrays import Array
@@ -32,6 +34,7 @@ _OPTIMIZER_ENTRIES = (
     "session.optimized_model",
     "session.save_",
 )
+_SPIN_DURING_A_CALL = {"session.intra_op.allow_spinning": "1", "session.force_spinning_stop": "1"}
 
 # Opens a session on the original files, and saves the optimised model if given a path.
 Build = Callable[[Path | None], Session]
@@ -102,6 +105,12 @@ class Compiler:
         session = build(None)
         self.cache.note(hopeless, True)
         return session
+
+    def reopen(self, digest: str, threads: int) -> Session | None:
+        """Another session on a model that is in the cache, for cores that are otherwise idle."""
+        settings = replace(self._settings, session=_SPIN_DURING_A_CALL | self._settings.session)
+        wider = Compiler(settings, threads, self.cache)
+        return wider._open_entry(self._key("model", digest)) if self._can_save else None
 
     def _key(self, what: str, digest: str) -> str:
         return key_of(what, _FORMAT, digest, self._settings, runtime.machine())

@@ -19,6 +19,7 @@ from ..base import Backend, Call, Instance, Resources
 from ..cache import Cache, key_of
 from .backend import OnnxInstance, compiler_for, file_of
 from .caller import Caller
+from .lone import LoneCaller
 from .recipe import Recipe, fits, shape_output
 from .runtime import Session
 
@@ -61,6 +62,7 @@ class FusedInstance(Instance):
         size = sum(file.size for file in self._files.values())
         session = self._compiler.cached(digest, size, lambda path: self._build({}, path))
         self._caller = Caller(session, self._signature)
+        self._lone = LoneCaller(self._compiler, digest, self._signature)
 
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
         names = call.outputs or self._recipe.outputs
@@ -68,8 +70,9 @@ class FusedInstance(Instance):
         if whole is None:
             whole = self._learn_subset(names)
         if whole and len(inputs) == self._input_count:
+            caller = (call.lone_threads and self._lone.get(call.lone_threads)) or self._caller
             try:
-                outputs = self._caller.run(inputs, names + self._check_names, call)
+                outputs = caller.run(inputs, names + self._check_names, call)
             except Exception:
                 pass  # The optimiser mixes the parts' nodes, so only the parts can say who failed.
             else:
@@ -93,11 +96,13 @@ class FusedInstance(Instance):
             modules = ", ".join(map(repr, sorted(changed)))
             raise InputError(f"module {modules} cannot take the parameters: {error}") from None
         self._caller, self._params = Caller(session, self._signature), merged
+        self._lone.close()
         for name in changed:
             self._parts.pop(name, None)
 
     def close(self) -> None:
         vars(self).pop("_caller", None)
+        self._lone.close()
         self._parts.clear()
 
     def _build(self, params: _Params, save_to: Path | None) -> Session:
