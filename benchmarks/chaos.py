@@ -35,6 +35,8 @@ def step(x, times, plus):
 """
 PIPELINE = """
 name: chaos
+# Fetched results are kept this long. The default outlasts the run, and would look like a leak.
+limits: {result_ttl_s: 10}
 inputs: {x: {dtype: int64, shape: [n]}}
 modules:
   a: {python: stages.py:step, args: {times: 2, plus: 1}, inputs: {x: inputs.x}, outputs: [y], worker: {}}
