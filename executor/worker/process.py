@@ -113,8 +113,11 @@ class _Process(Surroundings):
         del self._wanted[order.task]
         self.send(report)
         if runner.unpinned:
-            with suppress(IndexError):
-                self.send(Unpin([runner.unpinned.popleft() for _ in range(len(runner.unpinned))]))
+            self._unpin(runner.unpinned)
+
+    def _unpin(self, buffers: deque[int]) -> None:
+        with suppress(IndexError):
+            self.send(Unpin([buffers.popleft() for _ in range(len(buffers))]))
 
     def _receive(self) -> None:
         try:

@@ -40,6 +40,7 @@ class Program:
     instructions: tuple[Instruction, ...]
     blank_writes: tuple[None, ...]
     kept: tuple[tuple[int, Result], ...]
+    has_several_steps: bool
 
 
 def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]) -> Program:
@@ -86,4 +87,6 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
             )
         )
     outputs = tuple((place, results_by_source[source]) for source, place in kept.items())
-    return Program(tuple(reversed(instructions)), (None,) * len(writes), outputs)
+    return Program(
+        tuple(reversed(instructions)), (None,) * len(writes), outputs, len(stage.steps) > 1
+    )

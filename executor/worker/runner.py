@@ -4,6 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from itertools import repeat
 from time import monotonic
 from typing import Any
 
@@ -72,8 +73,7 @@ class Runner:
         return ParamsApplied()
 
     def run(self, task: RunTask) -> Report:
-        report = Report(task.task)
-        report.started_at = monotonic()
+        report = Report(task.task, monotonic())
         transfer = Transfer(self._place, task, report)
         self._execute(task, transfer, report)
         if transfer.views:
@@ -111,17 +111,18 @@ class Runner:
             for instruction in program.instructions:
                 if place.is_revoked(task.task):
                     return
-                place.before_step(instruction.place)
+                if program.has_several_steps:
+                    place.before_step(instruction.place)
                 transfer.outputs, transfer.leaving = instruction.ports, instruction.leaving
                 began = monotonic()
                 try:
                     results = instruction.instance.run(_inputs_of(instruction, cells), transfer)
                 finally:
-                    place.after_step()
                     report.compute_s += monotonic() - began
+                    place.after_step()
                 _take_results(instruction, results, cells)
             if joined is None:
-                report.results = [_pack_outputs(program, cells, transfer)]
+                report.results = [transfer.pack_row(program.kept, cells)]
             else:
                 report.results = _separate_outputs(
                     program, cells, joined, len(task.calls), transfer
@@ -158,7 +159,6 @@ def _inputs_of(instruction: Instruction, cells: list[Data | None]) -> dict[str, 
 def _take_results(
     instruction: Instruction, results: Mapping[str, Any], cells: list[Data | None]
 ) -> None:
-    is_ours = instruction.instance.gives_up_outputs
     for result in instruction.results:
         data = results.get(result.port)
         if data is None:
@@ -168,29 +168,19 @@ def _take_results(
         if not result.is_trusted and not (result.takes_any and is_numeric_array(data)):
             data = conform(data, result.type, result.label)
         if result.feeds_a_step:
-            if isinstance(data, list):
-                data = [_freeze(item, is_ours) for item in data]
-            else:
-                data = _freeze(data, is_ours)
+            data = _freeze(data, instruction.instance.gives_up_outputs)
         cells[result.cell] = data
     for cell in instruction.frees:
         cells[cell] = None
 
 
-def _freeze(array: Array, is_ours: bool) -> Array:
+def _freeze(data: Any, is_ours: bool) -> Data:
     """The next step may keep this, so it must not change when its maker runs again."""
-    if not is_ours or not array.flags.c_contiguous:
-        array = array.copy()
+    if isinstance(data, list):
+        return list(map(_freeze, data, repeat(is_ours)))  # type: ignore[arg-type]
+    array: Array = data if is_ours and data.flags.c_contiguous else data.copy()
     array.flags.writeable = False
     return array
-
-
-def _pack_outputs(program: Program, cells: list[Data | None], transfer: Transfer) -> Row:
-    row: Row = []
-    for output, result in program.kept:
-        data = cells[result.cell]
-        row.append(None if data is None else transfer.pack(output, data, result.type.dtype))
-    return row
 
 
 def _separate_outputs(

@@ -2,10 +2,10 @@
 
 import gc
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from math import prod
 
-import numpy as np
+from numpy import ndarray
 
 from ...scheduler.machine.buffers import capacity_of
 from ...scheduler.machine.messages import Report, Row, RunTask
@@ -14,6 +14,7 @@ from ...scheduler.values import INLINE_BYTES, Inline, Stored, Value
 from ..arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, Data
 from ..backends.base import Call
 from ..packing import Parcel, unpack
+from .program import Result
 from .surroundings import Surroundings
 
 
@@ -40,7 +41,7 @@ class Transfer(Call):
         cells: list[Data | None] = []
         for value in row:
             if type(value) is Inline:
-                cells.append(np.ndarray(value.shape, NUMPY_DTYPES[value.dtype], value.data))
+                cells.append(ndarray(value.shape, NUMPY_DTYPES[value.dtype], value.data))
             else:
                 cells.append(None if value is None else unpack(value, self._view))
         return cells
@@ -52,19 +53,30 @@ class Transfer(Call):
             return None
         buffer, memory = self._buffer_for(place, size)
         self.views.append((buffer, weakref.ref(memory)))
-        array: Array = np.ndarray(shape, NUMPY_DTYPES[dtype], memory)
+        array: Array = ndarray(shape, NUMPY_DTYPES[dtype], memory)
         self._direct[place] = array, buffer
         return array
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         self._place.on_revoke(self._task.task, callback)
 
+    def pack_row(self, kept: Iterable[tuple[int, Result]], cells: list[Data | None]) -> Row:
+        row: Row = []
+        for output, result in kept:
+            data = cells[result.cell]
+            if (
+                type(data) is ndarray
+                and data.nbytes <= INLINE_BYTES
+                and (name := DTYPE_NAMES.get(data.dtype))
+            ):
+                row.append(Inline(name, data.shape, data.tobytes()))
+            else:
+                row.append(None if data is None else self.pack(output, data, result.type.dtype))
+        return row
+
     def pack(self, output: int, data: Data, dtype: str | None) -> Value:
-        if not isinstance(data, list) and (name := DTYPE_NAMES.get(data.dtype)):
-            if data.nbytes <= INLINE_BYTES:
-                return Inline(name, data.shape, data.tobytes())
-            if (direct := self._direct.get(output)) and data is direct[0]:
-                return Stored(name, data.shape, direct[1])
+        if (direct := self._direct.get(output)) and data is direct[0]:
+            return Stored(DTYPE_NAMES[direct[0].dtype], direct[0].shape, direct[1])
         parcel = Parcel(data, dtype)
         if parcel.size <= INLINE_BYTES or not self._place.shares_memory:
             return parcel.pack()

@@ -27,7 +27,16 @@ from .events import (
 )
 from .fleet import Fleet
 from .flow import Flow
-from .messages import InputsFetched, InputsLost, NeedBuffer, ParamsApplied, Ready, Report, Unpin
+from .messages import (
+    InputsFetched,
+    InputsLost,
+    NeedBuffer,
+    ParamsApplied,
+    Ready,
+    Report,
+    StartFailed,
+    Unpin,
+)
 from .params import ParamChanges
 from .recovery import Recovery
 from .routes import build_route, build_stages
@@ -68,6 +77,8 @@ class Machine:
         self._changes = ParamChanges(shared, self._flow, self._tasks, self._fleet)
         self._recovery = Recovery(shared, self._flow, self._tasks, self._expire)
         self._is_trim_due = False
+        # When the machine next wants a `Tick`.
+        self.wake_at = shared.timers.earliest
         self._handlers: dict[type, Callable[[Any], None]] = {
             Begin: self._begin,
             Reserve: self._reserve,
@@ -84,7 +95,8 @@ class Machine:
         shared = self._shared
         shared.now = now
         self._handlers[type(event)](event)
-        self._flow.settle()
+        if self._flow.agenda:
+            self._flow.settle()
         if self._changes.backlog:
             self._changes.advance()
         self._tasks.dispatch()
@@ -93,10 +105,6 @@ class Machine:
             shared.timers.add(now + IDLE_S, self._trim)
         commands, shared.commands = shared.commands, []
         return commands
-
-    def wake_at(self) -> float | None:
-        """When the machine next wants a `Tick`."""
-        return self._shared.timers.earliest()
 
     @property
     def tickets(self) -> list[str]:
@@ -190,7 +198,7 @@ class Machine:
         for reply in event.replies:
             if replica is None or replica.phase is Phase.DOOMED:
                 return
-            if isinstance(reply, Report):
+            if type(reply) is Report:
                 self._tasks.commit(replica, reply)
             elif isinstance(reply, NeedBuffer):
                 self._tasks.grant(replica, reply)
@@ -207,7 +215,7 @@ class Machine:
                 self._recovery.hear(replica, reply)
             elif isinstance(reply, ParamsApplied):
                 self._changes.hear(replica, reply)
-            else:
+            elif isinstance(reply, StartFailed):
                 replica.failure = reply.failure
 
     def _bury(self, event: Died) -> None:

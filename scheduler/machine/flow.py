@@ -10,8 +10,8 @@ The rules:
 
 from collections import deque
 from collections.abc import Callable, Iterable
-from functools import partial
 from itertools import count
+from typing import Any
 
 from ..errors import InputError, ModuleError, StagewiseError, UnavailableError
 from ..graph import INPUTS, Binding, source_of, split_source
@@ -42,7 +42,7 @@ class Flow:
         self._shared = shared
         self._ranks = count()
         # Consequences wait here instead of on the stack, which a long chain would overflow.
-        self._agenda: deque[tuple[Request | None, Callable[[], None]]] = deque()
+        self.agenda: deque[tuple[Callable[[Any, Any], None], object, object]] = deque()
         self.requests: dict[str, Request] = {}
 
     def admit(self, request: Request) -> None:
@@ -66,10 +66,9 @@ class Flow:
 
     def settle(self) -> None:
         """Follows up all that the event in hand has set in motion."""
-        while self._agenda:
-            request, action = self._agenda.popleft()
-            if request is None or not request.finished:
-                action()
+        while self.agenda:
+            action, subject, detail = self.agenda.popleft()
+            action(subject, detail)
 
     def deliver(self, call: Call, results: Row) -> None:
         """A call has given its results, whose buffers the caller holds until this returns."""
@@ -158,8 +157,7 @@ class Flow:
         frame = Frame(
             request, route, rank, route.presets.copy(), route.waits.copy(), len(route.nodes), parent
         )
-        for source, value in inputs.items():
-            self._store(frame, source, value)
+        self._store(frame, inputs.items())
         return frame
 
     def _enter(self, frame: Frame) -> None:
@@ -167,7 +165,7 @@ class Flow:
             self._close(frame)
         for node in frame.route.roots:
             frame.waits[node.index] = _FIRED
-            self._agenda.append((frame.request, partial(self._fire, frame, node)))
+            self.agenda.append((self._fire, frame, node))
 
     def _close(self, frame: Frame) -> None:
         bindings = frame.route.outputs
@@ -182,20 +180,29 @@ class Flow:
         for buffers in frame.buffers.values():
             self._drop(frame.request, buffers)
 
-    def _store(self, frame: Frame, source: str, value: Value | None) -> None:
-        frame.values[source] = value
-        if type(value) is Inline:
-            return
-        buffers = buffers_of(value)
-        if buffers and frame.readers.setdefault(source, frame.route.readers.get(source, 0)):
-            frame.buffers[source] = buffers
-            self._hold(frame.request, buffers)
+    def _store(self, frame: Frame, values: Iterable[tuple[str, Value | None]]) -> None:
+        for source, value in values:
+            frame.values[source] = value
+            if type(value) is Inline:
+                continue
+            buffers = buffers_of(value)
+            if buffers and frame.readers.setdefault(source, frame.route.readers.get(source, 0)):
+                frame.buffers[source] = buffers
+                self._hold(frame.request, buffers)
 
     def _fire(self, frame: Frame, node: Node) -> None:
+        if frame.request.finished:
+            return
         values, stage = frame.values, node.stage
         inputs: Row = []
+        is_plain = node.is_plain
         for binding in node.bindings:
-            inputs.append(_first_present(values, binding))
+            inputs.append(value := _first_present(values, binding))
+            if value is None:
+                is_plain = False
+        if is_plain:
+            self.enqueue(Call(frame, node, inputs, frame.rank, self._shared.now))
+            return
         runs = True
         if node.when:
             condition = _first_present(values, node.when.binding)
@@ -206,7 +213,7 @@ class Flow:
         for slot in node.required:
             runs = runs and inputs[slot] is not None
         if not runs or (frame.request.is_rehearsal and stage.head.side_effects):
-            self._end(frame, node, [None] * len(node.keep))
+            self._skip(frame, node)
         elif stage.head.stateful and frame.parent is None:
             stage.turns[frame.request] = node, inputs
             self._next_turn(stage)
@@ -263,38 +270,45 @@ class Flow:
     def _issue(self, call: Call) -> None:
         node = call.node
         if node.body:
-            self._agenda.append((call.frame.request, partial(self._descend, call, node.body)))
+            self.agenda.append((self._descend, call, node.body))
             return
         if batch := node.stage.head.batch:
             classify(call, batch)
         self.enqueue(call)
 
     def _descend(self, call: Call, body: Route) -> None:
+        if call.frame.request.finished:
+            return
         pairs = zip(call.node.stage.slots, call.inputs, strict=True)
         inputs = {source_of(INPUTS, slot.port): v for slot, v in pairs if v is not None}
         self._enter(self._open(call.frame.request, body, call.rank, inputs, call))
 
-    def _end(self, frame: Frame, node: Node, results: Row) -> None:
-        request = frame.request
-        for column, source in enumerate(node.kept_sources):
-            self._store(frame, source, results[column])
+    def _skip(self, frame: Frame, node: Node) -> None:
+        if frame.request.finished:
+            return
         for source in node.reads:
             # A source that is still to come is counted too: its reader was skipped ahead of it.
-            if source in frame.buffers or source not in frame.values:
+            if source not in frame.values:
                 self._have_read(frame, source)
+        self._end(frame, node, [None] * len(node.keep))
+
+    def _end(self, frame: Frame, node: Node, results: Row) -> None:
+        self._store(frame, zip(node.kept_sources, results))  # noqa: B905 - a keyword is slow
+        if frame.buffers:
+            for source in node.reads:
+                if source in frame.buffers:
+                    self._have_read(frame, source)
         if node.stage.head.stateful and frame.parent is None:
-            self._pass_turn(node.stage, request)
+            self._pass_turn(node.stage, frame.request)
         waits = frame.waits
         for successor in node.successors:
-            waits[successor.index] -= 1
-            left = waits[successor.index]
-            if left == 0 or (left > 0 and self._is_ruled_out(frame, successor)):
+            left = waits[successor.index] = waits[successor.index] - 1
+            if left == 0:
                 waits[successor.index] = _FIRED
-                if left == 0:
-                    action = partial(self._fire, frame, successor)
-                else:
-                    action = partial(self._end, frame, successor, [None] * len(successor.keep))
-                self._agenda.append((request, action))
+                self.agenda.append((self._fire, frame, successor))
+            elif left > 0 and self._is_ruled_out(frame, successor):
+                waits[successor.index] = _FIRED
+                self.agenda.append((self._skip, frame, successor))
         frame.unfinished -= 1
         if not frame.unfinished:
             self._close(frame)
@@ -316,7 +330,7 @@ class Flow:
         stage.turns.pop(request, None)
         if stage.turn_holder is request:
             stage.turn_holder = None
-        self._agenda.append((None, partial(self._next_turn, stage)))
+        self.agenda.append((Flow._next_turn, self, stage))
 
     def _next_turn(self, stage: StageState) -> None:
         while stage.turns and stage.turn_holder is None:

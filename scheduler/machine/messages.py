@@ -21,7 +21,7 @@ class RunTask(Message, tag=0):
     calls: list[Row]
     # A buffer for each output that is expected to be large.
     grants: dict[int, int]
-    seconds_left: float | None
+    seconds_left: float | None = None
     # If not 0, the pipeline has nothing else to do, and the task may use this many threads.
     lone_threads: int = 0
 
@@ -65,13 +65,13 @@ class Report(Message, tag=11):
     """A task has ended: with results, with a failure, or with neither if it was revoked."""
 
     task: int
+    started_at: float = 0.0
     results: list[Row] | None = None
     failure: Failure | None = None
     # The bytes that each large output took.
     sizes: dict[int, int] = {}
     # Buffers that a module still looks at. They stay leased until `Unpin`.
     pinned: list[int] = []
-    started_at: float = 0.0
     ended_at: float = 0.0
     compute_s: float = 0.0
     copies: int = 0

@@ -99,6 +99,8 @@ def _build_node(state: StageState, readers: Counter[str], absent: set[str]) -> N
     bindings = tuple(slot.binding if slot.binding in used else () for slot in state.slots)
     when = stage.head.when
     reads = [source for binding in (*bindings, when.binding if when else ()) for source in binding]
+    head = stage.head
+    has_rule = when or body or head.for_each or head.batch or head.side_effects
     return Node(
         index=0,
         stage=state,
@@ -109,4 +111,5 @@ def _build_node(state: StageState, readers: Counter[str], absent: set[str]) -> N
         keep=tuple(kept),
         kept_sources=tuple(kept.values()),
         body=body,
+        is_plain=not has_rule,
     )

@@ -73,6 +73,8 @@ class Node(Struct, eq=False):
     keep: tuple[int, ...]
     kept_sources: tuple[str, ...]
     body: "Route | None"
+    # With all its inputs there, it makes one call as soon as it fires.
+    is_plain: bool
     successors: "list[Node]" = field(default_factory=list)
 
 
@@ -192,6 +194,8 @@ class Replica(Struct, eq=False):
     failure: Failure | None = None
     # In the order that it runs them.
     tasks: dict[int, Task] = field(default_factory=dict)
+    # A task that has been found to take long, so that none may wait behind it.
+    stuck_on: int = 0
     pins: list[int] = field(default_factory=list)
     last_ended_at: float = 0.0
     # Empty unless it runs in a cluster.

@@ -2,13 +2,13 @@
 
 The rules:
 - A worker runs its oldest call first, on its least busy replica.
-- A task is queued behind a running one only where no other replica could do better with it.
 - A task leases its inputs and its output buffers until it is reported on or its replica is reaped.
 - Past the memory limit, only the oldest request may make more large tensors. It can always go on,
   so there is no deadlock.
 - A batch that fails is run again call by call, unless it has side effects.
 """
 
+from collections.abc import Collection
 from functools import partial
 from itertools import count
 
@@ -18,18 +18,16 @@ from .batching import choose
 from .events import Kill, Record, Send
 from .flow import Flow
 from .locality import nearest
+from .lookahead import Lookout, has_room, may_wait
 from .messages import Failure, Grant, NeedBuffer, Report, Revoke, RunTask
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
-
-# Tasks this short are mostly dispatch time, which a deeper queue at the replica hides.
-_BRIEF_S = 0.0005
-_BRIEF_DEPTH = 8
 
 
 class Tasks:
     def __init__(self, shared: Shared, flow: Flow, max_bytes: int, keep_records: bool) -> None:
         self._shared = shared
         self._flow = flow
+        self._lookout = Lookout(shared, flow)
         self._max_bytes = max_bytes
         self._keep_records = keep_records
         self._ids = count(1)
@@ -55,14 +53,15 @@ class Tasks:
                 if len(other.tasks) < len(replica.tasks):
                     replica = other
         is_free = len(replica.tasks) < worker.concurrency
-        if not is_free and not _can_queue_behind(replica):
-            return False
-        stages = [*worker.waiting]
+        if not is_free and not has_room(replica):
+            if (roomy := next(filter(has_room, worker.ready), None)) is None:
+                return False
+            replica = roomy
+        stages: Collection[StageState] = worker.waiting
         if len(stages) > 1:
-            stages.sort(key=lambda stage: next(iter(stage.queue)).rank + stage.patience)
+            stages = sorted(stages, key=_urgency)
         for stage in stages:
-            # A node can die with reports unsent, so what it had queued may have run.
-            if replica.node and not is_free and stage.head.side_effects:
+            if not is_free and not may_wait(stage, replica):
                 continue
             if stage.large and not self._has_memory_for(stage):
                 self._held_back[worker] = None
@@ -70,6 +69,8 @@ class Tasks:
                 if replica.node:
                     replica = nearest(replica, calls, self._shared.pool.homes)
                 self._send(stage, calls, replica)
+                if not is_free:
+                    self._lookout.watch(replica)
                 return True
         return False
 
@@ -101,36 +102,36 @@ class Tasks:
         self._shared.stirred[worker] = None
 
     def _send(self, stage: StageState, calls: list[Call], replica: Replica) -> None:
-        shared = self._shared
-        task = Task(next(self._ids), stage, calls, replica, shared.now, [])
+        shared, worker, number = self._shared, replica.worker, next(self._ids)
+        task = replica.tasks[number] = Task(number, stage, calls, replica, shared.now, [])
+        replica.has_worked = True
         rows = []
         for call in calls:
             del stage.queue[call]
             call.task = task
             rows.append(call.inputs)
-            if stage.head.side_effects:
-                call.frame.request.acted_on_by.append(stage.head.name)
             for value in call.inputs:
                 if type(value) is not Inline:
                     task.leases += buffers_of(value)
         if not stage.queue:
-            del replica.worker.waiting[stage]
+            del worker.waiting[stage]
         if task.leases:
             shared.pool.retain(task.leases)
             task.is_fetching = bool(replica.node)
-        keep = calls[0].node.keep
-        grants = {}
+        request = call.frame.request
+        order = RunTask(number, stage.number, call.node.keep, rows, {})
         for output in stage.large:
-            if output in keep:
-                grants[output] = self._lease(task, output, 0)
-        replica.tasks[task.id] = task
-        replica.has_worked = True
-        if stage.head.timeout_s is not None and len(replica.tasks) <= replica.worker.concurrency:
+            if output in order.keep:
+                order.grants[output] = self._lease(task, output, 0)
+        if stage.head.side_effects:
+            for call in calls:
+                call.frame.request.acted_on_by.append(stage.head.name)
+        if stage.head.timeout_s is not None and len(replica.tasks) <= worker.concurrency:
             self._start_clock(task)
-        left = None if calls[0].frame.request.deadline is None else self._seconds_left(calls)
-        order = RunTask(task.id, stage.number, keep, rows, grants, left)
-        if len(shared.running) == 1 and len(calls[0].frame.request.calls) == 1:
-            order.lone_threads = replica.worker.lone_threads
+        if request.deadline is not None:
+            order.seconds_left = self._seconds_left(calls)
+        if worker.lone_threads and len(shared.running) == 1 and len(request.calls) == 1:
+            order.lone_threads = worker.lone_threads
         shared.commands.append(Send(replica.id, order))
 
     def _seconds_left(self, calls: list[Call]) -> float | None:
@@ -197,12 +198,12 @@ class Tasks:
             shared.pool.retain(report.pinned)
             replica.pins += report.pinned
         if report.results is not None:
-            self._learn(task, report)
-            for place, call in enumerate(task.calls):
+            self._learn(task.stage, report)
+            for call, results in zip(task.calls, report.results):  # noqa: B905 - a keyword is slow
                 request = call.frame.request
                 if not request.finished:
                     del request.calls[call]
-                    self._flow.deliver(call, report.results[place])
+                    self._flow.deliver(call, results)
         elif report.failure:
             task.stage.counters.failed += 1
             self._fail(task, report.failure)
@@ -237,8 +238,7 @@ class Tasks:
             item = f"item {call.item}: " if call.spread else ""
             self._flow.finish(call.frame.request, ModuleError(item + failure.text, failure.module))
 
-    def _learn(self, task: Task, report: Report) -> None:
-        stage = task.stage
+    def _learn(self, stage: StageState, report: Report) -> None:
         took = report.ended_at - report.started_at
         stage.typical_s = took if stage.typical_s > 1e6 else stage.typical_s * 0.8 + took * 0.2
         if stage.large or report.sizes:
@@ -263,8 +263,9 @@ class Tasks:
         counters.queue_s += queue_s
         counters.transfer_s += transfer_s
         counters.compute_s += report.compute_s
-        self.copies += report.copies
-        self.bytes_moved += report.bytes_moved
+        if report.copies:
+            self.copies += report.copies
+            self.bytes_moved += report.bytes_moved
         if self._keep_records:
             tickets = tuple([call.frame.request.ticket for call in calls])
             where = task.stage.name, replica.worker.name, replica.index
@@ -272,19 +273,5 @@ class Tasks:
             shared.commands.append(Record(*where, tickets, *times, report))
 
 
-def _can_queue_behind(replica: Replica) -> bool:
-    worker = replica.worker
-    if worker.concurrency > 1 or len(replica.tasks) >= _BRIEF_DEPTH:
-        return False
-    newest = replica.tasks[next(reversed(replica.tasks))]
-    # Across a network a report can die with the next task, and so get its call blamed again.
-    if replica.node and any(call.deaths for call in newest.calls):
-        return False
-    last = newest.stage
-    # The kill that ends a slow call must not hit the next one, already begun.
-    if last.head.timeout_s is not None:
-        return False
-    if last.typical_s < _BRIEF_S:
-        # Python code may be quick a thousand times and then slow, with a sibling standing idle.
-        return worker.size == 1 or last.is_steady
-    return worker.size == 1 and len(replica.tasks) == 1
+def _urgency(stage: StageState) -> int:
+    return next(iter(stage.queue)).rank + stage.patience

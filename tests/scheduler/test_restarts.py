@@ -3,18 +3,9 @@
 import numpy as np
 import pytest
 from support.behaviour import module
-from support.simulation import World
+from support.simulation import world_of
 
 from stagewise import UnavailableError
-from stagewise.executor.config.loader import load_graph
-from stagewise.scheduler.passes.lower import lower
-from stagewise.scheduler.passes.storage import separate_storage
-
-
-def world_of(path):
-    world = World(separate_storage(lower(load_graph(path, mode="serial"))))
-    world.settle()
-    return world
 
 
 @pytest.fixture

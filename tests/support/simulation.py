@@ -8,6 +8,7 @@ from collections import deque
 
 import numpy as np
 
+from stagewise.executor.config.loader import load_graph
 from stagewise.executor.packing import Parcel, pack, store, unpack
 from stagewise.executor.worker.runner import Runner
 from stagewise.executor.worker.setup import Setup
@@ -15,6 +16,8 @@ from stagewise.executor.worker.surroundings import Surroundings
 from stagewise.scheduler.machine import events, messages
 from stagewise.scheduler.machine.buffers import capacity_of
 from stagewise.scheduler.machine.core import Machine
+from stagewise.scheduler.passes.lower import lower
+from stagewise.scheduler.passes.storage import separate_storage
 from stagewise.scheduler.values import INLINE_BYTES, buffers_of
 
 
@@ -173,3 +176,10 @@ class World:
         result = {k: np.array(unpack(v, self.memory_of)) for k, v in outcome.outputs.items()}
         self.handle(events.Release(outcome.buffers))
         return result
+
+
+def world_of(path):
+    """With its replicas ready. Every module of the file must have a worker."""
+    world = World(separate_storage(lower(load_graph(path, mode="serial"))))
+    world.settle()
+    return world

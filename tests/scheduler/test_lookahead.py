@@ -1,0 +1,49 @@
+"""Tasks that wait at a busy replica, on the simulation's clock."""
+
+import numpy as np
+from support.behaviour import module
+from support.simulation import world_of
+
+from stagewise.scheduler.machine.messages import RunTask
+
+
+def warm_world(bench, **keys):
+    """Two replicas of a module that has been quick so far."""
+    world = world_of(bench.write({"m": module("identity", worker={"replicas": 2}, **keys)}))
+    (stage,) = world.machine.workers["m"].stages
+    stage.typical_s = 0.0
+    for number in range(6):
+        world.submit(str(number), {"x": np.array(number)}, ["y"])
+    return world
+
+
+def drain(world, replica):
+    while replica.orders:
+        replica.step()
+        world.hear(replica)
+
+
+def test_brief_calls_reach_their_replicas_together(bench):
+    world = warm_world(bench)
+    assert [len(replica.orders) for replica in world.replicas.values()] == [3, 3]
+
+
+def test_calls_behind_one_that_turns_out_slow_go_to_another_replica(bench):
+    world = warm_world(bench)
+    slow, other = world.replicas.values()
+    drain(world, other)
+    world.wait(0.011)
+    world.submit("later", {"x": np.array(6)}, ["y"])
+    drain(world, other)
+    assert {"1", "2", "3", "4", "5", "later"} <= world.outcomes.keys()
+    assert "0" not in world.outcomes
+    assert [o.task in slow.revoked for o in slow.orders] == [False, True, True]
+    world.settle()
+    assert [world.fetch(str(number))["y"] for number in range(6)] == [*range(6)]
+    assert world.machine.stage_stats()["m"]["calls"] == 7
+
+
+def test_a_call_with_side_effects_never_waits_where_it_could_be_taken_back(bench):
+    world = warm_world(bench, side_effects=True)
+    orders = [order for replica in world.replicas.values() for order in replica.orders]
+    assert [type(order) for order in orders] == [RunTask] * 2
