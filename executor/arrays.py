@@ -5,6 +5,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from numpy import ndarray
 from numpy.typing import NDArray
 
 from ..scheduler.errors import InputError
@@ -39,7 +40,7 @@ def dtype_name(array: Array, expected: str | None = None) -> str:
 
 
 def is_numeric_array(value: object) -> bool:
-    return type(value) is np.ndarray and value.dtype in DTYPE_NAMES and value.ndim <= MAX_RANK
+    return type(value) is ndarray and value.dtype in DTYPE_NAMES and value.ndim <= MAX_RANK
 
 
 def conform(value: object, port: TensorType, label: str) -> Data:
@@ -47,7 +48,7 @@ def conform(value: object, port: TensorType, label: str) -> Data:
 
     Raises InputError, whose text starts with `label`.
     """
-    if type(value) is np.ndarray and not port.sequence:
+    if type(value) is ndarray and not port.sequence:
         return _conform_tensor(value, port, label)
     if port.sequence or (port.sequence is None and _is_list_of_arrays(value)):
         if not isinstance(value, list | tuple):
@@ -82,11 +83,11 @@ def unknown_name(what: str, name: object, known: Mapping[str, object]) -> str:
 
 
 def _is_list_of_arrays(value: object) -> bool:
-    return isinstance(value, list) and all(isinstance(item, np.ndarray) for item in value)
+    return isinstance(value, list) and all(isinstance(item, ndarray) for item in value)
 
 
 def _conform_tensor(value: object, port: TensorType, label: str) -> Array:
-    if type(value) is np.ndarray and value.dtype in DTYPE_NAMES:
+    if type(value) is ndarray and value.dtype in DTYPE_NAMES:
         array = value
     elif isinstance(value, np.generic) or hasattr(value, "__array__"):
         array = _from_array(value, label)

@@ -71,6 +71,7 @@ class Dispatcher:
         self._on_record = on_record
         self._redact = Redactor(secrets).redact
         self._driver = make_driver(plan, loop, self._hear if secrets else self.handle)
+        self.take_turn = self._driver.take_turn
         self._machine = Machine(
             plan,
             max_bytes,
@@ -116,9 +117,14 @@ class Dispatcher:
                 return notices
             now = monotonic()
             if self._dropped:
-                buffers = tuple(self._dropped.popleft() for _ in range(len(self._dropped)))
-                self._carry_out(self._machine.handle(Release(buffers), now), notices)
-            self._carry_out(self._machine.handle(event, now), notices)
+                self._release_dropped(now, notices)
+            for command in self._machine.handle(event, now):
+                if type(command) is Send:
+                    self._driver.send(command.replica, command.order)
+                elif type(command) in _NOTICES:
+                    notices.append(command)
+                else:
+                    self._carry_out(command, notices)
             if type(event) is not Submit or threading.get_ident() != self._loop_thread:
                 self._driver.flush()
             elif not self._is_flush_due:
@@ -130,10 +136,9 @@ class Dispatcher:
                 self._wake_at = wake_at
                 self._loop.call_soon_threadsafe(self._set_timer)
         for notice in notices:
-            if isinstance(notice, Finish):
-                buffers = notice.buffers
-                self._on_finish(notice, {b: self._lend(b) for b in buffers} if buffers else {})
-            elif isinstance(notice, Record) and self._on_record:
+            if type(notice) is Finish:
+                self._on_finish(notice, self._lend(notice.buffers) if notice.buffers else {})
+            elif type(notice) is Record and self._on_record:
                 self._on_record(notice)
         return notices
 
@@ -186,7 +191,8 @@ class Dispatcher:
             if self._is_closed:
                 return
             self._is_closed = True
-            self._carry_out(self._machine.discard_idle_buffers(), [])
+            for command in self._machine.discard_idle_buffers():
+                self._carry_out(command, [])
             replicas = [r for worker in self._machine.workers.values() for r in worker.replicas]
             for replica in replicas:
                 if replica.phase is Phase.STARTING and not replica.failure:
@@ -207,33 +213,38 @@ class Dispatcher:
                     reply.failure.text = self._redact(reply.failure.text)
         self.handle(event)
 
-    def _carry_out(self, commands: list[Command], notices: list[Command]) -> None:
-        driver = self._driver
-        for command in commands:
-            if type(command) is Send:
-                driver.send(command.replica, command.order)
-            elif type(command) in _NOTICES:
-                notices.append(command)
-            elif isinstance(command, Start):
-                if command.because:
-                    _log.warning("worker %r %s; starting it again", command.worker, command.because)
-                driver.start(command)
-            elif isinstance(command, Kill):
-                driver.kill(command.replica)
-            elif isinstance(command, Discard) and driver.memory:
-                driver.memory.discard(command.buffer)
-            elif isinstance(command, Store) and (memory := driver.memory):
-                target = memory.write(command.buffer, size_of(command.tensor))
-                store(command.tensor, target, memory.read)
-            elif isinstance(command, ParamsSet):
-                change = self._param_changes.popleft()
-                change.set_exception(command.error) if command.error else change.set_result(None)
+    def _release_dropped(self, now: float, notices: list[Command]) -> None:
+        buffers = tuple(self._dropped.popleft() for _ in range(len(self._dropped)))
+        for command in self._machine.handle(Release(buffers), now):
+            self._carry_out(command, notices)
 
-    def _lend(self, buffer: int) -> Array:
+    def _carry_out(self, command: Command, notices: list[Command]) -> None:
+        driver = self._driver
+        if isinstance(command, Send):
+            driver.send(command.replica, command.order)
+        elif type(command) in _NOTICES:
+            notices.append(command)
+        elif isinstance(command, Start):
+            if command.because:
+                _log.warning("worker %r %s; starting it again", command.worker, command.because)
+            driver.start(command)
+        elif isinstance(command, Kill):
+            driver.kill(command.replica)
+        elif isinstance(command, Discard) and driver.memory:
+            driver.memory.discard(command.buffer)
+        elif isinstance(command, Store) and (memory := driver.memory):
+            target = memory.write(command.buffer, size_of(command.tensor))
+            store(command.tensor, target, memory.read)
+        elif isinstance(command, ParamsSet):
+            change = self._param_changes.popleft()
+            change.set_exception(command.error) if command.error else change.set_result(None)
+
+    def _lend(self, buffers: tuple[int, ...]) -> dict[int, Array]:
         assert self._driver.memory is not None
-        view = self._driver.memory.read(buffer)
-        weakref.finalize(view, self._take_back, buffer).atexit = False
-        return view
+        views = {buffer: self._driver.memory.read(buffer) for buffer in buffers}
+        for buffer, view in views.items():
+            weakref.finalize(view, self._take_back, buffer).atexit = False
+        return views
 
     def _take_back(self, buffer: int) -> None:
         if not self._is_closed:

@@ -1,7 +1,6 @@
 """One named pipeline, across reloads. `Pipeline` and the server both stand on it."""
 
 import asyncio
-import hashlib
 import logging
 import os
 import threading
@@ -18,6 +17,7 @@ from ..scheduler.errors import (
     ConfigError,
     DeadlineError,
     InputError,
+    StagewiseError,
     StoppedError,
     UnavailableError,
 )
@@ -26,18 +26,18 @@ from ..scheduler.machine.events import Finish, Record
 from ..scheduler.plan import Plan
 from ..scheduler.signature import TensorType
 from ..scheduler.values import size_of
-from .arrays import Array, Data, conform, conform_request, unknown_name
+from .arrays import Array, Data, conform, unknown_name
 from .config.loader import load_graph
+from .intake import digest_of
 from .ledger import Ledger
 from .loops import BackgroundLoop
 from .observer import Observer, RequestRecord, TaskRecord
-from .packing import Parcel, pack
-from .request import Request
+from .packing import pack
+from .request import Request, new_ticket
 from .version import Version
 
 _log = logging.getLogger("stagewise")
-_OUTCOMES = {
-    type(None): "ok",
+_OUTCOMES: dict[type, str] = {
     CancelledError: "cancelled",
     DeadlineError: "deadline",
     UnavailableError: "unavailable",
@@ -118,21 +118,19 @@ class Engine:
         traceparent: str | None = None,
     ) -> Request:
         """Never blocks. Without `keep` or a `request_id`, only the caller can find the result."""
-        self._check_process()
+        if self._is_inherited:
+            self._check_process()
         now = monotonic()
         seconds = None if deadline is None else seconds_of(deadline, "deadline")
         expiry = None if seconds is None else now + seconds
         while True:
             version = self._version
-            graph = version.graph
+            graph, intake = version.graph, version.intake
             wanted = version.all_outputs if outputs is None else _selection(outputs, graph)
-            parcels, size = {}, 0
-            for name, data in conform_request(inputs, graph.inputs).items():
-                parcels[name] = parcel = Parcel(data, graph.inputs[name].dtype)
-                size += parcel.size
-            request = Request(os.urandom(16).hex(), graph.output_types, size, now, traceparent)
+            taken = intake.take(inputs) if request_id is None else intake.check(inputs)
+            request = Request(new_ticket(), graph.output_types, taken.size, now, traceparent)
             if request_id is not None:
-                request.identity = _identity(request_id, parcels, wanted)
+                request.identity = _checked_id(request_id), digest_of(taken, wanted)
             if version.enter(request):
                 break
             if self.stopped:
@@ -143,7 +141,7 @@ class Engine:
             version.leave(request)
             raise
         if admitted is request:
-            version.submit(request, parcels, wanted, expiry)
+            version.submit(request, taken, wanted, expiry)
         else:
             version.leave(request)
         return admitted
@@ -154,6 +152,10 @@ class Engine:
 
     def is_kept(self, ticket: str) -> bool:
         return self._ledger.is_kept(ticket)
+
+    def take_turn(self, request: Request) -> None:
+        """For a thread that is about to wait for the request. It returns within a moment."""
+        self._version.take_turn(request)
 
     def fetch(self, request: Request) -> dict[str, Data]:
         """The outcome of a request that is done. Frees its place."""
@@ -256,8 +258,10 @@ class Engine:
                 self._own_loop.end()
 
     def _finish(self, request: Request, finish: Finish, views: dict[int, Array]) -> None:
-        outcome = _OUTCOMES.get(type(finish.error), "failed")
-        size = sum(map(size_of, finish.outputs.values()))
+        outcome = "ok" if finish.error is None else _OUTCOMES.get(type(finish.error), "failed")
+        size = 0
+        for value in finish.outputs.values():
+            size += size_of(value)
         if views:
             # The size of stored text is not in its description, but its buffer gives a bound.
             size = max(size, sum(map(len, views.values())) // 4)
@@ -266,12 +270,15 @@ class Engine:
             with suppress(RuntimeError):
                 self._loop.call_soon_threadsafe(self._expire)
         if self._observers:
-            times = request.accepted_at, request.finished_at
-            record = RequestRecord(
-                self.name, request.ticket, *times, outcome, finish.error, request.traceparent
-            )
-            self._tell(lambda observer: observer.request_finished(record))
+            self._record_request(request, outcome, finish.error)
         request.complete(finish.outputs, views, finish.error)
+
+    def _record_request(self, request: Request, outcome: str, error: StagewiseError | None) -> None:
+        times = request.accepted_at, request.finished_at
+        record = RequestRecord(
+            self.name, request.ticket, *times, outcome, error, request.traceparent
+        )
+        self._tell(lambda observer: observer.request_finished(record))
 
     def _expire(self) -> None:
         self._is_expiry_due = False
@@ -337,12 +344,7 @@ def _selection(outputs: Iterable[str], graph: Graph) -> tuple[str, ...]:
     return tuple(name for name in graph.outputs if name in names)
 
 
-def _identity(
-    request_id: object, parcels: dict[str, Parcel], outputs: tuple[str, ...]
-) -> tuple[str, bytes]:
+def _checked_id(request_id: object) -> str:
     if not isinstance(request_id, str) or len(request_id) > _LONGEST_REQUEST_ID:
         raise InputError(f"request_id must be a string of at most {_LONGEST_REQUEST_ID} characters")
-    digest = hashlib.sha256(repr((sorted(parcels), outputs)).encode())
-    for name in sorted(parcels):
-        parcels[name].digest_into(digest.update)
-    return request_id, digest.digest()
+    return request_id

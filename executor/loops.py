@@ -1,14 +1,24 @@
 """An event loop on a thread of its own, for callers that have none to lend."""
 
 import threading
+from asyncio import AbstractEventLoop
 from contextlib import suppress
 
 import uvloop
 
 
+class _Loop(uvloop.Loop):
+    pass
+
+
+def is_background(loop: AbstractEventLoop) -> bool:
+    """If so, those who wait for results do it on other threads."""
+    return isinstance(loop, _Loop)
+
+
 class BackgroundLoop:
     def __init__(self) -> None:
-        self.loop = uvloop.new_event_loop()
+        self.loop = _Loop()
         self._thread = threading.Thread(target=self._run, name="stagewise-dispatcher", daemon=True)
         self._thread.start()
 

@@ -5,10 +5,11 @@ than there are elements and counted from the table's start, followed by the elem
 """
 
 from collections.abc import Callable
-from itertools import pairwise
+from itertools import pairwise, repeat
 from math import prod
 
 import numpy as np
+from numpy import ndarray
 
 from ..scheduler.errors import InputError
 from ..scheduler.signature import TEXT_DTYPES
@@ -75,14 +76,16 @@ def pack(data: Data, expected_dtype: str | None = None) -> Value:
 
 def unpack(value: Value, view: View | None = None) -> Data:
     """Read-only arrays. Numbers are not copied: they look at the message or the shared buffer."""
+    if type(value) is Inline:
+        return ndarray(value.shape, NUMPY_DTYPES[value.dtype], value.data)
     if isinstance(value, TensorList):
-        return [unpack_tensor(item, view) for item in value.items]
+        return list(map(unpack_tensor, value.items, repeat(view)))
     return unpack_tensor(value, view)
 
 
 def unpack_tensor(tensor: Tensor, view: View | None = None) -> Array:
     if isinstance(tensor, Inline):
-        return np.ndarray(tensor.shape, NUMPY_DTYPES[tensor.dtype], tensor.data)
+        return ndarray(tensor.shape, NUMPY_DTYPES[tensor.dtype], tensor.data)
     if isinstance(tensor, Joined):
         array: Array = np.concatenate([unpack_tensor(part, view) for part in tensor.parts])
     elif isinstance(tensor, Texts):
@@ -120,7 +123,7 @@ def _inline(dtype: str, array: Array, texts: list[bytes] | None) -> Tensor:
 
 def _write(memory: Array, array: Array, texts: list[bytes] | None) -> None:
     if texts is None:
-        np.copyto(np.ndarray(array.shape, array.dtype, memory), array)
+        np.copyto(ndarray(array.shape, array.dtype, memory), array)
         return
     table = np.cumsum([_OFFSET_BYTES * (len(texts) + 1), *map(len, texts)], dtype=np.int64)
     memory[: table.nbytes] = table.view(np.uint8)

@@ -7,11 +7,11 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from time import monotonic
 from typing import Any, Self
 
 from ..scheduler.errors import NotFoundError, OverloadedError, WaitTimeout
 from ..scheduler.graph import Mode
-from .arrays import Data
 from .engine import Engine, seconds_of
 from .interrupts import Uninterrupted
 from .ledger import TooLargeError
@@ -20,6 +20,8 @@ from .request import Request
 
 # No reply can be lost in process, so little is kept for a second fetch.
 _FETCHED_BYTES = 16 << 20
+# A turn at the sockets could overrun a shorter timeout.
+_PATIENT_S = 0.1
 
 
 class Pipeline:
@@ -91,7 +93,7 @@ class Pipeline:
                 ticket, _ = self._unfetched.popitem(last=False)
         request = self._engine.find(ticket)
         try:
-            if not request.wait(timeout):
+            if not self._wait(request, timeout):
                 raise WaitTimeout(f"the request did not finish within {timeout:g} s; it lives on")
         except BaseException:
             if is_claimed:
@@ -110,11 +112,19 @@ class Pipeline:
         request_id: str | None = None,
     ) -> dict[str, Any]:
         """`run` and `get_output` in one call."""
-        request = self._submit(inputs, outputs, deadline, request_id)
+        engine, request = self._engine, None
         try:
-            request.wait()
-        finally:
-            self._abandon(request)
+            with Uninterrupted():
+                request = engine.submit(
+                    inputs, outputs=outputs, deadline=deadline, request_id=request_id, keep=False
+                )
+                engine.take_turn(request)
+            if not request.done:
+                request.wait()
+        except BaseException:
+            if request:
+                self._abandon(request)
+            raise
         return self._fetch(request)
 
     async def ainfer(
@@ -205,6 +215,16 @@ class Pipeline:
                 inputs, outputs=outputs, deadline=deadline, request_id=request_id, keep=keep
             )
 
+    def _wait(self, request: Request, timeout: float | None = None) -> bool:
+        if request.done:
+            return True
+        if timeout is None or timeout >= _PATIENT_S:
+            began = monotonic()
+            with Uninterrupted():
+                self._engine.take_turn(request)
+            timeout = timeout and max(0.0, began + timeout - monotonic())
+        return request.wait(timeout)
+
     def _abandon(self, request: Request) -> None:
         # A caller who names a request means to come back for it.
         if not request.done and request.identity is None:
@@ -228,18 +248,17 @@ class Pipeline:
                 self._engine.when_room(room.set)
 
     def _next_result(self, pending: deque[Request]) -> dict[str, Any]:
-        pending[0].wait()
+        self._wait(pending[0])
         return self._fetch(pending.popleft())
 
     def _fetch(self, request: Request) -> dict[str, Any]:
         if self._unfetched:
             with self._lock:
                 self._unfetched.pop(request.ticket, None)
-        return {name: _own_copy(data) for name, data in self._engine.fetch(request).items()}
-
-
-def _own_copy(data: Data) -> Data:
-    return [array.copy() for array in data] if isinstance(data, list) else data.copy()
+        outputs = self._engine.fetch(request)
+        for name, data in outputs.items():
+            outputs[name] = [array.copy() for array in data] if type(data) is list else data.copy()
+        return outputs
 
 
 _open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()

@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
+
+from msgspec import Struct
 
 from ..scheduler.errors import StagewiseError
 from ..scheduler.signature import TensorType
@@ -14,42 +17,47 @@ from .arrays import Array, Data
 from .packing import unpack
 
 _log = logging.getLogger("stagewise")
-# One for all requests: it is held for an instant, and a lock each would cost more.
-_callbacks_lock = threading.Lock()
+_TICKET_BYTES = 16
+# Drawn many at a time, which saves a system call for each request.
+_tickets: list[str] = []
+os.register_at_fork(after_in_child=_tickets.clear)
 
 
-class Request:
-    def __init__(
-        self,
-        ticket: str,
-        output_types: dict[str, TensorType],
-        size: int,
-        accepted_at: float,
-        traceparent: str | None = None,
-    ) -> None:
-        self.ticket = ticket
-        self.output_types = output_types
-        self.accepted_at = accepted_at
-        self.traceparent = traceparent
-        # The bytes of its inputs while it runs, and then of its outputs.
-        self.size = size
-        # The caller's `request_id`, and a digest of what was asked under it.
-        self.identity: tuple[str, bytes] | None = None
-        self.finished_at = 0.0
-        self.done = False
-        self.error: StagewiseError | None = None
-        self._outputs: dict[str, Value] = {}
-        self._views: dict[int, Array] = {}
-        self._callbacks: list[Callable[[Request], object]] = []
+def new_ticket() -> str:
+    while True:
+        try:
+            return _tickets.pop()
+        except IndexError:
+            _tickets.extend(os.urandom(64 * _TICKET_BYTES).hex(" ", _TICKET_BYTES).split())
+
+
+class Request(Struct, eq=False):
+    ticket: str
+    output_types: dict[str, TensorType]
+    # The bytes of its inputs while it runs, and then of its outputs.
+    size: int
+    accepted_at: float
+    traceparent: str | None = None
+    # The caller's `request_id`, and a digest of what was asked under it.
+    identity: tuple[str, bytes] | None = None
+    finished_at: float = 0.0
+    done: bool = False
+    error: StagewiseError | None = None
+    _outputs: dict[str, Value] = {}
+    _views: dict[int, Array] = {}
+    # No lock: whichever thread takes a callback off the list calls it.
+    _callbacks: "list[Callable[[Request], object]]" = []
 
     def complete(
         self, outputs: dict[str, Value], views: dict[int, Array], error: StagewiseError | None
     ) -> None:
         self._outputs, self._views, self.error = outputs, views, error
-        with _callbacks_lock:
-            self.done = True
-            callbacks, self._callbacks = self._callbacks, []
-        for callback in callbacks:
+        self.done = True
+        while self._callbacks:
+            try:
+                callback = self._callbacks.pop(0)
+            except IndexError:
+                return
             try:
                 callback(self)
             except Exception:
@@ -66,11 +74,9 @@ class Request:
         return arrays
 
     def add_done_callback(self, callback: "Callable[[Request], object]") -> None:
-        with _callbacks_lock:
-            if not self.done:
-                self._callbacks.append(callback)
-                return
-        callback(self)
+        self._callbacks.append(callback)
+        if self.done and self._forget(callback):
+            callback(self)
 
     def wait(self, timeout: float | None = None) -> bool:
         if self.done:
@@ -107,10 +113,15 @@ class Request:
         finally:
             self._forget(wake)
 
-    def _forget(self, callback: "Callable[[Request], object]") -> None:
-        if not self.done:
-            with _callbacks_lock, suppress(ValueError):
-                self._callbacks.remove(callback)
+    def _forget(self, callback: "Callable[[Request], object]") -> bool:
+        """Whether it was still to be called."""
+        if not self._callbacks:
+            return False
+        try:
+            self._callbacks.remove(callback)
+        except ValueError:
+            return False
+        return True
 
 
 def _resolve(future: asyncio.Future[None]) -> None:

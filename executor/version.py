@@ -7,18 +7,18 @@ from contextlib import ExitStack
 from time import monotonic
 
 from ..scheduler.errors import ConfigError, UnavailableError
-from ..scheduler.graph import INPUTS, Graph, source_of
+from ..scheduler.graph import Graph
 from ..scheduler.machine.events import Cancel, Finish, Record, Release, Submit
 from ..scheduler.redaction import Redactor
-from ..scheduler.values import INLINE_BYTES, Value, buffers_of
+from ..scheduler.values import INLINE_BYTES, buffers_of
 from .arrays import Array
 from .dispatcher import Dispatcher
 from .drivers.base import Driver
 from .drivers.processes import ProcessDriver
 from .drivers.ray import driver_for_cluster
 from .drivers.serial import SerialDriver
+from .intake import Inputs, Intake
 from .ledger import memory_limit
-from .packing import Parcel
 from .planning import make_plan, scratch_folder
 from .request import Request
 
@@ -43,11 +43,10 @@ class Version:
         """Returns once every replica is ready and warm."""
         self.graph = graph
         self.all_outputs = tuple(graph.outputs)
-        self._sources = {name: source_of(INPUTS, name) for name in graph.inputs}
+        self.intake = Intake(graph.inputs)
         self._on_finish: OnFinish = _complete
         self._on_record: Callable[[Record], None] | None = None
         self._running: dict[str, Request] = {}
-        self._lock = threading.Lock()
         self._is_retired = self._is_cancelling = False
         self._drained = threading.Event()
         self._closing = threading.Lock()
@@ -73,47 +72,30 @@ class Version:
 
     def enter(self, request: Request) -> bool:
         """Whether this version will take the request. If so, `submit` or `leave` must follow."""
-        with self._lock:
-            if not self._is_retired:
-                self._running[request.ticket] = request
-            return not self._is_retired
+        # No lock: this writes and then reads what `retire` writes, and `retire` does the reverse.
+        self._running[request.ticket] = request
+        if self._is_retired:
+            self.leave(request)
+            return False
+        return True
 
     def leave(self, request: Request) -> None:
-        with self._lock:
-            del self._running[request.ticket]
-            if self._is_retired and not self._running:
-                self._drained.set()
+        del self._running[request.ticket]
+        if self._is_retired and not self._running:
+            self._drained.set()
 
     def submit(
-        self,
-        request: Request,
-        parcels: dict[str, Parcel],
-        outputs: tuple[str, ...],
-        deadline: float | None,
+        self, request: Request, inputs: Inputs, outputs: tuple[str, ...], deadline: float | None
     ) -> None:
-        dispatcher, reserved = self.dispatcher, []
-        inputs: dict[str, Value] = {}
-        try:
-            for name, parcel in parcels.items():
-                source = self._sources[name]
-                if parcel.size > INLINE_BYTES and dispatcher.shares_memory:
-                    lease = dispatcher.reserve(source, parcel.size)
-                    reserved.append(lease[0])
-                    inputs[source] = parcel.pack_into(*lease)
-                    if not buffers_of(inputs[source]):
-                        dispatcher.handle(Release((reserved.pop(),)))
-                else:
-                    inputs[source] = parcel.pack()
-        except BaseException as error:
-            dispatcher.handle(Release(tuple(reserved)))
-            failure = UnavailableError(f"the request's inputs could not be copied: {error!r}")
-            self._finish(Finish(request.ticket, {}, failure), {})
-            if not isinstance(error, Exception):
-                raise
-        else:
-            dispatcher.handle(Submit(request.ticket, inputs, outputs, deadline))
-            if self._is_cancelling:
-                self.cancel(request.ticket)
+        if inputs.unpacked and not self._pack(request, inputs):
+            return
+        self.dispatcher.handle(Submit(request.ticket, inputs.packed, outputs, deadline))
+        if self._is_cancelling:
+            self.cancel(request.ticket)
+
+    def take_turn(self, request: Request) -> None:
+        if request.ticket in self._running:
+            self.dispatcher.take_turn(request, len(self._running) == 1)
 
     def cancel(self, ticket: str) -> None:
         self.dispatcher.handle(Cancel(ticket))
@@ -126,10 +108,9 @@ class Version:
 
     def retire(self, grace: float | None) -> None:
         """Takes no more requests, cancels those unfinished after `grace`, and ends the workers."""
-        with self._lock:
-            self._is_retired = True
-            if not self._running:
-                self._drained.set()
+        self._is_retired = True
+        if not self._running:
+            self._drained.set()
         try:
             self._drained.wait(grace)
         finally:
@@ -138,6 +119,28 @@ class Version:
             with self._closing:
                 self._cleanup.close()
 
+    def _pack(self, request: Request, inputs: Inputs) -> bool:
+        """If that cannot be done, the request is finished."""
+        dispatcher, reserved = self.dispatcher, []
+        try:
+            for source, parcel in inputs.unpacked.items():
+                if parcel.size > INLINE_BYTES and dispatcher.shares_memory:
+                    lease = dispatcher.reserve(source, parcel.size)
+                    reserved.append(lease[0])
+                    inputs.packed[source] = parcel.pack_into(*lease)
+                    if not buffers_of(inputs.packed[source]):
+                        dispatcher.handle(Release((reserved.pop(),)))
+                else:
+                    inputs.packed[source] = parcel.pack()
+        except BaseException as error:
+            dispatcher.handle(Release(tuple(reserved)))
+            failure = UnavailableError(f"the request's inputs could not be copied: {error!r}")
+            self._finish(Finish(request.ticket, {}, failure), {})
+            if not isinstance(error, Exception):
+                raise
+            return False
+        return True
+
     def _start(self) -> None:
         if failure := self.dispatcher.start():
             places = {module.name: module.location for module in self.graph.leaves()}
@@ -145,7 +148,7 @@ class Version:
         # As many at once as there are replicas, since each goes to the least busy.
         copies = max((worker.replicas for worker in self.plan.workers.values()), default=1)
         for number, sample in enumerate(self.graph.warmup, start=1):
-            inputs = {self._sources[name]: value for name, value in sample.items()}
+            inputs = {self.intake.sources[name]: value for name, value in sample.items()}
             requests = [Request(f"warmup-{number}-{n}", {}, 0, monotonic()) for n in range(copies)]
             for request in requests:
                 self.enter(request)

@@ -9,6 +9,7 @@ from ...scheduler.machine.events import Died, Heard, Start
 from ...scheduler.machine.messages import Order
 from ...scheduler.plan import Plan
 from ..arrays import Array
+from ..request import Request
 
 # How long a replica gets to close its modules, and to come out of a call that nobody wants.
 CLOSE_S = 10.0
@@ -24,9 +25,9 @@ class Memory(Protocol):
 
 
 class Driver(ABC):
-    """All methods but `close` are called under the dispatcher's lock, on any thread.
+    """All methods but `close` and `take_turn` are called under the dispatcher's lock.
 
-    They must neither block nor call `deliver`.
+    They run on any thread, and must neither block nor call `deliver`.
     """
 
     # None if every value rides in its message.
@@ -49,6 +50,9 @@ class Driver(ABC):
 
     def flush(self) -> None:  # noqa: B027 - only some drivers gather what they send
         """Called after the commands of one event."""
+
+    def take_turn(self, request: Request, is_alone: bool) -> None:  # noqa: B027 - not all share
+        """This thread is about to wait for the request, and may deliver replies for a moment."""
 
     @abstractmethod
     def kill(self, replica: int) -> None: ...

@@ -1,5 +1,6 @@
 """Runs each replica as a process, with a socket of its own and the pipeline's shared memory."""
 
+import select
 import socket
 import sys
 import threading
@@ -17,16 +18,19 @@ from ...scheduler.plan import Plan
 from ..arena import Arena
 from ..budget import usable_cpus
 from ..framing import READ_BYTES, FrameReader, frame
+from ..loops import is_background
+from ..request import Request
 from ..worker.setup import Launch, Setup
 from .base import BUSY_CLOSE_S, CLOSE_S, Driver
 from .child import Child
+from .listener import Listener, SharedListener
 
 # A process that has closed its socket is exiting, and is given this long to show how.
 _EXIT_S = 1.0
 
 
 class _Link:
-    """The dispatcher's end of one replica's socket. It is read only on the loop's thread."""
+    """The dispatcher's end of one replica's socket."""
 
     def __init__(
         self,
@@ -34,18 +38,23 @@ class _Link:
         setup: Setup,
         arena: Arena,
         loop: AbstractEventLoop,
+        listener: Listener,
         deliver: Callable[[Heard | Died], None],
     ) -> None:
         self._replica = replica
         self._loop = loop
+        self._listener = listener
         self._deliver = deliver
         self._socket, theirs = socket.socketpair()
         self._socket.setblocking(False)
         self._reader: FrameReader[Reply] = FrameReader(Reply)
+        # Held from a read to its delivery, so that replies and the death keep their order.
+        self._reading = threading.Lock()
+        self._has_hung_up = False
         self._lock = threading.Lock()
         self._unsent = bytearray()
         self.ended = threading.Event()
-        loop.call_soon_threadsafe(loop.add_reader, self._socket.fileno(), self._read)
+        loop.call_soon_threadsafe(listener.add, self._socket.fileno(), self._read)
         self.write(frame(Launch(setup, [str(entry) for entry in sys.path])))
         self.child = Child(setup.worker, theirs.detach(), arena.descriptor, self._on_end)
 
@@ -82,19 +91,29 @@ class _Link:
 
     def _read(self) -> bool:
         """Whether there may be more to read."""
-        try:
-            data = self._socket.recv(READ_BYTES)
-            replies = self._reader.feed(data)
-        except BlockingIOError:
-            return False
-        except (OSError, DecodeError):
-            data = b""
-        if not data:
-            self._loop.remove_reader(self._socket.fileno())
-            self._loop.call_later(_EXIT_S, lambda: self.child.kill())
-        elif replies:
-            self._deliver(Heard(self._replica, replies))
-        return bool(data)
+        with self._reading:
+            try:
+                data = self._socket.recv(READ_BYTES)
+                replies = self._reader.feed(data)
+            except BlockingIOError:
+                return False
+            except (OSError, DecodeError):
+                data = b""
+            if not data:
+                self._hang_up()
+                return False
+            if replies:
+                self._deliver(Heard(self._replica, replies))
+            return True
+
+    def _hang_up(self) -> None:
+        if not self._has_hung_up:
+            self._has_hung_up = True
+            self._listener.remove(self._socket.fileno())
+            self._loop.call_soon_threadsafe(self._loop.call_later, _EXIT_S, self._kill)
+
+    def _kill(self) -> None:
+        self.child.kill()
 
     def _on_end(self, cause: str, step: int) -> None:
         try:
@@ -107,8 +126,9 @@ class _Link:
         # A report that it got out before it died still counts.
         while self._read():
             pass
-        with self._lock:
-            self._loop.remove_reader(self._socket.fileno())
+        with self._reading, self._lock:
+            self._has_hung_up = True
+            self._listener.remove(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             self._socket.close()
         self._deliver(death)
@@ -122,6 +142,8 @@ class ProcessDriver(Driver):
         super().__init__(plan, loop, deliver)
         _check_affinity(plan)
         self.memory = self._arena = Arena()
+        can_share = is_background(loop) and hasattr(select, "epoll")
+        self._listener = SharedListener(loop) if can_share else Listener(loop)
         self._links: dict[int, _Link] = {}
         self._gathered: dict[int, bytes] = {}
 
@@ -129,7 +151,9 @@ class ProcessDriver(Driver):
         self._links = {n: link for n, link in self._links.items() if not link.ended.is_set()}
         replica, setup = command.replica, Setup.of(self._plan, command)
         try:
-            self._links[replica] = _Link(replica, setup, self._arena, self._loop, self._deliver)
+            self._links[replica] = _Link(
+                replica, setup, self._arena, self._loop, self._listener, self._deliver
+            )
         except (OSError, RuntimeError) as error:
             death = Died(replica, f"could not be created ({error})")
             self._loop.call_soon_threadsafe(self._deliver, death)
@@ -141,6 +165,9 @@ class ProcessDriver(Driver):
         while self._gathered:
             replica, data = self._gathered.popitem()
             self._links[replica].write(data)
+
+    def take_turn(self, request: Request, is_alone: bool) -> None:
+        self._listener.take_turn(request, is_alone)
 
     def kill(self, replica: int) -> None:
         self._links[replica].child.kill()
@@ -158,6 +185,7 @@ class ProcessDriver(Driver):
                 link.child.kill()
         for link in self._links.values():
             link.ended.wait(CLOSE_S)
+        self._listener.close()
         self._arena.close()
 
 

@@ -3,9 +3,11 @@
 import gc
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -131,16 +133,19 @@ print(shutil.disk_usage('/dev/shm').total >> 20, y.nbytes >> 20, y.min(), y.max(
     assert python("-c", code, prefix=prefix).stdout == "64 200 4 4\n"
 
 
-def test_a_pipeline_survives_ctrl_c_at_any_moment(bench):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_a_pipeline_survives_a_signal_handler_that_raises_at_any_moment(bench, name):
     code = f"""
 import os, random, signal, threading, stagewise
 random.seed(0)
-signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.{name}, signal.default_int_handler)
 with stagewise.Pipeline({str(bench.write(CHAIN))!r}) as pipeline:
-    for _ in range(150):
-        timer = threading.Timer(0.01 + random.random() / 100, os.kill, (os.getpid(), signal.SIGINT))
+    for turn in range(150):
+        timer = threading.Timer(0.01 + random.random() / 100, os.kill, (os.getpid(), signal.{name}))
         try:
             timer.start()
+            while turn % 2:
+                pipeline.infer({{'x': 1}})
             for result in pipeline.map({{'x': x}} for x in range(10**9)):
                 pass
         except KeyboardInterrupt:
@@ -148,6 +153,31 @@ with stagewise.Pipeline({str(bench.write(CHAIN))!r}) as pipeline:
 print(pipeline.stats()['requests']['running'])
 """
     assert python("-c", code).stdout == "0\n"
+
+
+def test_callers_that_take_turns_at_the_sockets_lose_no_reply_and_no_death(bench):
+    pipeline = bench.start(CHAIN)
+    is_over = threading.Event()
+
+    def call(x):
+        results = []
+        while not is_over.is_set():
+            results.append(pipeline.infer({"x": np.array(x)}, deadline=60)["y"].item())
+        return set(results)
+
+    def worker():
+        return pipeline.stats()["workers"]["b"]
+
+    with ThreadPoolExecutor(3) as threads:
+        results = threads.map(call, range(3))
+        try:
+            for restarts in (1, 2):
+                wait_until(lambda: worker()["pids"] and pipeline.stats()["requests"]["ok"] > 50)
+                os.kill(worker()["pids"][0], signal.SIGKILL)
+                wait_until(lambda n=restarts: worker()["restarts"] == n and worker()["ready"])
+        finally:
+            is_over.set()
+        assert list(results) == [{0}, {4}, {8}]
 
 
 def test_a_fork_can_neither_use_nor_stop_nor_prolong_the_workers(bench):

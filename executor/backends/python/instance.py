@@ -40,7 +40,8 @@ class PythonInstance(Instance):
         folder.acquire()
 
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
-        module_device.set(self._device)
+        if module_device.get(None) is not self._device:
+            module_device.set(self._device)
         self._folder.enter()
         result = self._function(**inputs, **self._keywords)
         if type(result) is CoroutineType:
