@@ -50,10 +50,10 @@ def environment_for(worker: Worker, inherited: Mapping[str, str] = os.environ) -
 
 
 class Child:
-    """Calls `on_end(cause, step)` once, on a thread of its own, when the process is reaped."""
+    """Calls `on_end(cause, step, task)` once, on a thread of its own, when the process is reaped."""
 
     def __init__(
-        self, worker: Worker, channel: int, arena: int, on_end: Callable[[str, int], None]
+        self, worker: Worker, channel: int, arena: int, on_end: Callable[[str, int, int], None]
     ) -> None:
         """Takes over the descriptor `channel`."""
         self.pid: int | None = None
@@ -77,7 +77,7 @@ class Child:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
 
-    def _run(self, worker: Worker, channel: int, arena: int) -> tuple[str, int]:
+    def _run(self, worker: Worker, channel: int, arena: int) -> tuple[str, int, int]:
         with ExitStack() as ours:
             try:
                 with ExitStack() as theirs:
@@ -90,10 +90,10 @@ class Child:
                     ours.callback(os.close, progress)
                     process = _spawn(worker, (channel, lifeline, arena, progress))
             except (OSError, ValueError) as error:
-                return f"could not be created ({error})", 0
+                return f"could not be created ({error})", 0, 0
             status = self._wait(process)
-            step = int.from_bytes(os.pread(progress, PROGRESS_BYTES, 0), sys.byteorder)
-            return _describe_exit(status), step
+            step, task = memoryview(os.pread(progress, PROGRESS_BYTES, 0)).cast("Q")
+            return _describe_exit(status), step, task
 
     def _wait(self, process: subprocess.Popen[bytes]) -> int:
         with self._lock:

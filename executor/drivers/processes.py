@@ -115,9 +115,9 @@ class _Link:
     def _kill(self) -> None:
         self.child.kill()
 
-    def _on_end(self, cause: str, step: int) -> None:
+    def _on_end(self, cause: str, step: int, task: int) -> None:
         try:
-            self._loop.call_soon_threadsafe(self._bury, Died(self._replica, cause, step))
+            self._loop.call_soon_threadsafe(self._bury, Died(self._replica, cause, step, task))
         except RuntimeError:
             self._socket.close()
             self.ended.set()

@@ -32,6 +32,10 @@ from .runner import Runner
 from .setup import PROGRESS_BYTES, Launch
 from .surroundings import Surroundings
 
+_STEP, _TASK = range(2)
+# Few enough that the dispatcher has one lot to work on while the replica runs the next.
+_MOST_HELD = 7
+
 
 class _Dismissed(BaseException):
     """The dispatcher has closed the channel."""
@@ -46,7 +50,7 @@ class _Process(Surroundings):
     def __init__(self, channel: socket.socket, arena: Arena, progress: int) -> None:
         self._channel = channel
         self._arena = arena
-        self._progress = memoryview(mmap.mmap(progress, PROGRESS_BYTES)).cast("I")
+        self._progress = memoryview(mmap.mmap(progress, PROGRESS_BYTES)).cast("Q")
         self._reader: FrameReader[Order] = FrameReader(Order)
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
@@ -54,6 +58,8 @@ class _Process(Surroundings):
         # Whether each task that has not been reported on is still wanted.
         self._wanted: dict[int, bool] = {}
         self._grants: dict[int, SimpleQueue[int]] = {}
+        # Reports on brief tasks, which leave in one write with that on the last of them.
+        self._held: list[bytes] = []
         self._has_just_read = False
         self._is_fork = False
         os.register_at_fork(after_in_child=self._disown)
@@ -66,8 +72,11 @@ class _Process(Surroundings):
             self._obey(runner, self._orders.popleft())
 
     def send(self, reply: Reply) -> None:
+        data = frame(reply)
+        if self._held:
+            data, self._held = b"".join(self._held) + data, []
         try:
-            self._channel.sendall(frame(reply))
+            self._channel.sendall(data)
         except OSError:
             raise _Dismissed from None
 
@@ -89,7 +98,7 @@ class _Process(Surroundings):
         return not self._wanted[task]
 
     def before_step(self, place: int) -> None:
-        self._progress[0] = place
+        self._progress[_STEP] = place
 
     def after_step(self) -> None:
         # A module's fork that returns must not go on to write the task's results.
@@ -111,6 +120,11 @@ class _Process(Surroundings):
             return
         report = runner.run(order)
         del self._wanted[order.task]
+        following = self._orders[0] if order.is_brief and self._orders else None
+        if type(following) is RunTask and following.is_brief and len(self._held) < _MOST_HELD:
+            self._held.append(frame(report))
+            self._progress[_TASK] = following.task
+            return
         self.send(report)
         if runner.unpinned:
             self._unpin(runner.unpinned)

@@ -7,8 +7,8 @@ from ...scheduler.machine.events import Start
 from ...scheduler.plan import Plan, Stage
 from ...scheduler.values import Value
 
-# A shared word in which a process notes the step that it has reached.
-PROGRESS_BYTES = 4
+# Two shared words, in which a process notes the step and the task that it has reached.
+PROGRESS_BYTES = 16
 
 
 class Setup(Struct):

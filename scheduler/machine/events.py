@@ -62,6 +62,8 @@ class Died(Struct):
     cause: str
     # The step of its stage that it had reached, where the driver knows.
     step: int = 0
+    # The task that it had reached, if it held back its reports on earlier ones.
+    task: int = 0
 
 
 class Tick(Struct):

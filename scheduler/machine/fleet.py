@@ -3,7 +3,7 @@
 The rules:
 - A dead replica is replaced at once. One that cannot start is tried again ever more slowly, and
   while a worker has no replica for that reason, calls to it fail.
-- Only what was running is blamed. Tasks queued behind it go back to the queue unmarked.
+- Only what was running is blamed. The replica's other tasks go back to the queue unmarked.
 - A blamed call runs again, alone, up to `MAX_ATTEMPTS` times in all; never if it has side effects.
 - Lost state is always reported to some request.
 """
@@ -132,9 +132,9 @@ class Fleet:
             if stage.head.stateful:
                 cause = death.cause if by_itself else "was replaced"
                 self._report_lost_state(stage, cause, [t for t in tasks if t.stage is stage])
-        for place in reversed(range(len(tasks))):
-            task = tasks[place]
-            if by_itself and place < worker.concurrency:
+        running = [task for task in tasks if task.id == death.task] or tasks[: worker.concurrency]
+        for task in reversed(tasks):
+            if by_itself and task in running:
                 self._blame(task, death)
             for call in reversed(task.calls):
                 self._flow.enqueue(call, first=True)

@@ -13,7 +13,7 @@ from functools import partial
 from .events import Send
 from .flow import Flow
 from .messages import Revoke
-from .state import Replica, Shared, StageState, WorkerState
+from .state import Replica, Shared, StageState, Task, WorkerState
 
 # Tasks this short are mostly dispatch time, which a deeper queue at the replica hides.
 _BRIEF_S = 0.0005
@@ -39,6 +39,16 @@ def has_room(replica: Replica) -> bool:
         # Across a network a slow reply would look like a slow call.
         return worker.size == 1 or last.is_steady or not replica.node
     return worker.size == 1 and len(tasks) == 1
+
+
+def is_brief(task: Task) -> bool:
+    """Of a steady stage's task: whether its report may share a write with its neighbours'."""
+    stage = task.stage
+    return (
+        stage.typical_s < _BRIEF_S
+        and not (task.leases or stage.head.side_effects)
+        and stage.head.timeout_s is None
+    )
 
 
 def may_wait(stage: StageState, replica: Replica) -> bool:

@@ -18,7 +18,7 @@ from .batching import choose
 from .events import Kill, Record, Send
 from .flow import Flow
 from .locality import nearest
-from .lookahead import Lookout, has_room, may_wait
+from .lookahead import Lookout, has_room, is_brief, may_wait
 from .messages import Failure, Grant, NeedBuffer, Report, Revoke, RunTask
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
 
@@ -132,6 +132,8 @@ class Tasks:
             order.seconds_left = self._seconds_left(calls)
         if worker.lone_threads and len(shared.running) == 1 and len(request.calls) == 1:
             order.lone_threads = worker.lone_threads
+        if stage.is_steady:
+            order.is_brief = is_brief(task)
         shared.commands.append(Send(replica.id, order))
 
     def _seconds_left(self, calls: list[Call]) -> float | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.behaviour import module, wait_until
+from support.models import add_model
 
 import stagewise
 
@@ -178,6 +179,18 @@ def test_callers_that_take_turns_at_the_sockets_lose_no_reply_and_no_death(bench
         finally:
             is_over.set()
         assert list(results) == [{0}, {4}, {8}]
+
+
+def test_reports_on_brief_models_all_arrive_though_their_replica_is_killed(bench):
+    add_model(bench.folder / "add.onnx", 1.0, shape=[1])
+    pipeline = bench.start({"m": {"onnx": "add.onnx", "inputs": {"x": "inputs.x"}, "worker": {}}})
+    results = []
+    for result in pipeline.map({"x": np.float32([x])} for x in range(3000)):
+        results.append(result["y"].item())
+        if len(results) in (1000, 2000):
+            os.kill(wait_until(lambda: pipeline.stats()["workers"]["m"]["pids"])[0], signal.SIGKILL)
+    assert results == [*range(1, 3001)]
+    assert pipeline.stats()["workers"]["m"]["restarts"] == 2
 
 
 def test_a_fork_can_neither_use_nor_stop_nor_prolong_the_workers(bench):

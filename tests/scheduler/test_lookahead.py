@@ -2,8 +2,10 @@
 
 import numpy as np
 from support.behaviour import module
+from support.models import add_model
 from support.simulation import world_of
 
+from stagewise.scheduler.machine.events import Died
 from stagewise.scheduler.machine.messages import RunTask
 
 
@@ -47,3 +49,24 @@ def test_a_call_with_side_effects_never_waits_where_it_could_be_taken_back(bench
     world = warm_world(bench, side_effects=True)
     orders = [order for replica in world.replicas.values() for order in replica.orders]
     assert [type(order) for order in orders] == [RunTask] * 2
+
+
+def test_a_death_is_blamed_on_the_task_reached_and_not_on_reports_held_back(bench):
+    add_model(bench.folder / "add.onnx", 1.0, shape=[1])
+    model = {"onnx": "add.onnx", "inputs": {"x": "inputs.x"}, "worker": {}}
+    world = world_of(bench.write({"m": model}))
+    world.wait(10)
+    world.machine.workers["m"].stages[0].typical_s = 0.0
+    for ticket in ("before", "poison", "after"):
+        world.submit(ticket, {"x": np.zeros(1, np.float32)}, ["y"])
+    for _ in range(3):
+        (replica,) = world.replicas.values()
+        assert [order.is_brief for order in replica.orders] == [True] * 3
+        del world.replicas[replica.id]
+        world.handle(Died(replica.id, "crashed", task=replica.orders[1].task))
+        (successor,) = world.replicas.values()
+        successor.step()
+        world.hear(successor)
+    world.settle()
+    assert "tried 3 times" in str(world.outcomes["poison"].error)
+    assert [world.fetch(ticket)["y"] for ticket in ("before", "after")] == [1, 1]
