@@ -5,6 +5,7 @@ instead would copy the buffer three times.
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import TypeVar
 
 Buffer = bytes | memoryview
@@ -16,6 +17,7 @@ _WALKED_BYTES = 64 * 1024
 _MOST_WALKED_FIELDS = 1024
 
 
+@lru_cache(maxsize=4096)
 def field_header(number: int, size: int) -> bytes:
     """What precedes `size` bytes in a bytes, string or message field."""
     return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(size)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
@@ -15,13 +14,14 @@ from ..executor.request import Request
 from ..rpc.status import ERROR_BYTES_HEADER, MAX_ERROR_BYTES, status_of
 from ..scheduler.errors import InputError, StagewiseError
 from .access import Access
+from .bursts import Bursts
 
 M = TypeVar("M", bound=Message)
-T = TypeVar("T")
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
-# Both take the caller's `traceparent` last. A reply may be a message or its bytes.
-UnaryMethod = Callable[[T, str | None], Awaitable[Message | bytes]]
+# All take the caller's `traceparent` last. A reply may be a message or its bytes.
+UnaryMethod = Callable[[M, str | None], Awaitable[Message | bytes]]
+RequestMethod = Callable[[bytes, str | None], Awaitable[bytes]]
 StreamMethod = Callable[[Context, str | None], Awaitable[None]]
 
 
@@ -63,26 +63,40 @@ class Gate:
 
     def __init__(self, access: Access, *, traced: bool) -> None:
         self._access = access
+        self._bursts = Bursts()
         self._reads_metadata = traced or access.needs_token
 
     def unary(
         self, method: UnaryMethod[M], request_type: type[M], *, control: bool = False
-    ) -> Handler:
-        return self.unary_parsed_by(method, partial(parse, request_type), control=control)
-
-    def unary_parsed_by(
-        self, method: UnaryMethod[T], read: Callable[[bytes], T], *, control: bool = False
     ) -> Handler:
         reads_metadata = control or self._reads_metadata
 
         async def handle(data: bytes, context: Context) -> bytes:
             try:
                 traceparent = self._admit(context, control) if reads_metadata else None
-                reply = await method(read(data), traceparent)
+                reply = await method(parse(request_type, data), traceparent)
             except StagewiseError as error:
                 _fail(context, error)
                 return b""
             return reply if isinstance(reply, bytes) else reply.SerializeToString()
+
+        return grpc.unary_unary_rpc_method_handler(handle)
+
+    def request(self, method: RequestMethod) -> Handler:
+        """For a unary call that brings a request to a pipeline."""
+
+        async def handle(data: bytes, context: Context) -> bytes:
+            start = self._bursts.enter(len(data))
+            try:
+                if start:
+                    await start
+                traceparent = self._admit(context, False) if self._reads_metadata else None
+                return await method(data, traceparent)
+            except StagewiseError as error:
+                _fail(context, error)
+                return b""
+            finally:
+                self._bursts.leave()
 
         return grpc.unary_unary_rpc_method_handler(handle)
 

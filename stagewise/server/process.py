@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+_ALLOCATIONS_BETWEEN_COLLECTIONS = 10_000
 
 
 def run_server(settings: Settings) -> None:
@@ -25,6 +26,8 @@ def run_server(settings: Settings) -> None:
     _keep_large_blocks()
     # The collector need not walk the imports again. Later would pin what a reload should free.
     gc.freeze()
+    # By default it would run every few requests, and find only those that are still in flight.
+    gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS)
     uvloop.run(_serve(settings))
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import grpc
 
 from ..executor.arrays import Data
+from ..executor.engine import seconds_of
 from ..executor.request import Request
 from ..proto import pipeline_executor_pb2 as pb
 from ..proto.wire import Buffer, repeated_field, split_field
@@ -19,9 +20,6 @@ from .stream import Stream
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PipelineExecutor"].full_name
 
-# Event loops cannot set a timer for any time at all, and no result is waited for this long.
-_FOREVER_S = 1e9
-
 # A request, and the data of its large tensors, which is left where it arrived.
 _RunCall = tuple[pb.RunRequest, Sequence[memoryview | None]]
 
@@ -31,10 +29,10 @@ def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, gate: Gate)
     service = _PipelineExecutor(catalog)
     handlers = {
         "Init": gate.unary(service.init, pb.InitRequest, control=True),
-        "Run": gate.unary_parsed_by(service.run, _parse_run),
+        "Run": gate.request(service.run),
         "GetOutput": gate.unary(service.get_output, pb.GetOutputRequest),
         "Stop": gate.unary(service.stop, pb.StopRequest, control=True),
-        "Infer": gate.unary_parsed_by(service.infer, _parse_run),
+        "Infer": gate.request(service.infer),
         "InferStream": gate.stream(service.infer_stream),
         "Cancel": gate.unary(service.cancel, pb.CancelRequest),
         "SetParams": gate.unary(service.set_params, pb.SetParamsRequest, control=True),
@@ -56,16 +54,16 @@ class _PipelineExecutor:
             inputs=encode_ports(graph.inputs), outputs=encode_ports(graph.output_types)
         )
 
-    async def run(self, call: _RunCall, traceparent: str | None) -> pb.RunReply:
-        request = _submission(self._catalog, call, traceparent).submit(keep=True)
-        return pb.RunReply(ticket=request.ticket)
+    async def run(self, data: bytes, traceparent: str | None) -> bytes:
+        request = _submission(self._catalog, _parse_run(data), traceparent).submit(keep=True)
+        return pb.RunReply(ticket=request.ticket).SerializeToString()
 
     async def get_output(self, call: pb.GetOutputRequest, _: str | None) -> bytes:
         if not call.timeout_s >= 0:
             raise InputError(f"timeout must be at least 0 seconds, not {call.timeout_s}")
         engine, request = self._catalog.find(call.pipeline, call.ticket)
         if not request.done:
-            timeout = min(call.timeout_s, _FOREVER_S) if call.HasField("timeout_s") else None
+            timeout = seconds_of(call.timeout_s, "timeout") if call.HasField("timeout_s") else None
             try:
                 async with asyncio.timeout(timeout):
                     await request.finished()
@@ -79,8 +77,9 @@ class _PipelineExecutor:
         await self._catalog.stop(call.pipeline, drain=call.drain or not call.HasField("drain"))
         return pb.StopReply()
 
-    async def infer(self, call: _RunCall, traceparent: str | None) -> bytes:
-        return _encode_outputs(*await _submission(self._catalog, call, traceparent).infer())
+    async def infer(self, data: bytes, traceparent: str | None) -> bytes:
+        submission = _submission(self._catalog, _parse_run(data), traceparent)
+        return _encode_outputs(*await submission.infer())
 
     async def infer_stream(self, context: Context, traceparent: str | None) -> None:
         await _InferStream(self._catalog, context, traceparent).serve()

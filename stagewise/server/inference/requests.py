@@ -43,7 +43,8 @@ def parse_call(data: bytes) -> InferCall:
     return InferCall(message, raws or message.raw_input_contents[:])
 
 
-async def infer(catalog: Catalog, call: InferCall, traceparent: str | None) -> bytes:
+async def infer(catalog: Catalog, data: bytes, traceparent: str | None) -> bytes:
+    call = parse_call(data)
     _, outputs = await _submission(catalog, call, traceparent).infer()
     return b"".join(_encode_reply(call.message, outputs))
 

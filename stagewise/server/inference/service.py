@@ -28,7 +28,7 @@ def add_open_inference(server: grpc.aio.Server, catalog: Catalog, gate: Gate) ->
         "ModelReady": probes.unary(service.model_ready, pb.ModelReadyRequest),
         "ServerMetadata": gate.unary(service.server_metadata, pb.ServerMetadataRequest),
         "ModelMetadata": gate.unary(service.model_metadata, pb.ModelMetadataRequest),
-        "ModelInfer": gate.unary_parsed_by(partial(requests.infer, catalog), requests.parse_call),
+        "ModelInfer": gate.request(partial(requests.infer, catalog)),
         "ModelStreamInfer": gate.stream(service.stream_infer),
         "ModelConfig": gate.unary(service.model_config, pb.ModelConfigRequest),
         "ModelStatistics": gate.unary(service.statistics, pb.ModelStatisticsRequest),
