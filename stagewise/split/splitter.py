@@ -15,6 +15,7 @@ from ..scheduler.errors import InputError
 from ..scheduler.graph import INPUTS, source_of
 from ..scheduler.signature import format_shape
 from .cuts import balanced_parts, check_crossings, parts_at, transfer_seconds
+from .layout import keep_blocked_layout
 from .model import Model, name_of
 from .profile import profile
 from .sample import make_sample, port_type
@@ -85,7 +86,9 @@ def split_model(
         ]
         progress(f"writing {len(parts)} parts")
         for part in parts:
-            model.save(model.extract(part.inputs, part.outputs), stage / part.file)
+            extracted = model.extract(part.inputs, part.outputs)
+            keep_blocked_layout(extracted)
+            model.save(extracted, stage / part.file)
         progress("checking the parts against the whole")
         difference = check_parts([stage / part.file for part in parts], sample, whole)
         header = f"Written by `stagewise split` from {path.name}. Timed on one thread: {described}."

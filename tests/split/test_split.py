@@ -236,3 +236,24 @@ def test_no_file_is_overwritten_unasked_and_the_model_never(tmp_path, capsys):
     assert (mine.read_bytes(), list(mine.parent.iterdir())) == (before, [mine])
     assert split(model, "--stages", 2, "--force") == 0
     assert mine.read_bytes() != before
+
+
+def test_a_cut_between_residual_blocks_unfuses_none_of_them(tmp_path):
+    random, nodes, weights = np.random.default_rng(0), [], {}
+    for i in range(4):
+        weights[f"w{i}"] = random.random((32, 32, 1, 1), np.float32) / 32
+        nodes.append(helper.make_node("Conv", [f"t{i}", f"w{i}"], [f"c{i}"]))
+        nodes.append(helper.make_node("Add", [f"c{i}", f"t{i}"], [f"s{i}"]) if i else None)
+        nodes.append(helper.make_node("Relu", [f"s{i}" if i else "c0"], [f"t{i + 1}"]))
+    ports = [port("t0", shape=[1, 32, 4, 4])], [port("t4", shape=[1, 32, 4, 4])]
+    model = save_model(tmp_path / "m.onnx", filter(None, nodes), *ports, weights)
+    assert split(model, "--at", "t2") == 0
+    assert_same_answers(model, [{"t0": random.random((1, 32, 4, 4), np.float32)}])
+
+    def unfused_sums(path):
+        options = onnxruntime.SessionOptions()
+        options.optimized_model_filepath = str(tmp_path / "optimised.onnx")
+        onnxruntime.InferenceSession(path, options)
+        return sum(n.op_type == "Add" for n in onnx.load(tmp_path / "optimised.onnx").graph.node)
+
+    assert unfused_sums(tmp_path / "out/part2.onnx") <= unfused_sums(model)
