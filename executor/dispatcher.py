@@ -135,6 +135,8 @@ class Dispatcher:
             if wake_at is not None and wake_at < self._wake_at:
                 self._wake_at = wake_at
                 self._loop.call_soon_threadsafe(self._set_timer)
+        if self._dropped:
+            self._release_soon()
         for notice in notices:
             if type(notice) is Finish:
                 self._on_finish(notice, self._lend(notice.buffers) if notice.buffers else {})
@@ -249,8 +251,12 @@ class Dispatcher:
     def _take_back(self, buffer: int) -> None:
         if not self._is_closed:
             self._dropped.append(buffer)
-            with suppress(RuntimeError):
-                self._loop.call_soon_threadsafe(self.handle, Release(()))
+            if self._machine.awaits_buffers:
+                self._release_soon()
+
+    def _release_soon(self) -> None:
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self.handle, Release(()))
 
     def _flush(self) -> None:
         with self._lock:

@@ -50,7 +50,7 @@ def environment_for(worker: Worker, inherited: Mapping[str, str] = os.environ) -
 
 
 class Child:
-    """Calls `on_end(cause, step, task)` once, on a thread of its own, when the process is reaped."""
+    """Calls `on_end(cause, step, task)` once, on its own thread, when the process is reaped."""
 
     def __init__(
         self, worker: Worker, channel: int, arena: int, on_end: Callable[[str, int, int], None]

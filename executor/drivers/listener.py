@@ -14,10 +14,10 @@ from time import monotonic
 from ..budget import cpu_budget
 from ..request import Request
 
-# Beyond this a hand-off is lost in the wait. It also bounds how long Ctrl-C is held back.
+# How long Ctrl-C may be held back.
 _LONGEST_TURN_S = 0.02
-# How late a caller may notice an outcome that came by another way, such as a deadline.
-_POLL_S = 0.002
+# After such a silence a hand-off is lost in the wait, or the outcome has come by another way.
+_LONGEST_SILENCE_S = 0.003
 # A core that has gone to sleep wakes slowly, and with cold caches. So while replies come this
 # soon, a caller whose request is alone watches for the next without sleeping.
 _WATCH_S = 0.0002
@@ -90,8 +90,10 @@ class SharedListener(Listener):
                 events = None
                 while may_watch and self._came_soon and not events and monotonic() < soon:
                     events = poll(0, _MOST_EVENTS)
-                events = events or poll(_POLL_S, _MOST_EVENTS)
+                events = events or poll(_LONGEST_SILENCE_S, _MOST_EVENTS)
                 self._came_soon = monotonic() < soon
+                if not events:
+                    return
                 self._read(events)
                 now = monotonic()
         finally:

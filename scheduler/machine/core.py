@@ -107,9 +107,9 @@ class Machine:
         return commands
 
     @property
-    def tickets(self) -> list[str]:
-        """The requests that have not finished."""
-        return list(self._flow.requests)
+    def awaits_buffers(self) -> bool:
+        """If not, a `Release` may wait for the next event, which is sure to come."""
+        return not self._shared.running or self._tasks.is_short_of_memory
 
     @property
     def problem(self) -> str | None:

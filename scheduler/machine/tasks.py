@@ -36,6 +36,10 @@ class Tasks:
         self.copies = 0
         self.bytes_moved = 0
 
+    @property
+    def is_short_of_memory(self) -> bool:
+        return bool(self._held_back)
+
     def dispatch(self) -> None:
         stirred = self._shared.stirred
         if self._held_back:
