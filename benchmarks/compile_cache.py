@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -23,10 +24,11 @@ from stagewise.backends import Call, Instance, ModuleSpec, Resources, Signature,
 from stagewise.executor.backends.fusion import fuse
 from stagewise.executor.backends.onnx.runtime import library
 from stagewise.executor.backends.registry import find_backend
-from stagewise.scheduler.graph import Module
+from stagewise.executor.drivers.child import environment_for
+from stagewise.scheduler.graph import Module, Worker
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
-REPLICAS = 4
+REPLICAS = 7
 TRIVIAL = """
 <ir_version: 10, opset_import: ["" : 18]>
 add (float[n, 16] x) => (float[n, 16] y) <float w = {1}> { y = Add(x, w) }
@@ -90,23 +92,28 @@ def pss_mb(pid: int) -> float:
     return next(int(line.split()[1]) for line in lines if line.startswith("Pss:")) / 1024
 
 
-def start_replicas(how: str, module: Module) -> tuple[float, float]:
-    """The median seconds that one takes to load, and the memory that each one more adds."""
-    command = [sys.executable, __file__, "--replica", how, module.spec.target]
-    processes, seconds, totals = [], [], []
-    try:
-        for _ in range(REPLICAS):
-            process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            processes.append(process)
+def start_replicas(module: Module, *ways: str) -> list[tuple[float, float]]:
+    """For each way, the median seconds that a replica takes to load and the memory that one adds.
+
+    The ways take turns, and all have the environment that a worker has.
+    """
+    processes: dict[str, list[subprocess.Popen[bytes]]] = {how: [] for how in ways}
+    seconds: dict[str, list[float]] = {how: [] for how in ways}
+    totals: dict[str, list[float]] = {how: [] for how in ways}
+    pipe, environment = subprocess.PIPE, environment_for(Worker())
+    with ExitStack() as stack:
+        for how in ways * REPLICAS:
+            command = [sys.executable, __file__, "--replica", how, module.spec.target]
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment)
+            processes[how].append(stack.enter_context(process))
             assert process.stdin and process.stdout
             process.stdin.write(msgspec.json.encode(module.signature) + b"\n")
             process.stdin.flush()
-            seconds.append(float(process.stdout.readline()))
-            totals.append(sum(pss_mb(each.pid) for each in processes))
-    finally:
-        for process in processes:
-            process.communicate()
-    return median(seconds), (totals[-1] - totals[0]) / (REPLICAS - 1)
+            seconds[how].append(float(process.stdout.readline()))
+            totals[how].append(sum(pss_mb(each.pid) for each in processes[how]))
+    return [
+        (median(seconds[how]), (totals[how][-1] - totals[how][0]) / (REPLICAS - 1)) for how in ways
+    ]
 
 
 def report(what: str, ours: float, theirs: float, unit: str, against: str = "plain") -> None:
@@ -119,15 +126,12 @@ def large_model(path: str) -> None:
     first = time.perf_counter() - start
     cached, plain = interleaved(lambda: load(module), lambda: plain_session(path), rounds=7)
     report("load again in one process", cached * 1e3, plain * 1e3, "ms")
-    (cached, cached_mb), (plain, plain_mb) = (
-        start_replicas(h, module) for h in ("cached", "plain")
+    (cached, cached_mb), (plain, plain_mb), (off, _) = start_replicas(
+        module, "cached", "plain", "off"
     )
     report("load in a new replica", cached * 1e3, plain * 1e3, "ms")
+    report("load in a new replica", cached * 1e3, off * 1e3, "ms", "cache off")
     report("fill an empty cache", first * 1e3, plain * 1e3, "ms")
-    report("load in a new replica", cached * 1e3, first * 1e3, "ms", "first")
-    report(
-        "load in a new replica", cached * 1e3, start_replicas("off", module)[0] * 1e3, "ms", "off"
-    )
     report("each extra replica, PSS", cached_mb, plain_mb, "MB")
 
     instance, session, inputs = load(module), plain_session(path), sample(module.signature)
