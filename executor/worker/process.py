@@ -148,7 +148,7 @@ class _Process(Surroundings):
                 self._revoke(order.task)
             elif isinstance(order, Grant):
                 self._grants.pop(order.task).put(order.buffer)
-            else:
+            elif isinstance(order, ApplyParams):
                 self._orders.append(order)
 
     def _revoke(self, task: int) -> None:

@@ -23,6 +23,10 @@ class Surroundings:
     def ask_for_buffer(self, task: int, output: int, size: int) -> int:
         raise NotImplementedError
 
+    def adopt(self, output: int, array: Array) -> int | None:
+        """A buffer that holds these numbers without their being copied, if there can be one."""
+        return None
+
     def is_revoked(self, task: int) -> bool:
         return False
 

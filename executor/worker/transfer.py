@@ -77,6 +77,13 @@ class Transfer(Call):
     def pack(self, output: int, data: Data, dtype: str | None) -> Value:
         if (direct := self._direct.get(output)) and data is direct[0]:
             return Stored(DTYPE_NAMES[direct[0].dtype], direct[0].shape, direct[1])
+        if (
+            type(data) is ndarray
+            and data.dtype in DTYPE_NAMES
+            and (buffer := self._place.adopt(output, data)) is not None
+        ):
+            self._report.sizes[output] = data.nbytes
+            return Stored(DTYPE_NAMES[data.dtype], data.shape, buffer)
         parcel = Parcel(data, dtype)
         if parcel.size <= INLINE_BYTES or not self._place.shares_memory:
             return parcel.pack()

@@ -30,7 +30,9 @@ from .flow import Flow
 from .messages import (
     InputsFetched,
     InputsLost,
+    Loading,
     NeedBuffer,
+    Overran,
     ParamsApplied,
     Ready,
     Report,
@@ -211,6 +213,10 @@ class Machine:
                 self._fleet.welcome(replica)
             elif isinstance(reply, InputsFetched):
                 self._tasks.note_fetched(replica, reply.task)
+            elif isinstance(reply, Overran):
+                self._tasks.note_overrun(replica, reply.task)
+            elif isinstance(reply, Loading):
+                self._fleet.limit_start(replica)
             elif isinstance(reply, InputsLost):
                 self._recovery.hear(replica, reply)
             elif isinstance(reply, ParamsApplied):

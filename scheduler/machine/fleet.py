@@ -55,15 +55,20 @@ class Fleet:
             return
         replica = Replica(next(self._ids), worker, index, failed_starts)
         replica.started_at = self._shared.now
-        if worker.slowest_start_s is not None:
-            limit = load_limit_s(worker)
-            give_up = partial(self._give_up, replica, limit)
-            replica.start_timer = self._shared.timers.add(self._shared.now + limit, give_up)
+        # In a cluster, finding a node and sending it files have no part in the limit.
+        if not self._shared.is_cluster:
+            self.limit_start(replica)
         self.replicas[replica.id] = replica
         worker.replicas.append(replica)
         hosted = {module for stage in worker.stages for module in stage.stage.modules}
         params = {module: values for module, values in self.params.items() if module in hosted}
         self._shared.commands.append(Start(replica.id, worker.name, index, params, because))
+
+    def limit_start(self, replica: Replica) -> None:
+        if replica.worker.slowest_start_s is not None:
+            limit = load_limit_s(replica.worker)
+            give_up = partial(self._give_up, replica, limit)
+            replica.start_timer = self._shared.timers.add(self._shared.now + limit, give_up)
 
     def postpone_starts(self) -> None:
         self._postponed = []

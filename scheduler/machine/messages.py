@@ -46,7 +46,13 @@ class ApplyParams(Message, tag=3):
     params: dict[str, Value]
 
 
-Order = RunTask | Revoke | Grant | ApplyParams
+class AskAfter(Message, tag=4):
+    """In a cluster, a task's time is up. Answered by `Overran`, unless its node is gone."""
+
+    task: int
+
+
+Order = RunTask | Revoke | Grant | ApplyParams | AskAfter
 
 
 class Ready(Message, tag=10):
@@ -115,6 +121,23 @@ class InputsLost(Message, tag=16):
     buffers: list[int]
 
 
+class Overran(Message, tag=18):
+    task: int
+
+
+class Loading(Message, tag=19):
+    """In a cluster, the replica has a node and its files, and begins to load."""
+
+
 Reply = (
-    Ready | Report | NeedBuffer | Unpin | ParamsApplied | StartFailed | InputsFetched | InputsLost
+    Ready
+    | Report
+    | NeedBuffer
+    | Unpin
+    | ParamsApplied
+    | StartFailed
+    | InputsFetched
+    | InputsLost
+    | Overran
+    | Loading
 )

@@ -19,8 +19,11 @@ from .events import Kill, Record, Send
 from .flow import Flow
 from .locality import nearest
 from .lookahead import Lookout, has_room, is_brief, may_wait
-from .messages import Failure, Grant, NeedBuffer, Report, Revoke, RunTask
+from .messages import AskAfter, Failure, Grant, NeedBuffer, Report, Revoke, RunTask
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
+
+# Twice as long as Ray takes, by default, to declare a node dead.
+_VERDICT_S = 30.0
 
 
 class Tasks:
@@ -165,9 +168,21 @@ class Tasks:
             return
         if (timeout_s := task.stage.head.timeout_s) is not None and not task.timer:
             expiry = self._shared.now + timeout_s
-            task.timer = self._shared.timers.add(expiry, partial(self._time_out, task, timeout_s))
+            action = self._ask_after if task.replica.node else self._time_out
+            task.timer = self._shared.timers.add(expiry, partial(action, task))
 
-    def _time_out(self, task: Task, timeout_s: float) -> None:
+    def _ask_after(self, task: Task) -> None:
+        """Silence may be a dead node's, whose calls must be run again instead of failed."""
+        shared = self._shared
+        shared.commands.append(Send(task.replica.id, AskAfter(task.id)))
+        task.timer = shared.timers.add(shared.now + _VERDICT_S, partial(self._time_out, task))
+
+    def note_overrun(self, replica: Replica, number: int) -> None:
+        if (task := replica.tasks.get(number)) and task.calls:
+            self._shared.timers.cancel(task.timer)
+            self._time_out(task)
+
+    def _time_out(self, task: Task) -> None:
         replica, name = task.replica, task.stage.head.name
         if replica.phase is not Phase.READY:
             return
@@ -176,7 +191,8 @@ class Tasks:
             self._shared.commands.append(Send(replica.id, Revoke(task.id)))
         else:
             self.doom(replica)
-        text = f"module {name!r} took longer than its timeout_ms of {timeout_s * 1000:g}"
+        timeout_ms = (task.stage.head.timeout_s or 0) * 1000
+        text = f"module {name!r} took longer than its timeout_ms of {timeout_ms:g}"
         if task.stage.head.stateful:
             text += ", and its state is lost"
         task.timed_out = any(not call.frame.request.finished for call in task.calls)

@@ -8,7 +8,8 @@ import subprocess
 import sys
 
 import pytest
-from support.ray_cluster import ADDRESS, Cluster, wait_until
+from support.ray_cluster import ADDRESS, Cluster
+from support.waiting import wait_until
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -109,7 +110,7 @@ def test_losing_a_node(cluster):
     """Last, since the node stays dead."""
     process = start_pytest(cluster, "tests/ray/inside/check_node_loss.py")
     signal = cluster.folder / "kill-right"
-    wait_until(lambda: signal.exists() or process.poll() is not None, "it is time", 300)
+    wait_until(lambda: signal.exists() or process.poll() is not None, "it is time", seconds=300)
     cluster.nodes["right"].kill()
     signal.unlink(missing_ok=True)
     assert_passes(cluster, process)

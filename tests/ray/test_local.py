@@ -12,6 +12,7 @@ from support.behaviour import module
 from support.ray_cluster import Node
 
 import stagewise
+from stagewise.executor.budget import cpu_budget
 
 LOCAL = """
 import json, signal, sys, time, pathlib, stagewise
@@ -62,7 +63,13 @@ def write(bench, address, name="config"):
 
 def test_local_starts_a_quiet_cluster_and_ends_it(bench, node):
     report = bench.folder / "facts.json"
-    node.run(sys.executable, "-c", LOCAL, write(bench, "local"), report)
+    # It fills the machine, and a module with no `threads` must still fit.
+    modules = {
+        "full": module("identity", worker={"threads": cpu_budget()}),
+        "m": module("scale", {"x": "full.y"}),
+    }
+    config = bench.write(modules, name="config", cluster={"ray": "local"})
+    node.run(sys.executable, "-c", LOCAL, config, report)
     facts = json.loads(report.read_text())
     assert facts["y"] == 420_000
     assert facts["address"] == "127.0.0.1"

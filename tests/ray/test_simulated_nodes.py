@@ -5,6 +5,7 @@ from collections import Counter
 from contextlib import suppress
 
 import numpy as np
+import pytest
 from support import graph_stages
 from support.behaviour import module
 from support.random_graphs import RandomPipeline, assert_same
@@ -43,12 +44,15 @@ class ReplicaOnNode(SimulatedReplica):
 class Nodes(World):
     def __init__(self, plan, max_bytes, choose):
         self.choose, self.lost, self.losses_found = choose, set(), 0
+        self.asked_after = []
         super().__init__(plan, max_bytes, is_cluster=True)
 
     def _carry_out(self, command, in_use):
         if isinstance(command, events.Start):
             replica = self.replicas[command.replica] = ReplicaOnNode(self, command)
             replica.node = self.choose(NODES)
+        elif isinstance(command, events.Send) and isinstance(command.order, messages.AskAfter):
+            self.asked_after.append(command.order.task)
         elif isinstance(command, events.Discard):
             self.lost.discard(command.buffer)
         else:
@@ -114,18 +118,57 @@ def test_a_lost_node_costs_only_requests_with_side_effects(tmp_path):
     assert 0 < refused < losses_found / 2
 
 
-def test_a_timeout_does_not_cover_the_wait_for_an_input(bench):
+@pytest.fixture
+def timed(bench):
+    """A world with one replica of a module that has 100 ms."""
     config = bench.write({"m": module("identity", timeout_ms=100)})
     plan = separate_storage(place_apart(lower(load_graph(config, mode="serial")), 1))
     world = Nodes(plan, 1 << 40, random.Random(0).choice)
     world.settle()
-    world.submit("t", {"x": np.zeros(100_000)}, ["y"])
-    world.wait(60)
-    assert not world.outcomes
+    world.wait(10)
+    return world
+
+
+def say(world, reply):
     (replica,) = world.replicas.values()
-    world.handle(events.Heard(replica.id, [messages.InputsFetched(replica.orders[0].task)]))
-    world.wait(0.2)
-    assert "timeout_ms" in str(world.outcomes["t"].error)
+    world.handle(events.Heard(replica.id, [reply]))
+
+
+def test_a_timeout_does_not_cover_the_wait_for_an_input(timed):
+    timed.submit("t", {"x": np.zeros(100_000)}, ["y"])
+    timed.wait(60)
+    assert not timed.asked_after
+    say(timed, messages.InputsFetched(1))
+    timed.wait(0.2)
+    assert timed.asked_after == [1] and not timed.outcomes
+    say(timed, messages.Overran(1))
+    assert "timeout_ms" in str(timed.outcomes["t"].error)
+
+
+def test_a_timed_call_whose_node_falls_silent_is_run_again(timed):
+    timed.submit("t", {"x": np.array(7)}, ["y"])
+    timed.wait(0.2)
+    timed.wait(15)
+    timed.lose(next(iter(timed.replicas.values())).node)
+    timed.settle()
+    assert timed.fetch("t") == {"y": 7}
+
+
+def test_a_timed_call_that_cannot_even_be_asked_after_fails_in_the_end(timed):
+    timed.submit("t", {"x": np.array(7)}, ["y"])
+    timed.wait(0.2)
+    timed.wait(30)
+    assert "timeout_ms" in str(timed.outcomes["t"].error)
+
+
+def test_sending_a_node_its_files_has_no_part_in_the_limit_on_a_start(timed):
+    timed.kill(next(iter(timed.replicas.values())))
+    (replica,) = timed.replicas.values()
+    timed.wait(3600)
+    assert not replica.is_killed
+    say(timed, messages.Loading())
+    timed.wait(60)
+    assert replica.is_killed
 
 
 def test_a_nodes_clock_is_learned_to_within_the_quickest_message():

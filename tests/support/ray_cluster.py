@@ -16,7 +16,6 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
@@ -53,14 +52,6 @@ def obstacle():
     script = "ip link add name b0 type bridge && ip link add name v0 type veth peer name v1"
     trial = subprocess.run([*_UNSHARE, "sh", "-c", script], capture_output=True, text=True)
     return f"cannot make a network namespace: {trial.stderr.strip()}" if trial.returncode else None
-
-
-def wait_until(condition, what, seconds=90):
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.05)
-    return value
 
 
 def bytes_at_head():
@@ -146,7 +137,7 @@ class Cluster:
         )
 
     def add_node(self, name, cpus, gpus=0):
-        """It has a resource of its own name, and a clock that is days away from the head's."""
+        """It has a resource of its own name, one `seat`, and a clock days from the head's."""
         number = len(self.nodes) + 2
         node = self.nodes[name] = Node(self.folder / name, self._token, number * 100_000)
         ip, port = f"10.77.0.{number}", f"veth{number}"
@@ -159,7 +150,7 @@ class Cluster:
         # The head's sockets and session files are not for other nodes either.
         for hidden in (self.private, self.head.folder):
             node.run("mount", "-t", "tmpfs", "none", hidden)
-        resources = f"--resources={json.dumps({name: 100})}"
+        resources = f"--resources={json.dumps({name: 100, 'seat': 1})}"
         node.start_ray(f"--address={ADDRESS}", resources, *_claim(ip, cpus, gpus))
         return node
 

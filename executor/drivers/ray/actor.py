@@ -71,6 +71,13 @@ class _Node(Surroundings):
         memory[size:] = 0
         return output
 
+    def adopt(self, output: int, array: Array) -> int | None:
+        # Ray copies it into its store before the module can run again.
+        if array.nbytes < _STAYS_ON_NODE_BYTES or not array.flags.c_contiguous:
+            return None
+        self.buffers.outputs[output] = array.reshape(-1).view(np.uint8)
+        return output
+
     def is_revoked(self, task: int) -> bool:
         return task in self._revoked
 
@@ -112,6 +119,9 @@ class StagewiseReplica:
     def watch(self) -> None:
         """Never returns, so the call fails when the actor dies, even while it is idle."""
         threading.Event().wait()
+
+    def answer(self) -> None:
+        """Shows that the actor, and its node, are alive."""
 
     def look_for(self, manifest: bytes) -> bool:
         return self._depot.look_for(manifest)

@@ -18,6 +18,9 @@ from ...backends.cache import Cache, key_of, usual_folder
 from .relocation import Kind
 
 _UNUSED_S = 7 * 24 * 3600
+_ARRIVING = "arriving-"
+# Long enough for a new workspace to have been locked.
+_ABANDONED_S = 60
 
 
 class Manifest(Struct, frozen=True):
@@ -63,12 +66,13 @@ class Depot:
             shutil.rmtree(arrived)
         if not self._take_up(manifest):
             raise OSError(f"{self._entry(manifest)} is in the way")
-        self._evict()
 
     def _workspace(self) -> Path:
         if self._arriving is None:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._arriving = Path(tempfile.mkdtemp(prefix="arriving-", dir=self._folder))
+            self._evict()
+            self._arriving = Path(tempfile.mkdtemp(prefix=_ARRIVING, dir=self._folder))
+            _hold(self._arriving)
         return self._arriving
 
     def _create(self, name: str) -> Path:
@@ -83,8 +87,7 @@ class Depot:
     def _take_up(self, manifest: Manifest) -> bool:
         entry = self._entry(manifest)
         try:
-            # Held until this process ends.
-            fcntl.flock(os.open(entry, os.O_RDONLY), fcntl.LOCK_SH)
+            _hold(entry)
             os.utime(entry)
         except OSError:
             return False
@@ -98,13 +101,19 @@ class Depot:
     def _evict(self) -> None:
         for entry in self._folder.iterdir():
             with suppress(OSError):
-                if time.time() - entry.stat().st_mtime > _UNUSED_S:
+                limit = _ABANDONED_S if entry.name.startswith(_ARRIVING) else _UNUSED_S
+                if time.time() - entry.stat().st_mtime > limit:
                     descriptor = os.open(entry, os.O_RDONLY)
                     try:
                         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         shutil.rmtree(entry)
                     finally:
                         os.close(descriptor)
+
+
+def _hold(folder: Path) -> None:
+    """Keeps it from being evicted, until this process ends."""
+    fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
 
 
 def _is_in_place(manifest: Manifest) -> bool:

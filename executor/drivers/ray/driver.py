@@ -1,10 +1,7 @@
 """Carries out the state machine's commands on a Ray cluster."""
 
-import logging
-import threading
 from asyncio import AbstractEventLoop
 from collections.abc import Callable, Collection
-from queue import SimpleQueue
 from time import monotonic
 
 import ray
@@ -16,13 +13,12 @@ from ....scheduler.plan import Plan
 from ...worker.setup import Setup
 from ..base import BUSY_CLOSE_S, CLOSE_S, Driver
 from .connection import connect
+from .courier import Courier
 from .launch import Job
 from .link import Exchange, Link
 from .needs import check_fit, needs_of
 from .objects import Objects, final_outputs
 from .shipping import Cargo
-
-_log = logging.getLogger("stagewise")
 
 
 class RayDriver(Driver):
@@ -49,11 +45,9 @@ class RayDriver(Driver):
             self._disconnect()
             raise
         self.memory = objects = Objects()
-        self._errands: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._exchange = Exchange(loop, deliver, self._errands.put, objects, final_outputs(plan))
+        self._courier = Courier()
+        self._exchange = Exchange(loop, deliver, self._courier, objects, final_outputs(plan))
         self._links: dict[int, Link] = {}
-        self._courier = threading.Thread(target=self._carry, name="stagewise-courier", daemon=True)
-        self._courier.start()
 
     def start(self, command: Start) -> None:
         self._links = {n: link for n, link in self._links.items() if not link.ended.is_set()}
@@ -77,8 +71,7 @@ class RayDriver(Driver):
         # At exit Ray may have gone first, and the actors with it.
         if ray.is_initialized():
             self._end_actors(busy)
-        self._errands.put(None)
-        self._courier.join(CLOSE_S)
+        self._courier.close(CLOSE_S)
         # A result keeps its own bytes. Ray is told of the rest while it is still there.
         for held in list(self._exchange.objects.held.values()):
             held.ref = None
@@ -95,18 +88,8 @@ class RayDriver(Driver):
                 link.kill()
         deadline = monotonic() + CLOSE_S
         for link in self._links.values():
-            link.ended.wait(deadline - monotonic())
-
-    def _carry(self) -> None:
-        while errand := self._errands.get():
-            try:
-                # With no connection, a call to Ray would start a cluster.
-                if ray.is_initialized():
-                    errand()
-            except Exception:
-                _log.exception("a call to Ray failed")
-            # It may hold the last reference to an object.
-            del errand
+            if link.ended.wait(deadline - monotonic()) and link.waiter:
+                link.waiter.join()
 
 
 def _jobs_of(graph: Graph, plan: Plan) -> dict[str, Job]:

@@ -3,6 +3,7 @@
 import sys
 import threading
 from collections import defaultdict, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
 from time import monotonic
@@ -18,7 +19,7 @@ from ....scheduler.machine.messages import Ready, StartFailed
 from ...worker.setup import Launch, Setup
 from ..child import environment_for
 from .actor import CONTROL, StagewiseReplica
-from .needs import Amounts, actor_options, describe_wait, shortfall
+from .needs import Amounts, actor_options, describe_wait, is_off_limits, shortfall
 from .objects import Ref
 from .shipping import Bundle, Cargo
 
@@ -56,20 +57,22 @@ class Launcher:
         self.actor: Any = None
         self.pid: int | None = None
 
-    def launch(self) -> Ready | StartFailed:
+    def launch(self, on_loading: Callable[[], object]) -> Ready | StartFailed:
         setup = self._setup
         # With no connection, a call to Ray would make one, or even start a cluster.
         if not ray.is_initialized():
             raise ConfigError("this process has left the Ray cluster")
+        had_room = not shortfall(self._job.needs, ray.available_resources())
         self.actor = _Actor.options(
             max_concurrency=setup.concurrency,
             # Replicas on different nodes are each other's spares.
             scheduling_strategy="SPREAD",
+            label_selector=_allowed_nodes(),
             runtime_env={"env_vars": environment_for(setup.worker, inherited={})},
             enable_task_events=False,
             **actor_options(self._job.needs),
         ).remote()
-        node, self.pid, theirs = self._await_placement(self.actor.introduce.remote())
+        node, self.pid, theirs = self._await_placement(self.actor.introduce.remote(), had_room)
         if theirs != (ours := version("stagewise")):
             raise ConfigError(f"node {node[:8]} has Stagewise {theirs}, and the server has {ours}")
         with _loading_bays[node]:
@@ -79,18 +82,21 @@ class Launcher:
             # Ray chooses the card, and hides the others.
             setup = replace(setup, worker=replace(setup.worker, device="cuda:0"))
         launch = msgpack.encode(Launch(setup, [str(entry) for entry in sys.path]))
+        on_loading()
         reply = self._result(self.actor.load.remote(launch))
         outcome: Ready | StartFailed = msgpack.decode(reply, type=Ready | StartFailed)
         return Ready(node) if isinstance(outcome, Ready) else outcome
 
-    def _await_placement(self, introduction: Ref) -> Any:
+    def _await_placement(self, introduction: Ref, had_room: bool) -> Any:
         job, began = self._job, monotonic()
         while True:
             try:
                 return self._result(introduction, monotonic() + _NO_ROOM_S)
             except GetTimeoutError:
                 free = ray.available_resources()
-                if shortfall(job.needs, free) or monotonic() - began > _PLACEMENT_S:
+                # Room that has gone since may be held by this very actor, as it starts.
+                is_full = not had_room and shortfall(job.needs, free)
+                if is_full or monotonic() - began > _PLACEMENT_S:
                     raise ConfigError(describe_wait(job.worker, job.needs, free)) from None
 
     def _ship(self, bundle: Bundle) -> None:
@@ -116,3 +122,9 @@ class Launcher:
                 if deadline is not None and monotonic() > deadline:
                     raise
         raise Abandoned
+
+
+def _allowed_nodes() -> dict[str, str]:
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    barred = [n["NodeID"] for n in nodes if n["Alive"] and is_off_limits(n["Resources"])]
+    return {"ray.io/node-id": f"!in({','.join(barred)})"} if barred else {}

@@ -1,7 +1,7 @@
 """The dispatcher's end of one actor.
 
-Ray's calls may block, so they are made by the courier, a thread that takes them in order. What
-comes back is handled on the loop's thread.
+Ray's calls may block, so they are made by the courier. What comes back is handled under the link's
+lock, on the loop's thread or the waiter's.
 
 A task's report is its commit, so it is handed on only once its part of the request's result has
 been fetched: a request that has finished can lose nothing.
@@ -26,11 +26,14 @@ from ray.exceptions import RayActorError, RayTaskError
 from ....scheduler.errors import ConfigError
 from ....scheduler.machine.events import Died, Heard
 from ....scheduler.machine.messages import (
+    AskAfter,
     Failure,
     Grant,
     InputsFetched,
+    Loading,
     NeedBuffer,
     Order,
+    Overran,
     Ready,
     Reply,
     Report,
@@ -43,8 +46,10 @@ from ...arrays import Array
 from ...worker.setup import Setup
 from .actor import CONTROL
 from .clock import NodeClock
+from .courier import Courier
 from .launch import Abandoned, Job, Launcher
 from .objects import Held, Objects, Ref, rename_buffers
+from .waiter import Waiter
 
 _log = logging.getLogger("stagewise")
 _decode_reply = msgpack.Decoder(Reply).decode
@@ -56,8 +61,7 @@ class Exchange:
 
     loop: AbstractEventLoop
     deliver: Callable[[Heard | Died], None]
-    # Hands the courier something to do.
-    post: Callable[[Callable[[], None]], None]
+    courier: Courier
     objects: Objects
     final_outputs: set[tuple[int, int]]
 
@@ -86,7 +90,9 @@ class Link:
         self._granted: int | None = None
         self._is_loaded = False
         self._cause: str | None = None
+        self._lock = threading.Lock()
         self.ended = threading.Event()
+        self.waiter = Waiter(self.ended) if setup.concurrency == 1 else None
         threading.Thread(target=self._launch, name="stagewise-launch", daemon=True).start()
 
     @property
@@ -100,6 +106,8 @@ class Link:
             held = self._exchange.objects.held
             inputs = {b: held[b] for row in order.calls for v in row for b in buffers_of(v)}
             self._post(self._run, task, inputs)
+        elif isinstance(order, AskAfter):
+            self._post(self._ask_after, order.task)
         elif isinstance(order, Grant):
             self._granted = order.buffer
         elif isinstance(order, Revoke):
@@ -116,11 +124,11 @@ class Link:
 
     def kill(self) -> None:
         self._doomed.set()
-        self._exchange.post(self._kill)
+        self._exchange.courier.post(self._kill)
 
     def _launch(self) -> None:
         try:
-            outcome = self._launcher.launch()
+            outcome = self._launcher.launch(lambda: self._on_loop(self._say, Loading()))
             if isinstance(outcome, Ready):
                 watch = self._launcher.actor.watch.options(concurrency_group=CONTROL)
                 self._expect(watch.remote(), lambda _: None)
@@ -137,14 +145,14 @@ class Link:
     # On the courier's thread.
 
     def _post(self, action: Callable[..., None], *args: Any) -> None:
-        def attempt() -> None:
-            try:
-                action(*args)
-            except Exception as error:
-                # A task that is never reported on would hang; a death is recovered from.
-                self._on_loop(self._mourn, error, args[0] if isinstance(args[0], _Task) else None)
+        self._exchange.courier.post(partial(self._attempt, action, *args))
 
-        self._exchange.post(attempt)
+    def _attempt(self, action: Callable[..., None], *args: Any) -> None:
+        try:
+            action(*args)
+        except Exception as error:
+            # A task that is never reported on would hang; a death is recovered from.
+            self._on_loop(self._mourn, error, args[0] if isinstance(args[0], _Task) else None)
 
     def _run(self, task: _Task, inputs: dict[int, Held]) -> None:
         keep = task.order.keep
@@ -158,10 +166,17 @@ class Link:
         returned = method.remote(msgpack.encode(task.order), *refs)
         reply, *outputs = returned if keep else [returned]
         task.outputs = {place: Held(ref) for place, ref in zip(keep, outputs, strict=True)}
-        self._expect(reply, partial(self._hear_of, task), task)
+        if self.waiter:
+            self.waiter.expect(reply, partial(self._handle, self._take_outcome, task))
+        else:
+            self._expect(reply, partial(self._hear_of, task), task)
 
     def _revoke(self, task: int, oldest_open: int) -> None:
         self._launcher.actor.revoke.options(concurrency_group=CONTROL).remote(task, oldest_open)
+
+    def _ask_after(self, task: int) -> None:
+        answer = self._launcher.actor.answer.options(concurrency_group=CONTROL).remote()
+        self._expect(answer, lambda _: self._note_alive(task))
 
     def _call(self, method: str, then: Callable[[Any], None], *args: Any) -> None:
         self._expect(getattr(self._launcher.actor, method).remote(*args), then)
@@ -185,11 +200,26 @@ class Link:
 
     def _on_loop(self, action: Callable[..., None], *args: Any) -> None:
         try:
-            self._exchange.loop.call_soon_threadsafe(action, *args)
+            self._exchange.loop.call_soon_threadsafe(self._handle, action, *args)
         except RuntimeError:
-            self.ended.set()
+            self._end()
 
-    # On the loop's thread.
+    def _handle(self, action: Callable[..., None], *args: Any) -> None:
+        with self._lock:
+            action(*args)
+
+    def _end(self) -> None:
+        self.ended.set()
+        if self.waiter:
+            self.waiter.dismiss()
+
+    # Under the lock.
+
+    def _take_outcome(self, task: _Task, outcome: bytes | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self._mourn(outcome, task)
+        else:
+            self._hear_of(task, outcome)
 
     def _say(self, reply: Reply) -> None:
         self._exchange.deliver(Heard(self._replica, [reply]))
@@ -208,6 +238,11 @@ class Link:
                     self._expect(held.ref, partial(self._fetched, task, reply, held), task)
         if not task.unfetched:
             self._commit(task, reply)
+
+    def _note_alive(self, number: int) -> None:
+        # A task whose result is being fetched has ended in time.
+        if (task := self._open.get(number)) and not task.unfetched:
+            self._say(Overran(number))
 
     def _fetched(self, task: _Task, report: Report, held: Held, data: Array) -> None:
         held.data = data
@@ -247,7 +282,7 @@ class Link:
         if self._cause is None:
             self._cause = self._describe_death(error)
             _log.debug("replica %d ended: %s", self._replica, error)
-            self._exchange.post(self._kill)
+            self._exchange.courier.post(self._kill)
         self._settle(task)
 
     def _settle(self, task: _Task | None) -> None:
@@ -257,7 +292,7 @@ class Link:
         # A report that the actor got out before it died still counts.
         is_over = self._cause and (not self._open or self._doomed.is_set())
         if self._cause and is_over and not self.ended.is_set():
-            self.ended.set()
+            self._end()
             with suppress(RuntimeError):
                 self._exchange.deliver(Died(self._replica, self._cause))
 

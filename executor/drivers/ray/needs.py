@@ -8,9 +8,6 @@ from ....scheduler.graph import Worker
 
 Amounts = Mapping[str, float]
 
-# For a worker whose file gives no `threads`. It reserves next to nothing, so a pipeline that runs
-# on one machine still fits, but it keeps the replica off nodes that were started with no CPUs.
-_TOKEN_CPU = 0.01
 # Ray counts resources in ten-thousandths.
 _EPSILON = 1e-5
 _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
@@ -18,19 +15,29 @@ _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 def needs_of(worker: Worker) -> dict[str, float]:
     """By Ray's names. `worker` is as the file gives it, before the planner adds threads."""
-    needs: dict[str, float] = {"CPU": worker.threads or _TOKEN_CPU}
+    needs: dict[str, float] = {"CPU": worker.threads or 0}
     if worker.device != "cpu":
         needs["GPU"] = 1
     return {name: amount for name, amount in (needs | worker.resources).items() if amount}
 
 
+def is_off_limits(node: Amounts) -> bool:
+    """A node that was started with no CPUs, such as the server's, is not meant for replicas."""
+    return not node.get("CPU")
+
+
 def actor_options(needs: Amounts) -> dict[str, Any]:
     options: dict[str, Any] = {option: needs.get(name, 0) for name, option in _OPTIONS.items()}
+    # Ray places an actor that asks for nothing at random, whatever its strategy.
+    options["memory"] = options["memory"] or 1
     return options | {"resources": {k: v for k, v in needs.items() if k not in _OPTIONS}}
 
 
 def check_fit(demands: Mapping[str, tuple[int, Amounts]], nodes: list[Amounts]) -> None:
     """`demands` has each worker's replicas and needs. Refuses only what can never fit."""
+    nodes = [node for node in nodes if not is_off_limits(node)]
+    if demands and not nodes:
+        raise ConfigError("the Ray cluster cannot hold the pipeline: no node has a CPU")
     problems = []
     for name, (replicas, needs) in demands.items():
         room = sum(_room(node, needs, replicas) for node in nodes)
@@ -76,4 +83,4 @@ def _room(node: Amounts, needs: Amounts, enough: int) -> int:
 
 
 def _listed(amounts: Amounts) -> str:
-    return " and ".join(f"{amount:g} {name}" for name, amount in amounts.items())
+    return " and ".join(f"{amount:g} {name}" for name, amount in amounts.items()) or "a process"

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from support.behaviour import module
-from support.ray_cluster import wait_until
+from support.waiting import wait_until
 
 import stagewise
 
@@ -10,6 +10,7 @@ LARGE = 40_000
 LEFT = {"resources": {"left": 1}}
 # Two such replicas cannot share a node.
 EVERYWHERE = {"replicas": 2, "threads": 5}
+APART = {"replicas": 2, "resources": {"seat": 1}}
 
 
 def size_of(number):
@@ -22,6 +23,8 @@ def test_a_node_dies_in_the_middle_of_the_work(private, bench, cluster_folder):
     modules = {
         "make": module("inflate", {"x": "inputs.x", "size": "inputs.size"}, worker="both"),
         "use": module("scale", {"x": "make.y"}, worker="left"),
+        # Its result must still be fetched from the node that dies, and its time runs meanwhile.
+        "timed": module("identity", {"x": "make.y"}, timeout_ms=1500, worker=APART),
         # These keep a tensor from `make` waiting, on whichever node made it, until the gate opens.
         "gate": module("gated", {"x": "inputs.gate"}, args=bench.args, worker=LEFT),
         "late": module("add", {"a": "make.y", "b": "gate.y"}, worker="left"),
@@ -35,7 +38,7 @@ def test_a_node_dies_in_the_middle_of_the_work(private, bench, cluster_folder):
     }
     pipeline = private.start(
         modules,
-        {"use": "use.y", "late": "late.y"},
+        {"use": "use.y", "late": "late.y", "timed": "timed.y"},
         workers={"both": EVERYWHERE, "left": LEFT},
         inputs={
             "x": {},
@@ -52,18 +55,19 @@ def test_a_node_dies_in_the_middle_of_the_work(private, bench, cluster_folder):
     window = []
     for number in range(REQUESTS + 16):
         if number < REQUESTS:
-            window.append(
-                pipeline.run({"x": number % 60, "size": size_of(number)}, outputs=["use"])
-            )
+            inputs = {"x": number % 60, "size": size_of(number)}
+            is_near = abs(number - REQUESTS // 2) < 300
+            window.append(pipeline.run(inputs, outputs=["use", "timed"] if is_near else ["use"]))
         if number == REQUESTS // 2:
             signal.touch()
         if number >= 16:
-            result = pipeline.get_output(window[number - 16], timeout=120)["use"]
-            assert (
-                result.shape == (size_of(number - 16),) and (result == (number - 16) % 60 * 2).all()
-            )
+            results = pipeline.get_output(window[number - 16], timeout=120)
+            made = np.full(size_of(number - 16), (number - 16) % 60)
+            assert np.array_equal(results["use"], made * 2)
+            assert np.array_equal(results.get("timed", made), made)
     assert not signal.exists(), "the node was killed too late"
     assert pipeline.stats()["workers"]["both"]["restarts"] == 1
+    assert pipeline.stats()["workers"]["timed"]["restarts"] == 1
 
     made = pipeline.stats()["stages"]["make"]["calls"]
     bench.open_gate()

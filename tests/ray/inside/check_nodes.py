@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import time
 
 import numpy as np
@@ -6,7 +8,10 @@ import pytest
 import ray
 from support.behaviour import RAY_ADDRESS, module
 from support.models import add_model, matmul_model
-from support.ray_cluster import bytes_at_head, wait_until
+from support.monitoring import ODD, scrape, write_chain
+from support.ray_cluster import bytes_at_head
+from support.servers import Server
+from support.waiting import wait_until
 
 import stagewise
 from stagewise.executor.engine import Engine
@@ -46,6 +51,10 @@ def own(bench, function, inputs=None, **keys):
     (bench.folder / "tools" / "words.py").write_text("GREETING = 'hello'")
     (bench.folder / "own.py").write_text(SHIPPED)
     return {**module(function, inputs, **keys), "python": f"own.py:{function}"}
+
+
+def calls_in(trace):
+    return sum(map(int, re.findall(r'"calls": ?(\d+)', trace.read_text())))
 
 
 def live_objects():
@@ -118,6 +127,35 @@ def test_tensors_go_node_to_node_are_read_where_they_lie_and_are_released(privat
     assert pipeline.stats()["memory"]["managed_bytes"] == 0
 
 
+def test_replicas_that_ask_for_nothing_are_spread_and_keep_off_the_servers_node(private):
+    pipeline = private.start({"m": own(private, "where", worker={"replicas": 4})})
+    assert {result["y"].item() for result in pipeline.map([{"x": 0}] * 200)} == {"left", "right"}
+
+
+def test_a_result_is_taken_before_its_module_writes_to_it_again(private):
+    modules = {"a": module("Recycler", worker={}), "b": module("identity", {"x": "a.y"}, worker={})}
+    results = private.start(modules).map({"x": np.full((2, MB // 8), n)} for n in range(20))
+    assert [np.unique(result["y"]).tolist() for result in results] == [[n] for n in range(20)]
+
+
+def test_a_server_gives_metrics_and_a_trace(private):
+    config, trace = write_chain(private.folder), private.folder / "trace.json"
+    config.write_text(config.read_text() + "cluster: {ray: auto}\n")
+    with Server(config, "--http-port", 0, "--trace", trace) as server:
+        with stagewise.Client(server.target) as client:
+            assert len(list(client.pipeline("chain").map([{"x": [1.0]}] * 20))) == 20
+        wait_until(lambda: scrape(server)("requests_total", outcome="ok") == 20, "all are counted")
+        wait_until(lambda: calls_in(trace) == 40, "the trace is written")
+    events = json.loads(trace.read_text())
+    tracks = {event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    assert tracks == {f"{ODD} #0", "slow #0", "slow #1"}
+    slow = [event for event in events if event["name"] == "slow"]
+    assert sum(event["args"]["calls"] for event in slow) == 20
+    assert min(event["dur"] for event in slow) >= 60_000
+    # The nodes' clocks are days apart.
+    assert max(event["ts"] for event in slow) - min(event["ts"] for event in slow) < 600e6
+
+
 def test_a_tensor_outlives_the_actor_that_made_it(private, bench):
     args = {"mark": str(bench.folder / "crashed")}
     modules = {
@@ -166,7 +204,7 @@ def test_a_worker_gets_its_device_and_its_times_are_on_the_servers_clock(private
 @pytest.mark.parametrize(
     ("worker", "message"),
     [
-        ({"resources": {"tpu": 2}}, "worker 'm' needs .* 2 tpu .* no node has more than 0 tpu"),
+        ({"resources": {"tpu": 2}}, "worker 'm' needs 2 tpu .* no node has more than 0 tpu"),
         # Only the node looks for the card, which it claims and has not.
         ({"device": "cuda:3"}, "failed while it loaded: device cuda:0 is not there"),
         ({"threads": 9}, "needs 9 CPU for each replica, but no node has more than 8 CPU"),
