@@ -4,7 +4,7 @@ A *source* is the text `inputs.NAME` or `MODULE.OUTPUT`. A *binding* lists sourc
 first that is present. Modules of a nested pipeline are named by their path, `outer/inner`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -147,20 +147,36 @@ class Graph(Struct, frozen=True):
             else:
                 yield module
 
-    def sources_that_can_be_absent(self) -> set[str]:
-        absent = {source_of(INPUTS, name) for name, port in self.inputs.items() if port.optional}
-        absent -= self.defaults.keys()
-        for module in self.modules.values():
-            skippable = can_be_skipped(module, absent)
-            for port, output in module.signature.outputs.items():
-                if skippable or output.optional:
-                    absent.add(source_of(module.name, port))
-        return absent
+    def sources_that_can_be_absent(self) -> dict[str, bool]:
+        writers = (
+            (module, {port: source_of(module.name, port) for port in module.signature.outputs})
+            for module in self.modules.values()
+        )
+        return trace_absence(self.inputs, self.defaults, writers)
 
 
-def can_be_skipped(module: Module, absent: set[str]) -> bool:
+def trace_absence(
+    inputs: Mapping[str, TensorType],
+    defaults: Container[str],
+    writers: Iterable[tuple[Module, Mapping[str, str]]],
+) -> dict[str, bool]:
+    """The sources that can be absent, each with whether it can be even though its module ran.
+
+    `writers` has the modules in dependency order, each with the source that each port writes.
+    """
+    optional = (source_of(INPUTS, name) for name, port in inputs.items() if port.optional)
+    absent = {source: False for source in optional if source not in defaults}
+    for module, sources in writers:
+        is_skippable = can_be_skipped(module, absent)
+        for port, source in sources.items():
+            if (is_optional := module.signature.outputs[port].optional) or is_skippable:
+                absent[source] = is_optional
+    return absent
+
+
+def can_be_skipped(module: Module, absent: Container[str]) -> bool:
     return module.when is not None or any(
-        absent.issuperset(binding)
+        all(source in absent for source in binding)
         for port, binding in module.inputs.items()
         if port in module.for_each or not module.signature.inputs[port].optional
     )

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .graph import INPUTS, Binding, Module, Worker, can_be_skipped, source_of
+from .graph import Binding, Module, Worker, source_of, trace_absence
 from .signature import TensorType
 from .values import Value
 
@@ -120,19 +120,8 @@ class Block(Struct, frozen=True):
                 yield from stage.body.walk()
 
     def sources_that_can_be_absent(self) -> dict[str, bool]:
-        """Each with whether it can be absent even though its module ran."""
-        inputs = (source_of(INPUTS, name) for name, port in self.inputs.items() if port.optional)
-        absent = {source: False for source in inputs if source not in self.defaults}
-        known = set(absent)
-        for stage in self.stages:
-            for step in stage.steps:
-                skippable = can_be_skipped(step.module, known)
-                for port, source in step.outputs.items():
-                    optional = step.module.signature.outputs[port].optional
-                    if skippable or optional:
-                        absent[source] = optional
-                        known.add(source)
-        return absent
+        writers = ((step.module, step.outputs) for stage in self.stages for step in stage.steps)
+        return trace_absence(self.inputs, self.defaults, writers)
 
     def rewrite(self, change: "Callable[[Block], Block]") -> "Block":
         """Applies `change` to every block, innermost first."""

@@ -21,6 +21,11 @@ def add_engine_flags(add: Callable[..., object]) -> None:
     add("--no-optimize", action="store_true", help="turn the planner's passes off")
 
 
+def add_input_flag(add: Callable[..., object], help: str) -> None:
+    many = {"action": "extend", "nargs": "+", "default": []}
+    add("-i", "--input", dest="inputs", metavar="NAME=VALUE", help=help, **many)
+
+
 def number(kind: type[int] | type[float], low: float, high: float = math.inf) -> Any:
     """An argparse type for a finite number from `low` to `high`."""
 

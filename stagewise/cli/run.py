@@ -3,7 +3,14 @@
 import argparse
 
 from ..scheduler.errors import InputError
-from .options import Subparsers, VariableFlags, add_engine_flags, hide_tokens, number
+from .options import (
+    Subparsers,
+    VariableFlags,
+    add_engine_flags,
+    add_input_flag,
+    hide_tokens,
+    number,
+)
 
 
 def add_parser(subparsers: Subparsers) -> None:
@@ -11,16 +18,7 @@ def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser("run", help=summary, description=summary)
     add = parser.add_argument
     add("config", metavar="CONFIG", help="a pipeline file; with --target, a pipeline's name")
-    add(
-        "-i",
-        "--input",
-        dest="inputs",
-        metavar="NAME=VALUE",
-        action="extend",
-        nargs="+",
-        default=[],
-        help="VALUE is a .npy file, @FILE for a file's bytes, JSON, or plain text",
-    )
+    add_input_flag(add, "VALUE is a .npy file, @FILE for a file's bytes, JSON, or plain text")
     add("--jsonl", metavar="FILE", help="a request on each line; - is standard input")
     add("-o", "--out", metavar="OUT.npz", help="save the outputs instead of printing them")
     add("--json", action="store_true", help="print the outputs in full, as JSON")

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from ..scheduler.errors import InputError
+from .options import add_input_flag
 
 if TYPE_CHECKING:
     from ..scheduler.graph import Graph
@@ -15,15 +16,9 @@ _MOST_LINES = 10_000
 
 def add_workload_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("config", metavar="CONFIG", help="a pipeline file")
-    parser.add_argument(
-        "-i",
-        "--input",
-        dest="inputs",
-        metavar="NAME=VALUE",
-        action="extend",
-        nargs="+",
-        default=[],
-        help="the request to send, as for `run` (default: the file's warmup samples)",
+    add_input_flag(
+        parser.add_argument,
+        "the request to send, as for `run` (default: the file's warmup samples)",
     )
     parser.add_argument("--jsonl", metavar="FILE", help="requests to send in turn, one a line")
 

@@ -6,8 +6,8 @@ import signal
 
 import numpy as np
 import pytest
-from support.behaviour import wait_until
 from support.models import add_model
+from support.waiting import wait_until
 
 import stagewise
 

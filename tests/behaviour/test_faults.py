@@ -5,7 +5,8 @@ import signal
 
 import numpy as np
 import pytest
-from support.behaviour import in_both_modes, module, wait_until
+from support.behaviour import in_both_modes, module
+from support.waiting import wait_until
 
 import stagewise
 

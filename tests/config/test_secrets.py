@@ -5,7 +5,7 @@ import os
 import signal
 
 import pytest
-from support.behaviour import wait_until
+from support.waiting import wait_until
 
 import stagewise
 

@@ -10,15 +10,9 @@ import grpc
 import numpy as np
 import pytest
 from support.inference import MODELS
-from support.servers import (
-    Door,
-    Server,
-    command_line,
-    issue_certificates,
-    wait_for,
-    write_pipeline,
-)
+from support.servers import Door, Server, command_line, issue_certificates, write_pipeline
 from support.triton import python_model, serve_triton, write_model
+from support.waiting import wait_until
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 import stagewise
@@ -228,12 +222,12 @@ def test_cancels_and_deadlines_reach_the_other_server(models_server, tmp_path, m
     with stagewise.Pipeline(path) as pipeline:
         try:
             ticket = pipeline.run(door.request("first"))
-            wait_for(lambda: door.starts("first"))
+            wait_until(lambda: door.starts("first"))
             pipeline.cancel(ticket)
-            wait_for(lambda: far.stats()["requests"]["running"] == 0, timeout=20)
+            wait_until(lambda: far.stats()["requests"]["running"] == 0, seconds=20)
             with pytest.raises(stagewise.DeadlineError):
                 pipeline.infer(door.request("late"), deadline=0.3)
-            wait_for(lambda: far.stats()["requests"]["running"] == 0, timeout=20)
+            wait_until(lambda: far.stats()["requests"]["running"] == 0, seconds=20)
         finally:
             door.open()
         assert pipeline.infer(door.request("last"))["key"].item().endswith(b"last")

@@ -15,7 +15,8 @@ import pytest
 import tritonclient.grpc as triton
 import tritonclient.grpc.aio as triton_aio
 from support.inference import MODELS, triton_inputs
-from support.servers import Door, Server, wait_for, write_pipeline
+from support.servers import Door, Server, write_pipeline
+from support.waiting import wait_until
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
@@ -183,10 +184,10 @@ def test_limits_deadlines_and_cancels_are_the_native_ones(client, models_server,
         late = refusal(client.infer, "hold", key_of(door, "late"), timeout=1000)
         assert late.startswith("DEADLINE_EXCEEDED")
         call = client.async_infer("hold", key_of(door, "dropped"), lambda **r: replies.put(r))
-        wait_for(lambda: native.stats()["requests"]["running"] == 4)
+        wait_until(lambda: native.stats()["requests"]["running"] == 4)
         assert refusal(client.infer, "hold", key_of(door, 9)).startswith("RESOURCE_EXHAUSTED")
         call.cancel()
-        wait_for(lambda: native.stats()["requests"]["cancelled"] == cancelled_before + 1)
+        wait_until(lambda: native.stats()["requests"]["cancelled"] == cancelled_before + 1)
     finally:
         door.open()
     for ticket in tickets:

@@ -10,14 +10,8 @@ import sys
 
 import pytest
 from support.monitoring import ODD, get, http_port, scrape, write_chain
-from support.servers import (
-    Door,
-    Server,
-    command_line,
-    issue_certificates,
-    wait_for,
-    write_pipeline,
-)
+from support.servers import Door, Server, command_line, issue_certificates, write_pipeline
+from support.waiting import wait_until
 
 import stagewise
 
@@ -52,7 +46,7 @@ def test_metrics_count_what_happened(server):
     assert len(list(chain.map([{"x": [1]}] * 12))) == 12
     with pytest.raises(stagewise.ModuleError):
         chain.infer({"x": [-1]})
-    wait_for(lambda: scrape(server)("stage_compute_seconds_count", stage=ODD) == 13)
+    wait_until(lambda: scrape(server)("stage_compute_seconds_count", stage=ODD) == 13)
     value, stats = scrape(server), chain.stats()
     assert value("requests_total", pipeline="chain", outcome="ok") == 12
     assert value("requests_total", pipeline="chain", outcome="failed") == 1
@@ -69,7 +63,7 @@ def test_metrics_count_what_happened(server):
     assert value("pipeline_ready", pipeline="chain") == 1
 
     os.kill(stats["workers"]["slow"]["pids"][0], signal.SIGKILL)
-    wait_for(lambda: scrape(server)("worker_restarts_total", worker="slow") == 1)
+    wait_until(lambda: scrape(server)("worker_restarts_total", worker="slow") == 1)
 
 
 def test_metrics_show_a_full_pipeline(server, tmp_path):
@@ -136,7 +130,7 @@ def test_it_is_alive_but_not_ready_while_it_loads_and_drains(tmp_path):
         def probes():
             return get(server, "/healthz").status, get(server, "/readyz").status
 
-        wait_for(lambda: loading.starts("warm"))
+        wait_until(lambda: loading.starts("warm"))
         assert probes() == (200, 503)
         assert json.loads(get(server, "/status.json").text)["pipelines"][0]["state"] == "starting"
         loading.open()
@@ -145,7 +139,7 @@ def test_it_is_alive_but_not_ready_while_it_loads_and_drains(tmp_path):
         hold = server.client().pipeline("hold")
         ticket = hold.run(running.request("held"))
         server.signal()
-        wait_for(lambda: probes() == (200, 503))
+        wait_until(lambda: probes() == (200, 503))
         running.open()
         hold.get_output(ticket)
         assert server.wait() == 0

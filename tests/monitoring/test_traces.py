@@ -16,7 +16,8 @@ import tritonclient.grpc as triton
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 from support.inference import triton_inputs
 from support.monitoring import ODD, write_chain
-from support.servers import Server, command_line, wait_for, write_pipeline
+from support.servers import Server, command_line, write_pipeline
+from support.waiting import wait_until
 
 import stagewise
 from stagewise.executor.observer import TaskRecord
@@ -69,7 +70,7 @@ def test_a_killed_server_leaves_a_whole_trace_which_no_other_process_spoils(tmp_
     with Server(config, env={"STAGEWISE_TRACE": path}) as server:
         assert json.loads(path.read_text()) == []
         tickets = [server.client().pipeline("scale").run({"x": [1]}) for _ in range(3)]
-        wait_for(lambda: path.read_text().count('"outcome":"ok"') == 3)
+        wait_until(lambda: path.read_text().count('"outcome":"ok"') == 3)
         done = command_line("run", config, "-i", "x=[1]", "--trace", path)
         assert done.returncode == 2 and "another process is writing" in done.stderr
         server.signal(signal.SIGKILL)

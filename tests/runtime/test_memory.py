@@ -3,7 +3,8 @@
 import os
 
 import numpy as np
-from support.behaviour import module, wait_until
+from support.behaviour import module
+from support.waiting import wait_until
 
 from stagewise.executor.arena import Arena
 from stagewise.executor.budget import cpu_budget, memory_budget

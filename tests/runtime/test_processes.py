@@ -8,23 +8,16 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-from support.behaviour import module, wait_until
+from support.behaviour import module
 from support.models import add_model
+from support.waiting import is_alive, wait_until
 
 import stagewise
 
 CHAIN = {"a": module("scale", worker={}), "b": module("scale", {"x": "a.y"}, worker={})}
-
-
-def is_alive(pid):
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
-    except (FileNotFoundError, ProcessLookupError):
-        return False
 
 
 def python(*arguments, prefix=(), **options):

@@ -1,5 +1,6 @@
 import pytest
-from support.servers import PIPELINES, Door, Server, wait_for, write_pipeline
+from support.servers import PIPELINES, Door, Server, write_pipeline
+from support.waiting import wait_until
 
 
 @pytest.fixture(scope="session")
@@ -35,5 +36,5 @@ def hold(client, door):
     pipeline = client.init("hold")
     yield pipeline
     door.open()
-    wait_for(lambda: pipeline.stats()["requests"]["running"] == 0)
+    wait_until(lambda: pipeline.stats()["requests"]["running"] == 0)
     assert pipeline.stats()["requests"]["unfetched"] == 0

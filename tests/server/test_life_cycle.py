@@ -9,15 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
-from support.servers import (
-    PIPELINES,
-    Server,
-    command_line,
-    is_alive,
-    wait_for,
-    worker_pids,
-    write_pipeline,
-)
+from support.servers import PIPELINES, Server, command_line, worker_pids, write_pipeline
+from support.waiting import is_alive, wait_until
 
 import stagewise
 from stagewise.proto import pipeline_executor_pb2 as pb
@@ -45,7 +38,7 @@ def test_stop_drains_and_results_outlive_a_new_init(server, client, hold, door):
     with ThreadPoolExecutor(1) as thread:
         stopping = thread.submit(hold.stop)
         try:
-            wait_for(lambda: client.list()["hold"] == "stopped")
+            wait_until(lambda: client.list()["hold"] == "stopped")
             with pytest.raises(stagewise.StoppedError):
                 hold.run(door.request("c"))
         finally:
@@ -83,7 +76,7 @@ def test_reloads_under_load_answer_each_request_by_one_version(tmp_path):
         pipeline = client.pipeline("twice")
         loading = thread.submit(load)
         try:
-            wait_for(lambda: 4 in answers)
+            wait_until(lambda: 4 in answers)
             write("3")
             client.init("twice", reload=True)
             assert pipeline.infer({"x": [1]})["y"] == 9
@@ -91,11 +84,11 @@ def test_reloads_under_load_answer_each_request_by_one_version(tmp_path):
             with pytest.raises(stagewise.ConfigError, match=r"twice\.yaml"):
                 client.init("twice", reload=True)
             server.signal(signal.SIGHUP)
-            wait_for(lambda: server.log.count("keeps its old version") == 2)
+            wait_until(lambda: server.log.count("keeps its old version") == 2)
             assert pipeline.infer({"x": [1]})["y"] == 9
             write("5")
             server.signal(signal.SIGHUP)
-            wait_for(lambda: 25 in answers or loading.done())
+            wait_until(lambda: 25 in answers or loading.done())
         finally:
             finished.set()
         loading.result()
@@ -133,18 +126,18 @@ def test_a_signal_drains_and_clients_can_still_fetch(folder, door, number):
             ticket = pipeline.run(door.request("run"))
             inferred = threads.submit(pipeline.infer, door.request("infer"))
             mapped = threads.submit(list, pipeline.map([door.request("map")]))
-            wait_for(lambda: pipeline.stats()["requests"]["running"] == 3)
+            wait_until(lambda: pipeline.stats()["requests"]["running"] == 3)
             pids = worker_pids(pipeline)
             # As a terminal sends Ctrl-C: to the whole group.
             os.killpg(server.process.pid, number)
-            wait_for(lambda: server.health() == "NOT_SERVING")
+            wait_until(lambda: server.health() == "NOT_SERVING")
             with pytest.raises(stagewise.UnavailableError, match="shutting down"):
                 pipeline.run(door.request("late"))
         finally:
             door.open()
         assert inferred.result() == door.request("infer")
         assert mapped.result() == [door.request("map")]
-        wait_for(lambda: not any(map(is_alive, pids)))
+        wait_until(lambda: not any(map(is_alive, pids)))
         assert pipeline.get_output(ticket) == door.request("run")
         assert server.wait() == 0
         assert door.starts("run") == 1
@@ -156,10 +149,10 @@ def test_the_grace_time_or_a_second_signal_ends_the_drain(folder, door, grace, s
     with Server(folder / "hold.yaml", "--grace", grace) as server, ThreadPoolExecutor(1) as thread:
         pipeline = server.client().pipeline("hold")
         waiting = thread.submit(pipeline.infer, door.request("stuck"))
-        wait_for(lambda: door.starts("stuck"))
+        wait_until(lambda: door.starts("stuck"))
         for _ in range(signals):
             server.signal()
-            wait_for(lambda: "draining" in server.log)
+            wait_until(lambda: "draining" in server.log)
         assert server.wait() == 0
         assert isinstance(waiting.exception(), stagewise.CancelledError)
 
@@ -167,7 +160,7 @@ def test_the_grace_time_or_a_second_signal_ends_the_drain(folder, door, grace, s
 def test_a_signal_ends_a_server_that_is_still_loading(tmp_path):
     (tmp_path / "stages.py").write_text(STUCK_AT_LOAD)
     with Server(write_pipeline(tmp_path, "echo"), wait=False) as server:
-        wait_for((tmp_path / "loading").exists)
+        wait_until((tmp_path / "loading").exists)
         server.signal()
         assert server.wait() == 0
 
@@ -176,12 +169,12 @@ def test_sigkill_leaves_no_process_even_if_a_worker_is_busy(folder, door):
     with Server(folder / "hold.yaml") as server:
         pipeline = server.client().pipeline("hold")
         ticket = pipeline.run(door.request("busy"))
-        wait_for(lambda: door.starts("busy"))
+        wait_until(lambda: door.starts("busy"))
         pids = worker_pids(pipeline)
         assert pids and all(map(is_alive, pids))
         server.signal(signal.SIGKILL)
         # Shared memory has no name, so it goes with the last process that maps it.
-        wait_for(lambda: not any(map(is_alive, pids)))
+        wait_until(lambda: not any(map(is_alive, pids)))
         with pytest.raises(stagewise.UnavailableError):
             pipeline.get_output(ticket)
 
@@ -199,7 +192,7 @@ def test_a_drain_lets_a_slow_stream_take_every_accepted_reply(folder):
     with Server(folder / "zeros.yaml", "--mode", "serial", "--grace", 120) as server:
         pipeline = server.client().pipeline("zeros")
         call = server.stub().InferStream(iter([burst]))
-        wait_for(lambda: pipeline.stats()["requests"]["ok"] > 48)
+        wait_until(lambda: pipeline.stats()["requests"]["ok"] > 48)
         server.signal()
         # Longer than the time that is left for the last replies once a drain has ended.
         with pytest.raises(subprocess.TimeoutExpired):

@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import numpy as np
 import pytest
-from support.servers import wait_for, write_pipeline
+from support.servers import write_pipeline
+from support.waiting import wait_until
 
 import stagewise
 from stagewise.proto import pipeline_executor_pb2 as pb
@@ -25,7 +26,7 @@ def count(pipeline, what):
 def blocked(hold, door):
     """The `hold` pipeline with its one replica busy. No request called "late" may ever start."""
     ticket = hold.run(door.request("first"))
-    wait_for(lambda: door.starts("first"))
+    wait_until(lambda: door.starts("first"))
     yield hold
     door.open()
     assert hold.get_output(ticket) == door.request("first")
@@ -58,12 +59,12 @@ def test_cancel_and_deadline_stop_work_that_has_not_started(blocked, door):
 def test_hanging_up_on_infer_cancels(blocked, door):
     async def hang_up():
         task = asyncio.create_task(blocked.ainfer(door.request("late")))
-        await asyncio.to_thread(wait_for, lambda: count(blocked, "running") == 2)
+        await asyncio.to_thread(wait_until, lambda: count(blocked, "running") == 2)
         task.cancel()
 
     before = count(blocked, "cancelled")
     asyncio.run(hang_up())
-    wait_for(lambda: count(blocked, "cancelled") == before + 1)
+    wait_until(lambda: count(blocked, "cancelled") == before + 1)
 
 
 def test_a_grpc_deadline_cancels(server, blocked, door):
@@ -72,21 +73,21 @@ def test_a_grpc_deadline_cancels(server, blocked, door):
     while count(blocked, "accepted") == before["accepted"]:
         call = stub.Infer.future(message_for(door, "late"), timeout=0.2)
         assert call.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-    wait_for(lambda: count(blocked, "cancelled") > before["cancelled"])
-    wait_for(lambda: count(blocked, "running") == 1)
+    wait_until(lambda: count(blocked, "cancelled") > before["cancelled"])
+    wait_until(lambda: count(blocked, "running") == 1)
 
 
 def test_hanging_up_on_a_stream_cancels(server, blocked, door):
     burst = pb.StreamRequests(requests=[message_for(door, "late")] * 10)
     call = server.stub().InferStream(iter([burst]))
-    wait_for(lambda: count(blocked, "running") == 4)
+    wait_until(lambda: count(blocked, "running") == 4)
     call.cancel()
-    wait_for(lambda: count(blocked, "running") == 1)
+    wait_until(lambda: count(blocked, "running") == 1)
 
 
 def test_a_named_request_outlives_a_hang_up(server, blocked, door):
     call = server.stub().Infer.future(message_for(door, "named", request_id="mine"))
-    wait_for(lambda: count(blocked, "running") == 2)
+    wait_until(lambda: count(blocked, "running") == 2)
     call.cancel()
     door.open()
     assert blocked.infer(door.request("named"), request_id="mine") == door.request("named")
@@ -98,7 +99,7 @@ def test_map_waits_for_room(hold, door):
     with ThreadPoolExecutor(1) as thread:
         results = thread.submit(list, hold.map(requests))
         try:
-            wait_for(lambda: count(hold, "running") == 4)
+            wait_until(lambda: count(hold, "running") == 4)
         finally:
             door.open()
     assert results.result() == requests
@@ -115,7 +116,7 @@ def test_a_slow_stream_reader_holds_back_only_itself(server, client):
         counts = zeros.stats()["requests"]
         return counts["accepted"] > before + 32 and not counts["running"] and counts
 
-    stalled = wait_for(has_stalled)
+    stalled = wait_until(has_stalled)
     assert len(list(zeros.map([{"size": 3}] * 50))) == 50
     assert count(zeros, "accepted") - 50 - before < 150
     assert stalled["unfetched"] == 0

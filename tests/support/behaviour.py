@@ -1,13 +1,14 @@
 """Starts small pipelines. If STAGEWISE_TEST_RAY holds an address, they run on that cluster."""
 
 import os
-import time
 
 import pytest
 import yaml
 from support import behaviour_stages
 
 import stagewise
+
+from .waiting import wait_until
 
 RAY_ADDRESS = os.environ.get("STAGEWISE_TEST_RAY")
 MODES = ["parallel"] if RAY_ADDRESS else ["parallel", "serial"]
@@ -22,14 +23,6 @@ def module(function, inputs=None, **keys):
         "outputs": ["y"],
         **keys,
     }
-
-
-def wait_until(condition, timeout=60):
-    end = time.monotonic() + timeout
-    while not (result := condition()):
-        assert time.monotonic() < end, "the condition never held"
-        time.sleep(0.005)
-    return result
 
 
 class Bench:

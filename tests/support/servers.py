@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import textwrap
-import time
 from pathlib import Path
 
 import grpc
@@ -40,15 +39,6 @@ def command_line(*arguments, env=None, **options):
         timeout=120,
         **options,
     )
-
-
-def wait_for(condition, timeout=60):
-    """The first true value of `condition()`."""
-    ends_at = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < ends_at, "the condition never came true"
-        time.sleep(0.01)
-    return value
 
 
 class Server:
@@ -125,12 +115,6 @@ class Server:
 
 def worker_pids(pipeline):
     return [pid for worker in pipeline.stats()["workers"].values() for pid in worker["pids"]]
-
-
-def is_alive(pid):
-    """False for a zombie too, which holds nothing."""
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
-    return state.stdout.strip()[:1] not in ("", "Z")
 
 
 STAGES = """

@@ -1,7 +1,6 @@
 """Triton model repositories, and the real server where one is installed."""
 
 import os
-import shutil
 import socket
 import subprocess
 import time
@@ -10,6 +9,8 @@ from pathlib import Path
 from textwrap import dedent, indent
 
 import pytest
+
+from .triton_command import triton_command
 
 VARIABLE = "STAGEWISE_TEST_TRITON"
 
@@ -78,28 +79,10 @@ def serve_triton(repository, scratch):
     from tritonclient.grpc import InferenceServerClient
     from tritonclient.utils import InferenceServerException
 
-    environment = triton_environment()
-    (home,) = environment.glob("lib/python*/site-packages/pytriton/tritonserver")
-    version = home.parents[2].name.removeprefix("python")
-    backend = shutil.copytree(home / "backends/python", scratch / "backends/python")
-    shutil.copy(home / "python_backend_stubs" / version / "triton_python_backend_stub", backend)
-    ask = "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"
-    libraries = subprocess.check_output([environment / "bin/python", "-c", ask], text=True).strip()
-    libraries += f":{home.parents[1] / 'nvidia_pytriton.libs'}"
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [
-        home / "bin/tritonserver",
-        f"--model-repository={repository}",
-        f"--backend-directory={backend.parent}",
-        "--grpc-address=127.0.0.1",
-        f"--grpc-port={port}",
-        "--allow-http=false",
-        "--allow-metrics=false",
-        "--exit-timeout-secs=5",
-    ]
-    variables = {"PATH": f"{environment / 'bin'}:/usr/bin:/bin", "LD_LIBRARY_PATH": libraries}
+    command, variables = triton_command(triton_environment(), repository, scratch, port)
     log = scratch / "triton.log"
     with log.open("w") as stream:
         server = subprocess.Popen(command, env=variables, stdout=stream, stderr=stream)
