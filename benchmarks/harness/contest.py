@@ -136,7 +136,7 @@ async def measure(running: Running, turn: Turn) -> dict[str, float]:
     after, elapsed = [*map(cpu_seconds, groups), busy_seconds()], perf_counter() - start
     system, front, client, busy = (late - early for early, late in zip(before, after, strict=True))
     p50, p99 = np.percentile(timings.latencies, [50, 99]) * 1e3
-    to_us = 1e6 / len(timings.latencies)
+    to_us = 1e6 / (len(timings.latencies) + timings.untimed_calls)
     figures = {
         "rate": timings.rate,
         "p50_ms": p50,

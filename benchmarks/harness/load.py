@@ -12,17 +12,21 @@ from .connections import CallFailed, Connection
 from .protocols import Script, Wire
 
 MAX_REQUESTS = 2_000_000
-MAX_UNANSWERED = 20_000
+MAX_UNANSWERED = 120_000
 # How long a server may take over what is in flight when a turn ends.
 PATIENCE_S = 90
 # Overload is measured once the server starts to refuse, or after this long if it never does.
 MAX_LEAD_IN_S = 6
+# Any other failure is a fault.
+REFUSAL = "limits.max_"
 
 
 @dataclass
 class Timings:
     latencies: list[float]
     rate: float
+    # Those that opened a connection. They cost CPU time, and are in neither figure.
+    untimed_calls: int = 0
 
 
 @dataclass
@@ -80,7 +84,7 @@ class Client:
             end = start + seconds
             callers = (keep_calling(connections[at % number]) for at in range(concurrency))
             await asyncio.gather(*callers)
-            return Timings(latencies, len(latencies) / (perf_counter() - start))
+            return Timings(latencies, len(latencies) / (perf_counter() - start), number)
 
     async def open_loop(self, rate: float, seconds: float) -> Flood:
         """Sends at `rate` whether or not replies come, and counts over the last `seconds`."""
@@ -91,7 +95,9 @@ class Client:
             try:
                 await self._call(connection)
                 completed += 1
-            except CallFailed:
+            except CallFailed as failure:
+                if REFUSAL not in str(failure):
+                    raise
                 refused += 1
 
         async def send_for(limit: float, *, or_first_refusal: bool = False) -> float:

@@ -48,7 +48,7 @@ class Launch:
             "PYTHONPATH": str(ROOT / "benchmarks"),
             "BENCH_WORKLOAD": str(workload.folder),
             "BENCH_SETUP": setup.to_json(),
-            "STAGEWISE_CACHE_DIR": str(site.scratch / "cache"),
+            "STAGEWISE_CACHE_DIR": str(self.folder / "cache"),
             "OCR_MODELS": workload.files.get("models", ""),
             "HF_HUB_OFFLINE": "1",
         }
@@ -95,8 +95,12 @@ def start_api(launch: Launch, *, split: bool = False) -> Running:
 
 
 def start_triton(launch: Launch) -> Running:
-    triton.write_repository(launch.workload, launch.setup, launch.folder / "models")
-    command, variables = triton.server_command(launch.python.parents[1], launch.folder, launch.port)
+    from support.triton_command import triton_command
+
+    triton.write_repository(launch.workload, launch.setup, models := launch.folder / "models")
+    command, variables = triton_command(
+        launch.python.parents[1], models, launch.folder, launch.port
+    )
     launch.variables |= variables
     return launch.server(command, protocols.OPEN_INFERENCE_BATCHED)
 

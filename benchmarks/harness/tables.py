@@ -85,7 +85,11 @@ def targets(results: Results) -> str:
         outcome += "" if each.interleaved else " (separate runs)"
         target = f"{each.test} {each.bound:g}"
         rows.append([each.workload, each.measure, target, spread(each.values), outcome])
-    return table(["Workload", "Measure", "Target", "Measured", "Outcome"], rows)
+    sections = ("hop", "big", "embed", "ocr", "memory", "overload")
+    notes = "".join(
+        f"\n\n{name}: {text}" for name in sections if (text := caveats(results, name).strip())
+    )
+    return table(["Workload", "Measure", "Target", "Measured", "Outcome"], rows) + notes
 
 
 def overload(results: Results) -> str:

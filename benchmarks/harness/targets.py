@@ -82,9 +82,14 @@ def verdicts(results: Results) -> Iterator[Verdict]:
     ]
     yield Verdict("the worst of all", "% of a core when idle", "under", 1, sorted(idle)[-1:])
     for workload in ("hop", "embed"):
-        completed = rounds_of(results, "overload", "stagewise", workload, "completed")
-        peaks = rounds_of(results, "overload", "stagewise", workload, "peak")
-        values = [done / peak for done, peak in zip(completed, peaks, strict=True)]
+        measures = ("completed", "offered", "peak")
+        rounds = (rounds_of(results, "overload", "stagewise", workload, m) for m in measures)
+        # A round in which the client could not keep up shows nothing.
+        values = [
+            done / peak
+            for done, offered, peak in zip(*rounds, strict=True)
+            if offered >= 1.9 * peak
+        ]
         yield Verdict(
             f"{workload}, at twice capacity", "throughput / peak", "at least", 0.9, values
         )

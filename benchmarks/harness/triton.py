@@ -1,7 +1,5 @@
-"""A Triton ensemble of a workload's steps, and the command that serves it."""
+"""A Triton ensemble of a workload's steps."""
 
-import shutil
-import subprocess
 from pathlib import Path
 
 from peers.setups import Setup
@@ -62,30 +60,3 @@ def write_model(folder: Path, config: list[str]) -> Path:
     (folder / "1").mkdir(parents=True)
     (folder / "config.pbtxt").write_text("\n".join(config))
     return folder / "1"
-
-
-def server_command(
-    environment: Path, folder: Path, port: int
-) -> tuple[list[object], dict[str, str]]:
-    """Serves `folder`/models. Also gives the variables that the command needs."""
-    (home,) = environment.glob("lib/python*/site-packages/pytriton/tritonserver")
-    version = home.parents[2].name.removeprefix("python")
-    backend = shutil.copytree(home / "backends/python", folder / "backends/python")
-    shutil.copy(home / "python_backend_stubs" / version / "triton_python_backend_stub", backend)
-    ask = "import sysconfig; print(sysconfig.get_config_var('LIBDIR'))"
-    libraries = subprocess.check_output([environment / "bin/python", "-c", ask], text=True).strip()
-    command: list[object] = [
-        home / "bin/tritonserver",
-        f"--model-repository={folder / 'models'}",
-        f"--backend-directory={backend.parent}",
-        "--grpc-address=127.0.0.1",
-        f"--grpc-port={port}",
-        "--allow-http=false",
-        "--allow-metrics=false",
-        "--exit-timeout-secs=5",
-        "--log-info=false",
-    ]
-    return command, {
-        "PATH": f"{environment / 'bin'}:/usr/bin:/bin",
-        "LD_LIBRARY_PATH": f"{libraries}:{home.parents[1] / 'nvidia_pytriton.libs'}",
-    }
