@@ -155,6 +155,8 @@ class Engine:
 
     def take_turn(self, request: Request) -> None:
         """For a thread that is about to wait for the request. It returns within a moment."""
+        if self._is_inherited:
+            self._check_process()
         self._version.take_turn(request)
 
     def fetch(self, request: Request) -> dict[str, Data]:

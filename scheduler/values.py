@@ -80,6 +80,13 @@ def size_of(value: Value) -> int:
     return sum(map(size_of, value.parts if isinstance(value, Joined) else value.items))
 
 
+def inline_size_of(value: Value) -> int:
+    """About how many bytes of `value` ride in a message."""
+    if isinstance(value, Joined | TensorList):
+        return sum(map(inline_size_of, value.parts if isinstance(value, Joined) else value.items))
+    return 0 if isinstance(value, Stored) else size_of(value)
+
+
 def count_items(value: Value) -> int | None:
     """How many calls `for_each` makes over `value`; None for a scalar."""
     if isinstance(value, TensorList):

@@ -47,7 +47,7 @@ CANDIDATES: dict[str, dict[str, Candidates]] = {
     "ray-graph": {
         "hop": one(PLAIN, TWO_INSTANCES),
         "big": one(HEAP, PLAIN),
-        "embed": one(PLAIN, TWO_THREADS, TWO_INSTANCES),
+        "embed": Candidates(TWO_THREADS, TWO_INSTANCES),
     },
     "rapidocr": {"ocr": one(Setup(threads=2, keep_heap=True), TWO_THREADS, HEAP)},
     "echo": {"hop": one(HEAP), "big": one(HEAP)},

@@ -7,7 +7,6 @@ import os
 import select
 import socket
 import sys
-import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -27,14 +26,13 @@ from ...scheduler.machine.messages import (
 )
 from ..arena import Arena
 from ..arrays import Array
-from ..framing import READ_BYTES, FrameReader, frame
+from ..framing import READ_BYTES, FrameReader
+from .outbox import Outbox
 from .runner import Runner
 from .setup import PROGRESS_BYTES, Launch
 from .surroundings import Surroundings
 
 _STEP, _TASK = range(2)
-# Few enough that the dispatcher has one lot to work on while the replica runs the next.
-_MOST_HELD = 7
 
 
 class _Dismissed(BaseException):
@@ -58,25 +56,25 @@ class _Process(Surroundings):
         # Whether each task that has not been reported on is still wanted.
         self._wanted: dict[int, bool] = {}
         self._grants: dict[int, SimpleQueue[int]] = {}
-        # Reports on brief tasks, which leave in one write with that on the last of them.
-        self._held: list[bytes] = []
+        self._outbox = Outbox(channel)
+        # The channel was empty a moment ago, so no revocation can be waiting there.
         self._has_just_read = False
         self._is_fork = False
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self, runner: Runner) -> None:
         while True:
-            self._has_just_read = not self._orders
+            self._has_just_read = False
             while not self._orders:
-                self._receive()
+                self._has_just_read = self._receive() < READ_BYTES
             self._obey(runner, self._orders.popleft())
 
-    def send(self, reply: Reply) -> None:
-        data = frame(reply)
-        if self._held:
-            data, self._held = b"".join(self._held) + data, []
+    def send(self, reply: Reply, *, can_wait: bool = False) -> None:
         try:
-            self._channel.sendall(data)
+            if can_wait:
+                self._outbox.hold(reply)
+            else:
+                self._outbox.send(reply)
         except OSError:
             raise _Dismissed from None
 
@@ -121,8 +119,8 @@ class _Process(Surroundings):
         report = runner.run(order)
         del self._wanted[order.task]
         following = self._orders[0] if order.is_brief and self._orders else None
-        if type(following) is RunTask and following.is_brief and len(self._held) < _MOST_HELD:
-            self._held.append(frame(report))
+        if type(following) is RunTask and following.is_brief:
+            self.send(report, can_wait=True)
             self._progress[_TASK] = following.task
             return
         self.send(report)
@@ -133,7 +131,8 @@ class _Process(Surroundings):
         with suppress(IndexError):
             self.send(Unpin([buffers.popleft() for _ in range(len(buffers))]))
 
-    def _receive(self) -> None:
+    def _receive(self) -> int:
+        """Returns how many bytes it read."""
         try:
             data = self._channel.recv(READ_BYTES)
         except ConnectionError:
@@ -150,6 +149,7 @@ class _Process(Surroundings):
                 self._grants.pop(order.task).put(order.buffer)
             elif isinstance(order, ApplyParams):
                 self._orders.append(order)
+        return len(data)
 
     def _revoke(self, task: int) -> None:
         if task in self._wanted:
@@ -162,12 +162,7 @@ class _ConcurrentProcess(_Process):
     def __init__(self, channel: socket.socket, arena: Arena, progress: int, calls: int) -> None:
         super().__init__(channel, arena, progress)
         self._threads = ThreadPoolExecutor(calls)
-        self._lock = threading.RLock()
         self._on_revoke: dict[int, Callable[[], object]] = {}
-
-    def send(self, reply: Reply) -> None:
-        with self._lock:
-            super().send(reply)
 
     def is_revoked(self, task: int) -> bool:
         return not self._wanted[task]

@@ -18,6 +18,8 @@ from .state import Replica, Shared, StageState, Task, WorkerState
 # Tasks this short are mostly dispatch time, which a deeper queue at the replica hides.
 _BRIEF_S = 0.0005
 _DEPTH = 16
+# Well within a socket's buffer, or a revocation could be stuck behind the tasks that it is for.
+_WAITING_BYTES = 64 * 1024
 # A replica is stuck if two looks this far apart find it on the same task.
 _LOOK_S = 0.01
 
@@ -26,6 +28,8 @@ def has_room(replica: Replica) -> bool:
     """Whether a task may be queued behind those that the replica has."""
     worker, tasks = replica.worker, replica.tasks
     if worker.concurrency > 1 or len(tasks) >= _DEPTH or replica.stuck_on in tasks:
+        return False
+    if replica.sent_bytes - next(iter(tasks.values())).sent_bytes > _WAITING_BYTES:
         return False
     newest = tasks[next(reversed(tasks))]
     # Across a network a report can die with the next task, and so get its call blamed again.
@@ -53,6 +57,9 @@ def is_brief(task: Task) -> bool:
 
 def may_wait(stage: StageState, replica: Replica) -> bool:
     """Whether the stage's calls may be the ones to wait."""
+    # Chosen early, a batch would miss later calls, and could not let go of a cancelled one.
+    if stage.head.batch:
+        return False
     # A node can die with reports unsent, so what it had queued may have run.
     return not stage.head.side_effects or (replica.worker.size == 1 and not replica.node)
 

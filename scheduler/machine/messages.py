@@ -24,7 +24,7 @@ class RunTask(Message, tag=0):
     seconds_left: float | None = None
     # If not 0, the pipeline has nothing else to do, and the task may use this many threads.
     lone_threads: int = 0
-    # It is harmless to run twice and sure to be quick, so reports may wait for one another.
+    # It is harmless to run twice and should be quick, so reports may wait for one another.
     is_brief: bool = False
 
 

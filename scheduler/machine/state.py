@@ -45,8 +45,8 @@ class StageState(Struct, eq=False):
     # How many later requests may overtake this stage's calls, so that a batch can gather.
     patience: int = 0
     queue: "OrderedDict[Call, None]" = field(default_factory=OrderedDict)
-    # The outputs that were large last time.
-    large: tuple[int, ...] = ()
+    # The outputs that have been large lately, and for how many more tasks each counts as such.
+    large: dict[int, int] = field(default_factory=dict)
     # It runs only models, whose time does not jump from one call to the next.
     is_steady: bool = False
     # A moving average of a task's time in the replica.
@@ -169,6 +169,8 @@ class Task(Struct, eq=False):
     timed_out: bool = False
     # Its timeout has not begun: an input on a dead node is waited for, through no fault of its own.
     is_fetching: bool = False
+    # Its replica's count, up to and including this task.
+    sent_bytes: int = 0
 
 
 class Phase:
@@ -194,6 +196,8 @@ class Replica(Struct, eq=False):
     failure: Failure | None = None
     # In the order that it runs them.
     tasks: dict[int, Task] = field(default_factory=dict)
+    # Of all the values that have ridden to it in messages.
+    sent_bytes: int = 0
     # A task that has been found to take long, so that none may wait behind it.
     stuck_on: int = 0
     pins: list[int] = field(default_factory=list)

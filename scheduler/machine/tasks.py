@@ -13,7 +13,7 @@ from functools import partial
 from itertools import count
 
 from ..errors import ModuleError
-from ..values import Inline, buffers_of
+from ..values import Inline, buffers_of, inline_size_of
 from .batching import choose
 from .events import Kill, Record, Send
 from .flow import Flow
@@ -24,6 +24,8 @@ from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
 
 # Twice as long as Ray takes, by default, to declare a node dead.
 _VERDICT_S = 30.0
+# An output near the limit is large now and then, and asking for a buffer costs a round trip.
+_LARGE_FOR_TASKS = 8
 
 
 class Tasks:
@@ -68,11 +70,12 @@ class Tasks:
         if len(stages) > 1:
             stages = sorted(stages, key=_urgency)
         for stage in stages:
+            # It needs an idle replica, and younger calls must not keep every one busy.
             if not is_free and not may_wait(stage, replica):
-                continue
+                return False
             if stage.large and not self._has_memory_for(stage):
                 self._held_back[worker] = None
-            elif calls := self._choose(stage, worker, is_free):
+            elif calls := self._choose(stage, worker):
                 if replica.node:
                     replica = nearest(replica, calls, self._shared.pool.homes)
                 self._send(stage, calls, replica)
@@ -90,13 +93,10 @@ class Tasks:
             stage.queue.move_to_end(call, last=False)
         return call is not None
 
-    def _choose(self, stage: StageState, worker: WorkerState, is_free: bool) -> list[Call] | None:
+    def _choose(self, stage: StageState, worker: WorkerState) -> list[Call] | None:
         batch = stage.head.batch
         if batch is None:
             return [next(iter(stage.queue))]
-        # Chosen early, a batch would miss later calls, and could not let go of a cancelled one.
-        if not is_free:
-            return None
         idle = sum(not replica.tasks for replica in worker.ready)
         choice = choose(stage, batch, idle, self._shared.now)
         if isinstance(choice, list):
@@ -118,8 +118,12 @@ class Tasks:
             call.task = task
             rows.append(call.inputs)
             for value in call.inputs:
-                if type(value) is not Inline:
+                if type(value) is Inline:
+                    replica.sent_bytes += len(value.data)
+                elif value is not None:
+                    replica.sent_bytes += inline_size_of(value)
                     task.leases += buffers_of(value)
+        task.sent_bytes = replica.sent_bytes
         if not stage.queue:
             del worker.waiting[stage]
         if task.leases:
@@ -216,6 +220,9 @@ class Tasks:
         task = replica.tasks.pop(report.task, None)
         if task is None:
             return
+        # A call that keeps its actor from answering is found out only now.
+        if task.timer and replica.node and report.compute_s > (task.stage.head.timeout_s or 0):
+            self._time_out(task)
         if report.pinned:
             shared.pool.retain(report.pinned)
             replica.pins += report.pinned
@@ -264,9 +271,13 @@ class Tasks:
         took = report.ended_at - report.started_at
         stage.typical_s = took if stage.typical_s > 1e6 else stage.typical_s * 0.8 + took * 0.2
         if stage.large or report.sizes:
-            stage.large = tuple(report.sizes)
+            for output in stage.large:
+                stage.large[output] -= 1
             for output, size in report.sizes.items():
+                stage.large[output] = _LARGE_FOR_TASKS
                 self._shared.pool.learn(stage.groups[output], size)
+            if 0 in stage.large.values():
+                stage.large = {output: left for output, left in stage.large.items() if left}
 
     def _count(self, task: Task, report: Report) -> None:
         shared, replica, calls = self._shared, task.replica, task.calls

@@ -182,3 +182,13 @@ def test_a_nodes_clock_is_learned_to_within_the_quickest_message():
         clock.convert(report, sent_at, started_at + 0.1 + back)
         assert sent_at - 1e-6 <= report.started_at <= started_at + back + 1e-6
     assert abs(report.started_at - started_at) < 0.003
+
+
+def test_a_timed_call_that_ends_late_without_a_sign_of_life_still_fails(timed):
+    timed.submit("t", {"x": np.array(7)}, ["y"])
+    (replica,) = timed.replicas.values()
+    replica.step()
+    replica.unsaid[0].compute_s = 10.0
+    timed.wait(10)
+    timed.settle()
+    assert "timeout_ms" in str(timed.outcomes["t"].error)

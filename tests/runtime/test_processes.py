@@ -12,12 +12,20 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from support.behaviour import module
-from support.models import add_model
+from support.models import add_model, text_model
 from support.waiting import is_alive, wait_until
 
 import stagewise
 
 CHAIN = {"a": module("scale", worker={}), "b": module("scale", {"x": "a.y"}, worker={})}
+COUNT = """
+g (int64 x) => (int64 y) <int64 zero = {0}, int64 one = {1}> {
+    y = Loop(x, "", zero) <body = l (int64 i, bool go, int64 n) => (bool on, int64 m) {
+        on = Identity(go)
+        m = Add(n, one)
+    }>
+}
+"""
 
 
 def python(*arguments, prefix=(), **options):
@@ -184,6 +192,48 @@ def test_reports_on_brief_models_all_arrive_though_their_replica_is_killed(bench
             os.kill(wait_until(lambda: pipeline.stats()["workers"]["m"]["pids"])[0], signal.SIGKILL)
     assert results == [*range(1, 3001)]
     assert pipeline.stats()["workers"]["m"]["restarts"] == 2
+
+
+def test_a_cancel_reaches_calls_that_wait_behind_more_than_a_socket_holds(bench):
+    pipeline = bench.start({"m": module("gated", args=bench.args, worker={})})
+    stage = pipeline._engine._version.dispatcher._machine.workers["m"].stages[0]
+    stage.typical_s = 0.0
+    held = bench.hold(pipeline)
+    for ticket in [pipeline.run({"x": np.full(30_000, 7, np.int8)}) for _ in range(15)]:
+        pipeline.cancel(ticket)
+    bench.open_gate()
+    pipeline.get_output(held)
+    pipeline.infer({"x": 1})
+    assert bench.lines() == ["-1", "1"]
+
+
+def test_a_report_is_not_held_for_a_model_that_turns_out_slow(bench):
+    text_model(bench.folder / "count.onnx", COUNT)
+    pipeline = bench.start({"m": {"onnx": "count.onnx", "inputs": {"x": "inputs.x"}, "worker": {}}})
+    stage = pipeline._engine._version.dispatcher._machine.workers["m"].stages[0]
+    stage.typical_s = 0.0
+    os.kill(pid := pipeline.stats()["workers"]["m"]["pids"][0], signal.SIGSTOP)
+    quick, _ = pipeline.run({"x": 2}), pipeline.run({"x": 1 << 60})
+    os.kill(pid, signal.SIGCONT)
+    assert pipeline.get_output(quick, timeout=60)["y"] == 2
+
+
+def test_a_fork_that_goes_on_with_map_takes_no_reply_from_its_parent(bench):
+    code = f"""
+import os, stagewise
+with stagewise.Pipeline({str(bench.write({"m": module("slow_if_odd", worker={})}))!r}) as pipeline:
+    results = pipeline.map([{{'x': 1}}] * 30)
+    next(results)
+    if os.fork() == 0:
+        try:
+            list(results)
+        except stagewise.StoppedError:
+            print('refused', flush=True)
+        os._exit(0)
+    os.wait()
+    print(len(list(results)))
+"""
+    assert python("-c", code).stdout == "refused\n29\n"
 
 
 def test_a_fork_can_neither_use_nor_stop_nor_prolong_the_workers(bench):

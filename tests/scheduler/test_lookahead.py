@@ -70,3 +70,19 @@ def test_a_death_is_blamed_on_the_task_reached_and_not_on_reports_held_back(benc
     world.settle()
     assert "tried 3 times" in str(world.outcomes["poison"].error)
     assert [world.fetch(ticket)["y"] for ticket in ("before", "after")] == [1, 1]
+
+
+def test_brief_calls_do_not_starve_one_that_needs_an_idle_replica(bench):
+    modules = {
+        "brief": module("identity", worker="w"),
+        "effect": module("identity", worker="w", side_effects=True, when="inputs.act"),
+    }
+    world = world_of(bench.write(modules, {"y": "brief.y"}, workers={"w": {"replicas": 2}}))
+    for number in range(60):
+        world.machine.workers["w"].stages[0].typical_s = 0.0
+        world.submit(str(number), {"x": np.array(0), "act": np.array(number == 10)}, ["y"])
+        if number >= 10:
+            replica = list(world.replicas.values())[number % 2]
+            replica.step()
+            world.hear(replica)
+    assert "10" in world.outcomes
