@@ -212,9 +212,9 @@ class Machine:
                 replica.node = reply.node
                 self._fleet.welcome(replica)
             elif isinstance(reply, InputsFetched):
-                self._tasks.note_fetched(replica, reply.task)
+                self._tasks.timeouts.note_fetched(replica, reply.task)
             elif isinstance(reply, Overran):
-                self._tasks.note_overrun(replica, reply.task)
+                self._tasks.timeouts.note_overrun(replica, reply.task)
             elif isinstance(reply, Loading):
                 self._fleet.limit_start(replica)
             elif isinstance(reply, InputsLost):

@@ -19,11 +19,10 @@ from .events import Kill, Record, Send
 from .flow import Flow
 from .locality import nearest
 from .lookahead import Lookout, has_room, is_brief, may_wait
-from .messages import AskAfter, Failure, Grant, NeedBuffer, Report, Revoke, RunTask
+from .messages import Failure, Grant, NeedBuffer, Report, RunTask
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
+from .timeouts import Timeouts
 
-# Twice as long as Ray takes, by default, to declare a node dead.
-_VERDICT_S = 30.0
 # An output near the limit is large now and then, and asking for a buffer costs a round trip.
 _LARGE_FOR_TASKS = 8
 
@@ -33,6 +32,7 @@ class Tasks:
         self._shared = shared
         self._flow = flow
         self._lookout = Lookout(shared, flow)
+        self.timeouts = Timeouts(shared, self.doom, self._fail)
         self._max_bytes = max_bytes
         self._keep_records = keep_records
         self._ids = count(1)
@@ -138,7 +138,7 @@ class Tasks:
             for call in calls:
                 call.frame.request.acted_on_by.append(stage.head.name)
         if stage.head.timeout_s is not None and len(replica.tasks) <= worker.concurrency:
-            self._start_clock(task)
+            self.timeouts.start(task)
         if request.deadline is not None:
             order.seconds_left = self._seconds_left(calls)
         if worker.lone_threads and len(shared.running) == 1 and len(request.calls) == 1:
@@ -162,48 +162,6 @@ class Tasks:
             self._shared.pool.homes[buffer] = task.replica.node
         return buffer
 
-    def note_fetched(self, replica: Replica, number: int) -> None:
-        if task := replica.tasks.get(number):
-            task.is_fetching = False
-            self._start_clock(task)
-
-    def _start_clock(self, task: Task) -> None:
-        if task.is_fetching:
-            return
-        if (timeout_s := task.stage.head.timeout_s) is not None and not task.timer:
-            expiry = self._shared.now + timeout_s
-            action = self._ask_after if task.replica.node else self._time_out
-            task.timer = self._shared.timers.add(expiry, partial(action, task))
-
-    def _ask_after(self, task: Task) -> None:
-        """Silence may be a dead node's, whose calls must be run again instead of failed."""
-        shared = self._shared
-        shared.commands.append(Send(task.replica.id, AskAfter(task.id)))
-        task.timer = shared.timers.add(shared.now + _VERDICT_S, partial(self._time_out, task))
-
-    def note_overrun(self, replica: Replica, number: int) -> None:
-        if (task := replica.tasks.get(number)) and task.calls:
-            self._shared.timers.cancel(task.timer)
-            self._time_out(task)
-
-    def _time_out(self, task: Task) -> None:
-        replica, name = task.replica, task.stage.head.name
-        if replica.phase is not Phase.READY:
-            return
-        if replica.worker.concurrency > 1:
-            # Such a call only waits, and can be called off without harm to its neighbours.
-            self._shared.commands.append(Send(replica.id, Revoke(task.id)))
-        else:
-            self.doom(replica)
-        timeout_ms = (task.stage.head.timeout_s or 0) * 1000
-        text = f"module {name!r} took longer than its timeout_ms of {timeout_ms:g}"
-        if task.stage.head.stateful:
-            text += ", and its state is lost"
-        task.timed_out = any(not call.frame.request.finished for call in task.calls)
-        task.stage.counters.failed += 1
-        self._fail(task, Failure(name, text))
-        task.calls = []
-
     def doom(self, replica: Replica) -> None:
         if replica.phase is Phase.READY:
             replica.worker.ready.remove(replica)
@@ -220,9 +178,8 @@ class Tasks:
         task = replica.tasks.pop(report.task, None)
         if task is None:
             return
-        # A call that keeps its actor from answering is found out only now.
-        if task.timer and replica.node and report.compute_s > (task.stage.head.timeout_s or 0):
-            self._time_out(task)
+        if task.timer:
+            self.timeouts.check(task, report)
         if report.pinned:
             shared.pool.retain(report.pinned)
             replica.pins += report.pinned
@@ -245,7 +202,7 @@ class Tasks:
         replica = task.replica
         self.retire(task)
         if replica.tasks:
-            self._start_clock(next(iter(replica.tasks.values())))
+            self.timeouts.start(next(iter(replica.tasks.values())))
         if replica.worker.waiting:
             self._shared.stirred[replica.worker] = None
 

@@ -1,0 +1,74 @@
+"""Ends the calls that take longer than their `timeout_ms`.
+
+The rules:
+- A task's time begins when it is first in line at its replica, and has its inputs there.
+- Its replica is replaced, unless it is of a kind whose calls only wait.
+- In a cluster, silence may be a dead node's, whose calls must be run again instead of failed. So
+  the call fails only on a sign of life, or once the node would have been declared dead.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+from .events import Send
+from .messages import AskAfter, Failure, Report, Revoke
+from .state import Phase, Replica, Shared, Task
+
+# Twice as long as Ray takes, by default, to declare a node dead.
+_VERDICT_S = 30.0
+
+
+class Timeouts:
+    def __init__(
+        self, shared: Shared, doom: Callable[[Replica], None], fail: Callable[[Task, Failure], None]
+    ) -> None:
+        self._shared = shared
+        self._doom = doom
+        self._fail = fail
+
+    def start(self, task: Task) -> None:
+        timeout_s = task.stage.head.timeout_s
+        if timeout_s is not None and not task.timer and not task.is_fetching:
+            action = partial(self._ask_after if task.replica.node else self._end, task)
+            task.timer = self._shared.timers.add(self._shared.now + timeout_s, action)
+
+    def note_fetched(self, replica: Replica, number: int) -> None:
+        if task := replica.tasks.get(number):
+            task.is_fetching = False
+            self.start(task)
+
+    def note_overrun(self, replica: Replica, number: int) -> None:
+        if (task := replica.tasks.get(number)) and task.calls:
+            self._shared.timers.cancel(task.timer)
+            self._end(task)
+
+    def check(self, task: Task, report: Report) -> None:
+        """A call that keeps its actor from giving a sign of life is found out by its report."""
+        if task.replica.node and task.calls and report.compute_s > _limit_s(task):
+            self._end(task)
+
+    def _ask_after(self, task: Task) -> None:
+        shared = self._shared
+        shared.commands.append(Send(task.replica.id, AskAfter(task.id)))
+        task.timer = shared.timers.add(shared.now + _VERDICT_S, partial(self._end, task))
+
+    def _end(self, task: Task) -> None:
+        replica, name = task.replica, task.stage.head.name
+        if replica.phase is not Phase.READY:
+            return
+        if replica.worker.concurrency > 1:
+            self._shared.commands.append(Send(replica.id, Revoke(task.id)))
+        else:
+            self._doom(replica)
+        text = f"module {name!r} took longer than its timeout_ms of {_limit_s(task) * 1000:g}"
+        if task.stage.head.stateful:
+            text += ", and its state is lost"
+        task.timed_out = any(not call.frame.request.finished for call in task.calls)
+        task.stage.counters.failed += 1
+        self._fail(task, Failure(name, text))
+        task.calls = []
+
+
+def _limit_s(task: Task) -> float:
+    assert task.stage.head.timeout_s is not None
+    return task.stage.head.timeout_s
