@@ -8,9 +8,10 @@ import grpc
 
 from ..executor.arrays import Data
 from ..executor.engine import seconds_of
+from ..executor.raw import Piece
 from ..executor.request import Request
 from ..proto import pipeline_executor_pb2 as pb
-from ..proto.wire import Buffer, repeated_field, split_field
+from ..proto.wire import Buffer, field_header, split_field
 from ..rpc.status import encode_error
 from ..rpc.tensors import decode_tensors, encode_ports, encode_tensors, split_tensors
 from ..scheduler.errors import InputError, StagewiseError, WaitTimeout
@@ -131,13 +132,13 @@ class _InferStream(Stream[_RunCall]):
         return _submission(self.catalog, message, self.traceparent)
 
     def encode_reply(self, message: _RunCall, request: Request, outputs: dict[str, Data]) -> bytes:
-        return _encode_outputs(request, outputs)
+        return _as_entry(_output_pieces(request, outputs))
 
     def encode_failure(self, message: _RunCall, error: StagewiseError) -> bytes:
-        return pb.OutputReply(error=encode_error(error)).SerializeToString()
+        return _as_entry([pb.OutputReply(error=encode_error(error)).SerializeToString()])
 
     def pack(self, replies: list[bytes]) -> list[bytes]:
-        return [repeated_field(pb.StreamReplies.REPLIES_FIELD_NUMBER, replies)]
+        return [b"".join(replies)]
 
 
 def _parse_run(data: Buffer) -> _RunCall:
@@ -158,5 +159,14 @@ def _submission(catalog: Catalog, run: _RunCall, traceparent: str | None) -> Sub
 
 
 def _encode_outputs(request: Request, outputs: dict[str, Data]) -> bytes:
-    field = pb.OutputReply.OUTPUTS_FIELD_NUMBER
-    return b"".join(encode_tensors(field, outputs, request.output_types))
+    return b"".join(_output_pieces(request, outputs))
+
+
+def _output_pieces(request: Request, outputs: dict[str, Data]) -> list[Piece]:
+    return encode_tensors(pb.OutputReply.OUTPUTS_FIELD_NUMBER, outputs, request.output_types)
+
+
+def _as_entry(reply: list[Piece]) -> bytes:
+    """With its header in `StreamReplies`, so that a large reply is not copied again to get it."""
+    header = field_header(pb.StreamReplies.REPLIES_FIELD_NUMBER, sum(map(len, reply)))
+    return b"".join([header, *reply])
