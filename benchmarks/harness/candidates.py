@@ -24,8 +24,9 @@ TWO_THREADS, TWO_INSTANCES = Setup(threads=2), Setup(instances=2)
 # Tiny steps cost only their messages, which a batch shares.
 # mosec waits for a batch to fill, so one as large as the load stalls it.
 HOP = Candidates(PLAIN, Setup(batch=8), (TWO_INSTANCES, Setup(batch=16)))
-# Large messages cost copies and page faults.
-BIG = one(HEAP, PLAIN, Setup(instances=2, keep_heap=True))
+# Large messages cost copies and page faults. Without `keep_heap`, whether glibc keeps its blocks
+# depends on what the process has done before, so a trial would say little about a later run.
+BIG = one(HEAP, Setup(instances=2, keep_heap=True))
 # Two threads shorten a lone request, and two instances waste less under load.
 EMBED = Candidates(
     TWO_THREADS, TWO_INSTANCES, (Setup(instances=2, batch=4), Setup(threads=2, batch=8))
@@ -37,7 +38,10 @@ CANDIDATES: dict[str, dict[str, Candidates]] = {
     "mosec": {"hop": HOP, "big": BIG, "embed": EMBED},
     "ray-serve": {
         "hop": one(DIRECT, PLAIN, Setup(direct=True, batch=16)),
-        "big": one(Setup(direct=True, keep_heap=True), DIRECT),
+        "big": one(
+            Setup(direct=True, keep_heap=True, by_reference=True),
+            Setup(direct=True, keep_heap=True),
+        ),
         "embed": Candidates(
             Setup(direct=True, threads=2),
             Setup(direct=True, instances=2),

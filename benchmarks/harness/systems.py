@@ -128,6 +128,7 @@ def start_ray_serve(launch: Launch) -> Running:
     confine_ray(launch)
     launch.variables |= {
         "RAY_SERVE_THROUGHPUT_OPTIMIZED": "1",
+        "RAY_SERVE_USE_GRPC_BY_DEFAULT": str(int(not launch.setup.by_reference)),
         "RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH": str(64 << 20),
         "RAY_SERVE_ENABLE_DIRECT_INGRESS": str(int(launch.setup.direct)),
         "RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT": str(launch.port),

@@ -31,12 +31,14 @@ class Stage:
 class Ingress(Stage):
     def __init__(self, later: list[Any]) -> None:
         super().__init__(0)
-        self._later = later
+        self._later, self._by_reference = later, assignment()[1].by_reference
 
     async def __call__(self, request: Request) -> Response:
         tensors = await self.run(from_body(self._workload, await request.body()))
         for stage in self._later:
-            tensors = await stage.run.remote(tensors)
+            response = stage.run.remote(tensors)
+            is_passed_on = self._by_reference and stage is not self._later[-1]
+            tensors = response if is_passed_on else await response
         return Response(only(tensors).tobytes())
 
 
