@@ -60,7 +60,8 @@ def write_placements(model: Path, request: Request, output: str, folder: Path) -
         paths[name] = folder / f"whole{index}.yaml"
         paths[name].write_text(format_pipeline(document))
     split_model(model, folder / "split", stages=2, given=request)
-    return paths | {SPLIT: folder / "split/pipeline.yaml"}
+    # Next to the baseline in the order of turns, since the machine drifts between them.
+    return {SPLIT: folder / "split/pipeline.yaml"} | paths
 
 
 def throughput(pipeline: stagewise.Pipeline, request: Request, seconds: float) -> float:
@@ -108,8 +109,8 @@ def compare(title: str, folder: Path, rounds: int, seconds: float) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=0.8, help="the length of one turn")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--seconds", type=float, default=0.6, help="the length of one turn")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])

@@ -108,8 +108,8 @@ class Contest:
             # Back and forth, so that nobody always follows the same system.
             for entrant in self.standing()[:: -1 if number % 2 else 1]:
                 with entrant.awake() as running:
-                    if SYSTEMS[entrant.system].is_ray:
-                        await running.turn(1, 0.15)  # Its overdue timers all fire now.
+                    # Pages of an idle system may have been reclaimed, and Ray's timers are overdue.
+                    await running.turn(1, 0 if self._workload.kind == "ocr" else 0.15)
                     for turn in entrant.turns:
                         entrant.note(turn.label, **await measure(running, turn))
 

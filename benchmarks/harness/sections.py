@@ -139,7 +139,8 @@ class Section:
     systems: tuple[str, ...]
 
 
-SERVERS = ("stagewise", "split", "stream", "triton", "mosec", "ray-serve")
+# Those that a target compares are neighbours, since the machine drifts between turns.
+SERVERS = ("split", "stream", "stagewise", "triton", "mosec", "ray-serve")
 LIBRARIES = ("api", "api-split", "ray-graph", "plain")
 SECTIONS = {
     "hop": Section(head_to_head, ("hop",), (*SERVERS, "echo", *LIBRARIES)),
