@@ -1,6 +1,7 @@
 """Starts small pipelines. If STAGEWISE_TEST_RAY holds an address, they run on that cluster."""
 
 import os
+import time
 
 import pytest
 import yaml
@@ -59,9 +60,12 @@ class Bench:
         return ticket
 
     def open_gate(self):
+        if RAY_ADDRESS:
+            # A cancel may still be on its way to an actor, and nothing tells when it has arrived.
+            time.sleep(1)
         (self.folder / "gate").touch()
 
     def close(self):
-        self.open_gate()
+        (self.folder / "gate").touch()
         for pipeline in self.pipelines:
             pipeline.stop(drain=False)
