@@ -118,13 +118,7 @@ class Dispatcher:
             now = monotonic()
             if self._dropped:
                 self._release_dropped(now, notices)
-            for command in self._machine.handle(event, now):
-                if type(command) is Send:
-                    self._driver.send(command.replica, command.order)
-                elif type(command) in _NOTICES:
-                    notices.append(command)
-                else:
-                    self._carry_out(command, notices)
+            self._carry_out(self._machine.handle(event, now), notices)
             if type(event) is not Submit or threading.get_ident() != self._loop_thread:
                 self._driver.flush()
             elif not self._is_flush_due:
@@ -193,8 +187,7 @@ class Dispatcher:
             if self._is_closed:
                 return
             self._is_closed = True
-            for command in self._machine.discard_idle_buffers():
-                self._carry_out(command, [])
+            self._carry_out(self._machine.discard_idle_buffers(), [])
             replicas = [r for worker in self._machine.workers.values() for r in worker.replicas]
             for replica in replicas:
                 if replica.phase is Phase.STARTING and not replica.failure:
@@ -217,29 +210,29 @@ class Dispatcher:
 
     def _release_dropped(self, now: float, notices: list[Command]) -> None:
         buffers = tuple(self._dropped.popleft() for _ in range(len(self._dropped)))
-        for command in self._machine.handle(Release(buffers), now):
-            self._carry_out(command, notices)
+        self._carry_out(self._machine.handle(Release(buffers), now), notices)
 
-    def _carry_out(self, command: Command, notices: list[Command]) -> None:
+    def _carry_out(self, commands: list[Command], notices: list[Command]) -> None:
         driver = self._driver
-        if isinstance(command, Send):
-            driver.send(command.replica, command.order)
-        elif type(command) in _NOTICES:
-            notices.append(command)
-        elif isinstance(command, Start):
-            if command.because:
-                _log.warning("worker %r %s; starting it again", command.worker, command.because)
-            driver.start(command)
-        elif isinstance(command, Kill):
-            driver.kill(command.replica)
-        elif isinstance(command, Discard) and driver.memory:
-            driver.memory.discard(command.buffer)
-        elif isinstance(command, Store) and (memory := driver.memory):
-            target = memory.write(command.buffer, size_of(command.tensor))
-            store(command.tensor, target, memory.read)
-        elif isinstance(command, ParamsSet):
-            change = self._param_changes.popleft()
-            change.set_exception(command.error) if command.error else change.set_result(None)
+        for command in commands:
+            if type(command) is Send:
+                driver.send(command.replica, command.order)
+            elif type(command) in _NOTICES:
+                notices.append(command)
+            elif isinstance(command, Start):
+                if command.because:
+                    _log.warning("worker %r %s; starting it again", command.worker, command.because)
+                driver.start(command)
+            elif isinstance(command, Kill):
+                driver.kill(command.replica)
+            elif isinstance(command, Discard) and driver.memory:
+                driver.memory.discard(command.buffer)
+            elif isinstance(command, Store) and (memory := driver.memory):
+                target = memory.write(command.buffer, size_of(command.tensor))
+                store(command.tensor, target, memory.read)
+            elif isinstance(command, ParamsSet):
+                change = self._param_changes.popleft()
+                change.set_exception(command.error) if command.error else change.set_result(None)
 
     def _lend(self, buffers: tuple[int, ...]) -> dict[int, Array]:
         assert self._driver.memory is not None

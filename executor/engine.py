@@ -37,7 +37,8 @@ from .request import Request, new_ticket
 from .version import Version
 
 _log = logging.getLogger("stagewise")
-_OUTCOMES: dict[type, str] = {
+_OUTCOMES = {
+    type(None): "ok",
     CancelledError: "cancelled",
     DeadlineError: "deadline",
     UnavailableError: "unavailable",
@@ -118,8 +119,7 @@ class Engine:
         traceparent: str | None = None,
     ) -> Request:
         """Never blocks. Without `keep` or a `request_id`, only the caller can find the result."""
-        if self._is_inherited:
-            self._check_process()
+        self._check_process()
         now = monotonic()
         seconds = None if deadline is None else seconds_of(deadline, "deadline")
         expiry = None if seconds is None else now + seconds
@@ -155,8 +155,7 @@ class Engine:
 
     def take_turn(self, request: Request) -> None:
         """For a thread that is about to wait for the request. It returns within a moment."""
-        if self._is_inherited:
-            self._check_process()
+        self._check_process()
         self._version.take_turn(request)
 
     def fetch(self, request: Request) -> dict[str, Data]:
@@ -260,7 +259,7 @@ class Engine:
                 self._own_loop.end()
 
     def _finish(self, request: Request, finish: Finish, views: dict[int, Array]) -> None:
-        outcome = "ok" if finish.error is None else _OUTCOMES.get(type(finish.error), "failed")
+        outcome = _OUTCOMES.get(type(finish.error), "failed")
         size = 0
         for value in finish.outputs.values():
             size += size_of(value)

@@ -5,7 +5,7 @@ than there are elements and counted from the table's start, followed by the elem
 """
 
 from collections.abc import Callable
-from itertools import pairwise, repeat
+from itertools import pairwise
 from math import prod
 
 import numpy as np
@@ -76,10 +76,8 @@ def pack(data: Data, expected_dtype: str | None = None) -> Value:
 
 def unpack(value: Value, view: View | None = None) -> Data:
     """Read-only arrays. Numbers are not copied: they look at the message or the shared buffer."""
-    if type(value) is Inline:
-        return ndarray(value.shape, NUMPY_DTYPES[value.dtype], value.data)
     if isinstance(value, TensorList):
-        return list(map(unpack_tensor, value.items, repeat(view)))
+        return [unpack_tensor(item, view) for item in value.items]
     return unpack_tensor(value, view)
 
 

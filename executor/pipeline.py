@@ -119,8 +119,7 @@ class Pipeline:
                     inputs, outputs=outputs, deadline=deadline, request_id=request_id, keep=False
                 )
                 engine.take_turn(request)
-            if not request.done:
-                request.wait()
+            request.wait()
         except BaseException:
             if request:
                 self._abandon(request)

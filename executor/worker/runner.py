@@ -4,7 +4,6 @@ import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import repeat
 from time import monotonic
 from typing import Any
 
@@ -174,11 +173,16 @@ def _take_results(
         cells[cell] = None
 
 
-def _freeze(data: Any, is_ours: bool) -> Data:
+def _freeze(data: Data, is_ours: bool) -> Data:
     """The next step may keep this, so it must not change when its maker runs again."""
     if isinstance(data, list):
-        return list(map(_freeze, data, repeat(is_ours)))  # type: ignore[arg-type]
-    array: Array = data if is_ours and data.flags.c_contiguous else data.copy()
+        return [_freeze_array(item, is_ours) for item in data]
+    return _freeze_array(data, is_ours)
+
+
+def _freeze_array(array: Array, is_ours: bool) -> Array:
+    if not is_ours or not array.flags.c_contiguous:
+        array = array.copy()
     array.flags.writeable = False
     return array
 

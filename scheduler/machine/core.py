@@ -97,8 +97,7 @@ class Machine:
         shared = self._shared
         shared.now = now
         self._handlers[type(event)](event)
-        if self._flow.agenda:
-            self._flow.settle()
+        self._flow.settle()
         if self._changes.backlog:
             self._changes.advance()
         self._tasks.dispatch()

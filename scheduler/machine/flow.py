@@ -42,7 +42,7 @@ class Flow:
         self._shared = shared
         self._ranks = count()
         # Consequences wait here instead of on the stack, which a long chain would overflow.
-        self.agenda: deque[tuple[Callable[[Any, Any], None], object, object]] = deque()
+        self._agenda: deque[tuple[Callable[[Any, Any], None], object, object]] = deque()
         self.requests: dict[str, Request] = {}
 
     def admit(self, request: Request) -> None:
@@ -66,8 +66,8 @@ class Flow:
 
     def settle(self) -> None:
         """Follows up all that the event in hand has set in motion."""
-        while self.agenda:
-            action, subject, detail = self.agenda.popleft()
+        while self._agenda:
+            action, subject, detail = self._agenda.popleft()
             action(subject, detail)
 
     def deliver(self, call: Call, results: Row) -> None:
@@ -165,7 +165,7 @@ class Flow:
             self._close(frame)
         for node in frame.route.roots:
             frame.waits[node.index] = _FIRED
-            self.agenda.append((self._fire, frame, node))
+            self._agenda.append((self._fire, frame, node))
 
     def _close(self, frame: Frame) -> None:
         bindings = frame.route.outputs
@@ -270,7 +270,7 @@ class Flow:
     def _issue(self, call: Call) -> None:
         node = call.node
         if node.body:
-            self.agenda.append((self._descend, call, node.body))
+            self._agenda.append((self._descend, call, node.body))
             return
         if batch := node.stage.head.batch:
             classify(call, batch)
@@ -305,10 +305,10 @@ class Flow:
             left = waits[successor.index] = waits[successor.index] - 1
             if left == 0:
                 waits[successor.index] = _FIRED
-                self.agenda.append((self._fire, frame, successor))
+                self._agenda.append((self._fire, frame, successor))
             elif left > 0 and self._is_ruled_out(frame, successor):
                 waits[successor.index] = _FIRED
-                self.agenda.append((self._skip, frame, successor))
+                self._agenda.append((self._skip, frame, successor))
         frame.unfinished -= 1
         if not frame.unfinished:
             self._close(frame)
@@ -330,7 +330,7 @@ class Flow:
         stage.turns.pop(request, None)
         if stage.turn_holder is request:
             stage.turn_holder = None
-        self.agenda.append((Flow._next_turn, self, stage))
+        self._agenda.append((Flow._next_turn, self, stage))
 
     def _next_turn(self, stage: StageState) -> None:
         while stage.turns and stage.turn_holder is None:
