@@ -4,7 +4,7 @@ Serialized fields, joined end to end, make a valid message. Going through a gene
 instead would copy the buffer three times.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
@@ -21,6 +21,11 @@ _MOST_WALKED_FIELDS = 1024
 def field_header(number: int, size: int) -> bytes:
     """What precedes `size` bytes in a bytes, string or message field."""
     return _varint(number << 3 | _LENGTH_DELIMITED) + _varint(size)
+
+
+def joined_field(number: int, pieces: Sequence[Buffer]) -> bytes:
+    """One message field from the pieces of its message, which are copied only once."""
+    return b"".join([field_header(number, sum(map(len, pieces))), *pieces])
 
 
 def repeated_field(number: int, messages: Iterable[Buffer]) -> bytes:

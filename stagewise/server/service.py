@@ -11,7 +11,7 @@ from ..executor.engine import seconds_of
 from ..executor.raw import Piece
 from ..executor.request import Request
 from ..proto import pipeline_executor_pb2 as pb
-from ..proto.wire import Buffer, field_header, split_field
+from ..proto.wire import Buffer, joined_field, split_field
 from ..rpc.status import encode_error
 from ..rpc.tensors import decode_tensors, encode_ports, encode_tensors, split_tensors
 from ..scheduler.errors import InputError, StagewiseError, WaitTimeout
@@ -168,5 +168,4 @@ def _output_pieces(request: Request, outputs: dict[str, Data]) -> list[Piece]:
 
 def _as_entry(reply: list[Piece]) -> bytes:
     """With its header in `StreamReplies`, so that a large reply is not copied again to get it."""
-    header = field_header(pb.StreamReplies.REPLIES_FIELD_NUMBER, sum(map(len, reply)))
-    return b"".join([header, *reply])
+    return joined_field(pb.StreamReplies.REPLIES_FIELD_NUMBER, reply)

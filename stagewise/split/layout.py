@@ -8,6 +8,7 @@ the runtime a reason to convert the input.
 
 import onnx_ir as ir
 
+from ..scheduler.passes.workers import free_name
 from .model import name_of
 
 _IMAGE_RANK = 4
@@ -22,16 +23,12 @@ def keep_blocked_layout(part: ir.Model) -> None:
         sums = [use for use in uses if use.node.op_type in _SUMS]
         if is_image and sums and any(use.node.op_type == "Conv" and not use.idx for use in uses):
             pool = ir.node("AveragePool", [value], {"kernel_shape": [1, 1]})
-            pool.outputs[0].name = _free_name(f"{name_of(value)}/blocked", graph)
+            pool.outputs[0].name = free_name(f"{name_of(value)}/blocked", _tensor_names(graph))
             graph.insert_before(graph[0], pool)
             for use in sums:
                 use.node.replace_input_with(use.idx, pool.outputs[0])
 
 
-def _free_name(name: str, graph: ir.Graph) -> str:
-    taken = {
-        value.name for node in graph.all_nodes() for value in (*node.inputs, *node.outputs) if value
-    }
-    while name in taken:
-        name += "_"
-    return name
+def _tensor_names(graph: ir.Graph) -> set[str]:
+    values = (value for node in graph.all_nodes() for value in (*node.inputs, *node.outputs))
+    return {name_of(value) for value in values if value}

@@ -19,8 +19,12 @@ class Courier:
     def post(self, errand: Callable[[], None]) -> None:
         self._errands.put(errand)
 
-    def close(self, seconds: float) -> None:
+    def dismiss(self) -> None:
+        """It ends after the errands that it has."""
         self._errands.put(None)
+
+    def close(self, seconds: float) -> None:
+        self.dismiss()
         self._thread.join(seconds)
 
     def _carry(self) -> None:

@@ -6,12 +6,13 @@ pass the reply on to another thread.
 
 import threading
 from collections.abc import Callable
-from queue import SimpleQueue
+from functools import partial
 from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError
 
+from .courier import Courier
 from .objects import Ref
 
 # How soon it notices that it is no longer needed.
@@ -21,25 +22,16 @@ _POLL_S = 0.25
 class Waiter:
     def __init__(self, is_over: threading.Event) -> None:
         self._is_over = is_over
-        self._awaited: SimpleQueue[tuple[Ref, Callable[[bytes | Exception], None]] | None]
-        self._awaited = SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="stagewise-waiter", daemon=True)
-        self._thread.start()
+        self._courier = Courier()
 
     def expect(self, ref: Ref, then: Callable[[bytes | Exception], None]) -> None:
-        self._awaited.put((ref, then))
+        self._courier.post(partial(self._wait_for, ref, then))
 
     def dismiss(self) -> None:
-        self._awaited.put(None)
+        self._courier.dismiss()
 
     def join(self) -> None:
-        self._thread.join(2 * _POLL_S)
-
-    def _serve(self) -> None:
-        while awaited := self._awaited.get():
-            self._wait_for(*awaited)
-            # It may hold the last reference to an object.
-            del awaited
+        self._courier.close(2 * _POLL_S)
 
     def _wait_for(self, ref: Ref, then: Callable[[bytes | Exception], None]) -> None:
         outcome: Any

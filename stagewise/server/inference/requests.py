@@ -9,7 +9,7 @@ from ...executor.open_inference import decode_tensors, encode_tensors, why_not_c
 from ...executor.raw import Piece
 from ...executor.request import Request
 from ...proto import open_inference_pb2 as pb
-from ...proto.wire import field_header, split_field
+from ...proto.wire import field_header, joined_field, split_field
 from ...rpc.status import encode_error
 from ...scheduler.errors import InputError, StagewiseError
 from ..calls import Submission, parse
@@ -126,6 +126,4 @@ def _reply_head(name: str) -> bytes:
 
 
 def _wrap(reply: list[Piece]) -> bytes:
-    size = len(_FINAL) + sum(map(len, reply))
-    header = field_header(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, size)
-    return b"".join([header, _FINAL, *reply])
+    return joined_field(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, [_FINAL, *reply])
