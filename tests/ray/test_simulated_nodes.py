@@ -137,7 +137,7 @@ def say(world, reply):
 def test_a_timeout_does_not_cover_the_wait_for_an_input(timed):
     timed.submit("t", {"x": np.zeros(100_000)}, ["y"])
     timed.wait(60)
-    assert not timed.asked_after
+    assert not timed.asked_after and not timed.outcomes
     say(timed, messages.InputsFetched(1))
     timed.wait(0.2)
     assert timed.asked_after == [1] and not timed.outcomes

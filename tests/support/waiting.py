@@ -4,7 +4,7 @@ import subprocess
 import time
 
 
-def wait_until(condition, what="the condition holds", *, seconds=90):
+def wait_until(condition, what="the condition holds", *, seconds=60):
     """Returns the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):

@@ -18,6 +18,10 @@ def size_of(number):
     return LARGE if number % 20 == 0 or abs(number - REQUESTS // 2) < 50 else 10
 
 
+def outputs_of(number):
+    return ["use", "timed"] if abs(number - REQUESTS // 2) < 300 else ["use"]
+
+
 def test_a_node_dies_in_the_middle_of_the_work(private, bench, cluster_folder):
     """One pipeline, since a node dies only once: `outputs` picks what a request runs."""
     modules = {
@@ -56,15 +60,15 @@ def test_a_node_dies_in_the_middle_of_the_work(private, bench, cluster_folder):
     for number in range(REQUESTS + 16):
         if number < REQUESTS:
             inputs = {"x": number % 60, "size": size_of(number)}
-            is_near = abs(number - REQUESTS // 2) < 300
-            window.append(pipeline.run(inputs, outputs=["use", "timed"] if is_near else ["use"]))
+            window.append(pipeline.run(inputs, outputs=outputs_of(number)))
         if number == REQUESTS // 2:
             signal.touch()
         if number >= 16:
             results = pipeline.get_output(window[number - 16], timeout=120)
             made = np.full(size_of(number - 16), (number - 16) % 60)
-            assert np.array_equal(results["use"], made * 2)
-            assert np.array_equal(results.get("timed", made), made)
+            expected = {"use": made * 2, "timed": made}
+            for name in outputs_of(number - 16):
+                assert np.array_equal(results[name], expected[name])
     assert not signal.exists(), "the node was killed too late"
     assert pipeline.stats()["workers"]["both"]["restarts"] == 1
     assert pipeline.stats()["workers"]["timed"]["restarts"] == 1
