@@ -15,6 +15,7 @@ class Setup:
     keep_heap: bool = False
     # Ray Serve only: the client calls the first replica, and not the proxy.
     direct: bool = False
+    # Ray Serve only: a stage's response goes to the next stage without being awaited.
     by_reference: bool = False
 
     def __str__(self) -> str:
