@@ -24,7 +24,7 @@ import onnx
 
 from stagewise.executor.config.loader import load_graph
 from stagewise.executor.config.writer import format_pipeline
-from stagewise.executor.engine import Engine
+from stagewise.executor.engine.engine import Engine
 from stagewise.tuning.load import Requests, apply_load, saturating_concurrency
 from stagewise.tuning.search import Goal, Tuner
 

@@ -10,13 +10,12 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, Self
 
-from ..scheduler.errors import NotFoundError, OverloadedError, WaitTimeout
+from ..scheduler.errors import NotFoundError, OverloadedError, TooLargeError, WaitTimeout
 from ..scheduler.graph import Mode
-from .engine import Engine, seconds_of
-from .interrupts import Uninterrupted
-from .ledger import TooLargeError
-from .observer import Observer
-from .request import Request
+from .engine.engine import Engine, seconds_of
+from .engine.interrupts import Uninterrupted
+from .engine.observer import Observer
+from .engine.request import Request
 
 # No reply can be lost in process, so little is kept for a second fetch.
 _FETCHED_BYTES = 16 << 20

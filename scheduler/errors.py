@@ -25,6 +25,10 @@ class OverloadedError(StagewiseError):
     """The request was not accepted, because a limit is reached."""
 
 
+class TooLargeError(OverloadedError):
+    """No amount of waiting makes room for this request."""
+
+
 class DeadlineError(StagewiseError):
     """The request's deadline passed before it finished."""
 

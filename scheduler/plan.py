@@ -113,7 +113,7 @@ class Block(Struct, frozen=True):
     defaults: dict[str, Value]
 
     def walk(self) -> Iterator[Stage]:
-        """Every stage at any depth. A stage's place in this order is its number."""
+        """Every stage at any depth. A stage's position in this order is its number."""
         for stage in self.stages:
             yield stage
             if stage.body:

@@ -1,7 +1,7 @@
 """What a package needs to add a module kind. See docs/backends.md."""
 
 from .executor.backends.base import Backend, Call, Instance, Resources
-from .executor.files import resolve_file
+from .executor.system.files import resolve_file
 from .scheduler.graph import ModuleSpec
 from .scheduler.signature import Signature, TensorType
 

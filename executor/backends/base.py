@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 from ...scheduler.errors import InputError
 from ...scheduler.graph import ModuleSpec
 from ...scheduler.signature import Signature
-from ..arrays import Array, Data
+from ..tensors.arrays import Array, Data
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 
 from msgspec import inspect as types
 
-from ...scheduler.linking.report import Place, Report, did_you_mean
+from ...scheduler.linking.report import KeyPath, Report, did_you_mean
 from . import schema
 from .document import Mapping, Node, Scalar, Sequence
 from .scalars import BadValue, Variables, is_null, is_one_variable, resolve
@@ -50,14 +50,14 @@ class Decoder:
         entry: schema.Pipeline = self._decode(root, _pipeline_type(), ())
         return entry
 
-    def untyped(self, node: Node, place: Place, *, as_text: bool = False) -> Any:
+    def untyped(self, node: Node, key_path: KeyPath, *, as_text: bool = False) -> Any:
         """Plain Python data. Keys stay as typed, and with `as_text` so do scalars."""
         if isinstance(node, Sequence):
             items = enumerate(node.items)
-            return [self.untyped(item, (*place, i), as_text=as_text) for i, item in items]
+            return [self.untyped(item, (*key_path, i), as_text=as_text) for i, item in items]
         if isinstance(node, Mapping):
             entries = node.entries.items()
-            return {key: self.untyped(v, (*place, key), as_text=as_text) for key, v in entries}
+            return {key: self.untyped(v, (*key_path, key), as_text=as_text) for key, v in entries}
         try:
             text = self._expand(node)
             typed = node.plain
@@ -65,86 +65,86 @@ class Decoder:
                 typed = bool(text) and is_one_variable(node.text) and not node.always_text
             return resolve(text) if typed and not as_text else text
         except BadValue as error:
-            self.refuse(place, *error.args)
+            self.refuse(key_path, *error.args)
             return None
 
-    def refuse(self, place: Place, predicate: str, *notes: str, key: bool = False) -> None:
+    def refuse(self, key_path: KeyPath, predicate: str, *notes: str, key: bool = False) -> None:
         """Reports a place, in words that hold no variable's value, and marks it as damaged."""
-        if not self._report.is_damaged(place):
-            location = self._report.locate(place, key=key)
-            self._report.findings.add(location, f"{_name(place)} {predicate}", *notes)
-            self._report.damage(place)
+        if not self._report.is_damaged(key_path):
+            location = self._report.locate(key_path, key=key)
+            self._report.findings.add(location, f"{_name(key_path)} {predicate}", *notes)
+            self._report.damage(key_path)
 
     def _expand(self, node: Scalar) -> str:
         if "$" in node.text:
             self._variables.keep_secret(node.text)
         return self._variables.expand(node.text)
 
-    def _decode(self, node: Node, wanted: types.Type, place: Place) -> Any:
+    def _decode(self, node: Node, wanted: types.Type, key_path: KeyPath) -> Any:
         choices = _choices(wanted)
         if isinstance(choices[0], types.AnyType):
-            return self.untyped(node, place)
+            return self.untyped(node, key_path)
         try:
             if isinstance(node, Scalar) and not _is_left_out(node, choices):
                 return self._scalar(node, choices)
             for choice in choices:
                 if isinstance(choice, types.StructType) and not isinstance(node, Sequence):
                     mapping = node if isinstance(node, Mapping) else Mapping(node.at)
-                    return self._struct(mapping, choice, place)
+                    return self._struct(mapping, choice, key_path)
                 if isinstance(choice, types.DictType) and isinstance(node, Mapping):
-                    return self._dict(node, choice, place)
+                    return self._dict(node, choice, key_path)
                 if isinstance(choice, types.ListType) and isinstance(node, Sequence):
-                    return self._list(node, choice, place)
+                    return self._list(node, choice, key_path)
             raise _wrong_form(node, choices)
         except BadValue as error:
-            self.refuse(place, *error.args)
+            self.refuse(key_path, *error.args)
             return _blank(wanted)
 
-    def _struct(self, node: Mapping, wanted: types.StructType, place: Place) -> Any:
+    def _struct(self, node: Mapping, wanted: types.StructType, key_path: KeyPath) -> Any:
         fields = {field.name: field for field in wanted.fields}
         kinds = self._kinds if wanted.cls is schema.Module else ()
         values = {}
         for key, value in node.entries.items():
             if key in fields:
                 if not _is_left_out(value, _choices(fields[key].type)):
-                    values[key] = self._decode(value, fields[key].type, (*place, key))
+                    values[key] = self._decode(value, fields[key].type, (*key_path, key))
             elif key not in kinds:
-                self._unknown_key(node, key, list(dict.fromkeys((*fields, *kinds))), place)
+                self._unknown_key(node, key, list(dict.fromkeys((*fields, *kinds))), key_path)
         for key, field in fields.items():
             if field.required and key not in values:
-                self.refuse((*place, key), "is missing", _description(field.type))
+                self.refuse((*key_path, key), "is missing", _description(field.type))
                 values[key] = _blank(field.type)
         return wanted.cls(**values)
 
-    def _unknown_key(self, node: Mapping, key: str, known: list[str], place: Place) -> None:
+    def _unknown_key(self, node: Mapping, key: str, known: list[str], key_path: KeyPath) -> None:
         home = next((home for home in _HOMES if home in known and key in _HOMES[home]), None)
         unused = [name for name in known if name not in node.entries]
         guess = None if home else self._report.guess(key, unused)
         advice = f"it belongs under `{home}`" if home else did_you_mean(guess)
         self._report.findings.add(
             node.keys_at[key],
-            f"{_name(place)} has an unknown key {key!r}",
+            f"{_name(key_path)} has an unknown key {key!r}",
             advice or f"its keys are: {', '.join(known)}",
         )
-        self._report.damage((*place, key))
+        self._report.damage((*key_path, key))
         if guess:
-            self._report.damage((*place, guess))
+            self._report.damage((*key_path, guess))
 
-    def _dict(self, node: Mapping, wanted: types.DictType, place: Place) -> dict[str, Any]:
+    def _dict(self, node: Mapping, wanted: types.DictType, key_path: KeyPath) -> dict[str, Any]:
         values = {}
         for key, value in node.entries.items():
             if not key or not key.isprintable():
-                self.refuse((*place, key), "needs a name of printable characters", key=True)
-            values[key] = self._decode(value, wanted.value_type, (*place, key))
+                self.refuse((*key_path, key), "needs a name of printable characters", key=True)
+            values[key] = self._decode(value, wanted.value_type, (*key_path, key))
         return values
 
-    def _list(self, node: Sequence, wanted: types.ListType, place: Place) -> list[Any]:
+    def _list(self, node: Sequence, wanted: types.ListType, key_path: KeyPath) -> list[Any]:
         if wanted.min_length and not node.items:
             raise BadValue("must not be an empty list")
         if wanted.max_length and len(node.items) > wanted.max_length:
             raise BadValue(f"has {len(node.items)} entries; the limit is {wanted.max_length}")
         items = enumerate(node.items)
-        return [self._decode(item, wanted.item_type, (*place, index)) for index, item in items]
+        return [self._decode(item, wanted.item_type, (*key_path, index)) for index, item in items]
 
     def _scalar(self, node: Scalar, choices: tuple[types.Type, ...]) -> Any:
         text = self._variables.expand(node.text)
@@ -238,6 +238,6 @@ def _show(node: Node) -> str:
     return repr(node.text[:_MAX_QUOTED] + cut) if node.text else "empty"
 
 
-def _name(place: Place) -> str:
-    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
-    return repr(path.removeprefix(".")) if place else "the pipeline"
+def _name(key_path: KeyPath) -> str:
+    path = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in key_path)
+    return repr(path.removeprefix(".")) if key_path else "the pipeline"

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from ...scheduler.linking.report import Findings, Location, Place, printable
+from ...scheduler.linking.report import Findings, KeyPath, Location, printable
 
 MAX_FILE_BYTES = 4 * 2**20
 MAX_DEPTH = 64
@@ -98,10 +98,10 @@ def read_document(path: str, shown: str, findings: Findings) -> tuple[Node, int]
     return None
 
 
-def find(root: Node, place: Place) -> tuple[Node, Location, bool]:
-    """The last node on the way to `place`, where its key stands, and whether it is the one."""
+def find(root: Node, key_path: KeyPath) -> tuple[Node, Location, bool]:
+    """The last node on the way to `key_path`, where its key stands, and whether it is the one."""
     node, key_at = root, root.at
-    for step in place:
+    for step in key_path:
         if isinstance(node, Mapping) and isinstance(step, str) and step in node.entries:
             key_at = node.keys_at[step]
             node = node.entries[step]
@@ -113,8 +113,8 @@ def find(root: Node, place: Place) -> tuple[Node, Location, bool]:
     return node, key_at, True
 
 
-def locate(root: Node, place: Place, key: bool) -> Location:
-    node, key_at, found = find(root, place)
+def locate(root: Node, key_path: KeyPath, key: bool) -> Location:
+    node, key_at, found = find(root, key_path)
     # What a mapping lacks is told at the mapping's name.
     return key_at if key or (not found and isinstance(node, Mapping)) else node.at
 

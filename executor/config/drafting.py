@@ -11,9 +11,9 @@ from typing import Any
 from ...scheduler.errors import ConfigError
 from ...scheduler.graph import INPUTS, ModuleSpec, Worker
 from ...scheduler.linking.draft import Draft, DraftModule
-from ...scheduler.linking.report import Findings, Place, did_you_mean, listing
+from ...scheduler.linking.report import Findings, KeyPath, did_you_mean, listing
 from ..backends import registry
-from ..files import MissingFile, names_in, resolve_file
+from ..system.files import MissingFile, names_in, resolve_file
 from . import entries, schema
 from .document import MAX_VALUES, Scalar
 from .inspection import describe_failure
@@ -75,10 +75,10 @@ class Drafter:
         file.report.begin_use()
         self._count(file)
         for name, worker in entry.workers.items():
-            place = ("workers", name)
+            key_path = ("workers", name)
             if "/" in name:
-                file.report.error(place, f"worker name {name!r} must not hold '/'", key=True)
-            self.workers[use.prefix + name] = entries.read_worker(file, worker, place)
+                file.report.error(key_path, f"worker name {name!r} must not hold '/'", key=True)
+            self.workers[use.prefix + name] = entries.read_worker(file, worker, key_path)
         modules = {name: self._module(use, name, module) for name, module in entry.modules.items()}
         for name in entry.workers:
             if name not in use.used_workers:
@@ -107,13 +107,13 @@ class Drafter:
 
     def _module(self, use: _Use, name: str, entry: schema.Module) -> DraftModule:
         file, outer = use.file, use.outer
-        place = ("modules", name)
+        key_path = ("modules", name)
         path = use.prefix + name
         if name == INPUTS or "." in name or "/" in name:
             advice = "a module's name cannot be 'inputs', nor hold '.' or '/'"
-            file.report.error(place, f"{name!r} cannot name a module", advice, key=True)
-        kind, target = self._kind(file, entry, place, path)
-        outputs = entries.read_ports(file, entry.outputs, (*place, "outputs"))
+            file.report.error(key_path, f"{name!r} cannot name a module", advice, key=True)
+        kind, target = self._kind(file, entry, key_path, path)
+        outputs = entries.read_ports(file, entry.outputs, (*key_path, "outputs"))
         stateful = entry.stateful or bool(outer and outer.stateful)
         side_effects = entry.side_effects or stateful or bool(outer and outer.side_effects)
         spec = ModuleSpec(
@@ -122,23 +122,23 @@ class Drafter:
             target,
             file.folder,
             entry.args,
-            _find_files(file, entry, place, path, self._describe),
+            _find_files(file, entry, key_path, path, self._describe),
             entry.options,
             tuple(entry.inputs),
-            outputs if file.report.is_sound((*place, "outputs")) else {},
+            outputs if file.report.is_sound((*key_path, "outputs")) else {},
             side_effects,
         )
         negated = _NEGATED.match(entry.when or "")
         outer_timeout_s = outer.timeout_s if outer else None
         module = DraftModule(
             spec,
-            place,
+            key_path,
             {port: entries.read_binding(sources) for port, sources in entry.inputs.items()},
-            worker=self._worker(use, entry, place, path),
+            worker=self._worker(use, entry, key_path, path),
             timeout_s=entry.timeout_ms / 1000 if entry.timeout_ms else outer_timeout_s,
             side_effects=side_effects,
             stateful=stateful,
-            batch=entries.read_batch(file, entry.batch, (*place, "batch")),
+            batch=entries.read_batch(file, entry.batch, (*key_path, "batch")),
             for_each=entries.read_binding(entry.for_each),
             when=entry.when[negated.end() :] if entry.when and negated else entry.when,
             when_expected=negated is None,
@@ -151,44 +151,44 @@ class Drafter:
         return module
 
     def _kind(
-        self, file: SourceFile, entry: schema.Module, place: Place, path: str
+        self, file: SourceFile, entry: schema.Module, key_path: KeyPath, path: str
     ) -> tuple[str, Any]:
         """The module's kind and target; the kind is empty if a mistake hides it."""
         kinds = [
             kind
             for kind in self._kinds
-            if (getattr(entry, kind) if kind in schema.KINDS else file.node((*place, kind)))
+            if (getattr(entry, kind) if kind in schema.KINDS else file.node((*key_path, kind)))
             is not None
         ]
         if len(kinds) != 1:
-            if kinds or file.report.is_sound(place):
+            if kinds or file.report.is_sound(key_path):
                 found = f"is both {' and '.join(kinds)}" if kinds else "has no kind"
                 advice = f"give it exactly one of these keys: {', '.join(self._kinds)}"
-                file.report.error(place, f"module {path!r} {found}", advice, key=True)
+                file.report.error(key_path, f"module {path!r} {found}", advice, key=True)
             return "", None
         (kind,) = kinds
-        at = (*place, kind)
+        at = (*key_path, kind)
         target = file.untyped(at, as_text=isinstance(file.node(at), Scalar))
         if kind == "remote" and isinstance(target, dict):
             names = [key for key in _REMOTE_TEXT_KEYS if target.get(key) is not None]
             target |= {key: file.untyped((*at, key), as_text=True) for key in names}
         return (kind, target) if file.report.is_sound(at) else ("", None)
 
-    def _worker(self, use: _Use, entry: schema.Module, place: Place, path: str) -> str | None:
+    def _worker(self, use: _Use, entry: schema.Module, key_path: KeyPath, path: str) -> str | None:
         file, named = use.file, use.file.entry.workers
         if entry.worker is None:
             return use.outer.worker if use.outer else None
         if isinstance(entry.worker, schema.Worker):
             candidates = (path if number == 1 else f"{path}-{number}" for number in count(1))
             name = next(name for name in candidates if name not in self.workers)
-            self.workers[name] = entries.read_worker(file, entry.worker, (*place, "worker"))
+            self.workers[name] = entries.read_worker(file, entry.worker, (*key_path, "worker"))
             return name
         if entry.worker in named:
             use.used_workers.add(entry.worker)
             return use.prefix + entry.worker
         if not file.report.is_damaged(("workers",)):
             file.report.error(
-                (*place, "worker"),
+                (*key_path, "worker"),
                 f"module {path!r} names worker {entry.worker!r}, which is not under `workers`",
                 f"the workers are: {listing(named)}",
                 did_you_mean(file.report.guess(entry.worker, named)),
@@ -199,22 +199,22 @@ class Drafter:
         replicas = self.workers[module.worker].replicas if module.worker else 1
         if module.stateful and replicas > 1:
             file.report.error(
-                (*module.place, "stateful"),
+                (*module.key_path, "stateful"),
                 f"module {module.name!r} is stateful, "
                 f"but its worker {module.worker!r} has {replicas} replicas",
                 "each replica would have a state of its own; give it a worker with one",
             )
 
     def _locate(self, file: SourceFile, module: DraftModule) -> None:
-        if not all(file.report.is_sound((*module.place, key)) for key in _BACKEND_KEYS):
+        if not all(file.report.is_sound((*module.key_path, key)) for key in _BACKEND_KEYS):
             return
-        if file.report.is_damaged((*module.place, "inputs")):
+        if file.report.is_damaged((*module.key_path, "inputs")):
             return
         try:
             module.spec = registry.find_backend(module.spec.kind).locate(module.spec)
         except Exception as error:
-            place = (*module.place, module.spec.kind)
-            file.report.error(place, f"module {module.name!r}: {self._describe(error)}")
+            key_path = (*module.key_path, module.spec.kind)
+            file.report.error(key_path, f"module {module.name!r}: {self._describe(error)}")
         else:
             self.leaves.append((module, file))
 
@@ -227,28 +227,28 @@ class Drafter:
 
     def _include(self, use: _Use, module: DraftModule, entry: schema.Module) -> Draft | None:
         file, report = use.file, use.file.report
-        place = (*module.place, _PIPELINE)
+        key_path = (*module.key_path, _PIPELINE)
         for key in _BACKEND_KEYS:
             if getattr(entry, key):
                 message = f"module {module.name!r} is a pipeline, which takes no `{key}`"
-                report.error((*module.place, key), message, key=True)
+                report.error((*module.key_path, key), message, key=True)
         try:
             path = resolve_file(module.spec.target, file.folder)
         except ConfigError as error:
-            report.error(place, f"module {module.name!r}: {self._describe(error)}")
+            report.error(key_path, f"module {module.name!r}: {self._describe(error)}")
             return None
         if not os.path.isfile(path):
             advice = did_you_mean(os.path.join(module.spec.target, "pipeline.yaml"))
-            report.error(place, f"module {module.name!r}: {path} is not a file", advice)
+            report.error(key_path, f"module {module.name!r}: {path} is not a file", advice)
             return None
         shown = os.path.normpath(os.path.join(os.path.dirname(file.shown), module.spec.target))
         shown = self._variables.redact(shown if os.path.exists(shown) else path)
         if any(os.path.samefile(path, outer.path) for outer in use.chain):
             loop = " -> ".join((*(outer.shown for outer in use.chain), shown))
-            report.error(place, f"module {module.name!r} makes a file include itself: {loop}")
+            report.error(key_path, f"module {module.name!r} makes a file include itself: {loop}")
             return None
         if len(use.chain) > MAX_NESTING:
-            report.error(place, f"pipelines are nested deeper than the limit of {MAX_NESTING}")
+            report.error(key_path, f"pipelines are nested deeper than the limit of {MAX_NESTING}")
             return None
         inner = self._read(path, shown)
         if inner is None:
@@ -265,13 +265,13 @@ def _check_has_effects(file: SourceFile, modules: Iterable[DraftModule]) -> None
 def _find_files(
     file: SourceFile,
     entry: schema.Module,
-    place: Place,
+    key_path: KeyPath,
     path: str,
     describe: Callable[[Exception], str],
 ) -> dict[str, str]:
     found = {}
     for name, text in entry.files.items():
-        at = (*place, "files", name)
+        at = (*key_path, "files", name)
         try:
             if not file.report.is_damaged(at):
                 found[name] = resolve_file(text, file.folder)

@@ -4,7 +4,7 @@ import re
 from itertools import count
 
 from ...scheduler.graph import Batch, Binding, Limits, Worker
-from ...scheduler.linking.report import Place, did_you_mean
+from ...scheduler.linking.report import KeyPath, did_you_mean
 from ...scheduler.linking.tensor_types import UNKNOWN
 from ...scheduler.signature import DTYPES, TensorType
 from . import schema
@@ -32,24 +32,24 @@ _INDEX = re.compile(r"0|[1-9][0-9]*")
 def read_ports(
     file: SourceFile,
     ports: list[str] | dict[str, schema.Tensor] | dict[str, schema.Input],
-    place: Place,
+    key_path: KeyPath,
 ) -> dict[str, TensorType]:
     if isinstance(ports, dict):
-        return {name: _read_type(file, entry, (*place, name)) for name, entry in ports.items()}
+        return {name: _read_type(file, entry, (*key_path, name)) for name, entry in ports.items()}
     types = {}
     for index, name in enumerate(ports):
         if name in types:
-            file.report.error((*place, index), f"{name!r} is listed twice")
+            file.report.error((*key_path, index), f"{name!r} is listed twice")
         elif not name.isprintable():
-            file.decoder.refuse((*place, index), "needs a name of printable characters")
+            file.decoder.refuse((*key_path, index), "needs a name of printable characters")
         types[name] = UNKNOWN
-    if not file.report.is_sound(place):
+    if not file.report.is_sound(key_path):
         # A name is lost, so nobody can be blamed for using it.
-        file.report.damage(place)
+        file.report.damage(key_path)
     return types
 
 
-def _read_type(file: SourceFile, entry: schema.Tensor, place: Place) -> TensorType:
+def _read_type(file: SourceFile, entry: schema.Tensor, key_path: KeyPath) -> TensorType:
     dtype = None
     if entry.dtype is not None:
         word = entry.dtype.strip().lower().removeprefix("type_")
@@ -57,10 +57,10 @@ def _read_type(file: SourceFile, entry: schema.Tensor, place: Place) -> TensorTy
         if dtype is None:
             guess = _LIKELY_DTYPES.get(word) or file.report.guess(word, DTYPES)
             advice = did_you_mean(guess) or f"the dtypes are: {', '.join(DTYPES)}"
-            file.report.error((*place, "dtype"), f"there is no dtype {entry.dtype!r}", advice)
-            file.report.damage((*place, "dtype"))
+            file.report.error((*key_path, "dtype"), f"there is no dtype {entry.dtype!r}", advice)
+            file.report.damage((*key_path, "dtype"))
     optional = entry.optional or (isinstance(entry, schema.Input) and entry.default is not None)
-    if not file.report.is_sound(place):
+    if not file.report.is_sound(key_path):
         return TensorType(optional=optional)
     sequence = entry.sequence
     if sequence is None and (dtype or entry.shape is not None):
@@ -95,7 +95,7 @@ def read_outputs(file: SourceFile) -> dict[str, Binding]:
     return {name: read_binding(sources) for name, sources in outputs.items()}
 
 
-def read_batch(file: SourceFile, entry: schema.Batch | None, place: Place) -> Batch | None:
+def read_batch(file: SourceFile, entry: schema.Batch | None, key_path: KeyPath) -> Batch | None:
     if entry is None:
         return None
     pad = {}
@@ -103,7 +103,7 @@ def read_batch(file: SourceFile, entry: schema.Batch | None, place: Place) -> Ba
         if isinstance(filler, int | float | str):
             pad[port] = filler
         else:
-            file.decoder.refuse((*place, "pad", port), "must be one number, bool or text")
+            file.decoder.refuse((*key_path, "pad", port), "must be one number, bool or text")
     return Batch(entry.max_size, entry.max_wait_ms / 1000, pad)
 
 
@@ -114,22 +114,24 @@ def read_limits(entry: schema.Limits | None) -> Limits:
     return Limits(entry.max_requests, memory, float(entry.result_ttl_s))
 
 
-def read_worker(file: SourceFile, entry: schema.Worker, place: Place) -> Worker:
+def read_worker(file: SourceFile, entry: schema.Worker, key_path: KeyPath) -> Worker:
     device = "cpu"
     if not (match := _DEVICE.fullmatch(entry.device.strip().lower())):
         message = f"there is no device {entry.device!r}"
-        file.report.error((*place, "device"), message, "write `cpu`, or `cuda:N` for GPU number N")
+        file.report.error(
+            (*key_path, "device"), message, "write `cpu`, or `cuda:N` for GPU number N"
+        )
     elif match[0] != "cpu":
         device = f"cuda:{int(match[1] or 0)}"
     for name in entry.env:
         if "=" in name:
-            file.decoder.refuse((*place, "env", name), "has `=` in its name", key=True)
-    cpus = _read_cpus(file, entry, (*place, "cpu_affinity"))
-    env = entry.env if file.report.is_sound((*place, "env")) else {}
+            file.decoder.refuse((*key_path, "env", name), "has `=` in its name", key=True)
+    cpus = _read_cpus(file, entry, (*key_path, "cpu_affinity"))
+    env = entry.env if file.report.is_sound((*key_path, "env")) else {}
     return Worker(entry.replicas, entry.threads, cpus, device, env, entry.resources)
 
 
-def _read_cpus(file: SourceFile, entry: schema.Worker, place: Place) -> tuple[int, ...]:
+def _read_cpus(file: SourceFile, entry: schema.Worker, key_path: KeyPath) -> tuple[int, ...]:
     if entry.cpu_affinity is None or entry.cpu_affinity == []:
         return ()
     parts = entry.cpu_affinity if isinstance(entry.cpu_affinity, list) else [entry.cpu_affinity]
@@ -138,9 +140,9 @@ def _read_cpus(file: SourceFile, entry: schema.Worker, place: Place) -> tuple[in
         match = _CPU_RANGE.fullmatch(part)
         first, last = (int(match[1]), int(match[2] or match[1])) if match else (1, 0)
         if not first <= last <= MAX_CPU:
-            if file.report.is_sound(place):
+            if file.report.is_sound(key_path):
                 file.report.error(
-                    place,
+                    key_path,
                     f"`cpu_affinity` has {part.strip()!r}, which is not a CPU or a rising range",
                     f'write it like "0-3,8" or [0, 1, 2], with numbers up to {MAX_CPU}',
                 )

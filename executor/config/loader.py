@@ -70,9 +70,9 @@ def _inspect(drafter: Drafter, mode: Mode, *, on_cluster: bool) -> None:
     answers = inspect_all(questions, isolated=mode == "parallel")
     for (module, file), answer in zip(drafter.leaves, answers, strict=True):
         if isinstance(answer, str):
-            place = (*module.place, module.spec.kind)
-            file.report.error(place, f"module {module.name!r}: {answer}")
-            file.report.damage(place)
+            key_path = (*module.key_path, module.spec.kind)
+            file.report.error(key_path, f"module {module.name!r}: {answer}")
+            file.report.damage(key_path)
         else:
             module.signature = answer
 

@@ -8,13 +8,13 @@ import numpy as np
 from ...scheduler.errors import ConfigError, InputError
 from ...scheduler.graph import INPUTS, source_of
 from ...scheduler.linking.draft import Draft
-from ...scheduler.linking.report import Place, did_you_mean
+from ...scheduler.linking.report import KeyPath, did_you_mean
 from ...scheduler.linking.sources import list_ports
 from ...scheduler.signature import TEXT_DTYPES, TensorType
 from ...scheduler.values import Value
-from ..arrays import NUMPY_DTYPES, conform, conform_request
-from ..files import resolve_file
-from ..packing import pack, unpack
+from ..system.files import resolve_file
+from ..tensors.arrays import NUMPY_DTYPES, conform, conform_request
+from ..tensors.packing import pack, unpack
 from .source_file import SourceFile
 
 
@@ -36,35 +36,35 @@ def read_warmup(file: SourceFile, draft: Draft) -> tuple[dict[str, Value], ...]:
         return ()
     samples = []
     for index, entry in enumerate(file.entry.warmup):
-        place = ("warmup", index)
+        key_path = ("warmup", index)
         sample = {}
         given = [name for name, value in entry.items() if value is not None]
         for name in given:
             if name not in draft.inputs:
                 file.report.error(
-                    (*place, name),
+                    (*key_path, name),
                     f"the warm-up request gives {name!r}, which is not an input",
                     f"the pipeline's inputs are: {list_ports(draft.inputs)}",
                     did_you_mean(file.report.guess(name, draft.inputs)),
                     key=True,
                 )
                 continue
-            value = _read(file, (*place, name), draft.inputs[name], f"warm-up input {name!r}")
+            value = _read(file, (*key_path, name), draft.inputs[name], f"warm-up input {name!r}")
             if value is not None:
                 sample[name] = value
-        if len(sample) == len(given) and file.report.is_sound(place):
+        if len(sample) == len(given) and file.report.is_sound(key_path):
             try:
                 conform_request({name: unpack(sample[name]) for name in sample}, draft.inputs)
             except InputError as error:
-                file.report.error(place, f"in the warm-up request, {error}")
+                file.report.error(key_path, f"in the warm-up request, {error}")
             samples.append(sample)
     return tuple(samples)
 
 
-def _read(file: SourceFile, place: Place, port: TensorType, label: str) -> Value | None:
+def _read(file: SourceFile, key_path: KeyPath, port: TensorType, label: str) -> Value | None:
     # Where text is wanted, 010 and true are text.
-    literal = file.untyped(place, as_text=port.dtype in TEXT_DTYPES)
-    if not file.report.is_sound(place):
+    literal = file.untyped(key_path, as_text=port.dtype in TEXT_DTYPES)
+    if not file.report.is_sound(key_path):
         return None
     try:
         if isinstance(literal, dict):
@@ -73,9 +73,9 @@ def _read(file: SourceFile, place: Place, port: TensorType, label: str) -> Value
             content = _with_files(literal, port, file.folder)
         return pack(conform(content, port, label), port.dtype)
     except ConfigError as error:
-        file.report.error(place, f"{label}: {error}")
+        file.report.error(key_path, f"{label}: {error}")
     except InputError as error:
-        file.report.error(place, str(error))
+        file.report.error(key_path, str(error))
     return None
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import PurePath
 from typing import Any
 
-from ...scheduler.linking.report import Findings, Place, Report
+from ...scheduler.linking.report import Findings, KeyPath, Report
 from . import schema
 from .decode import Decoder
 from .document import Node, find, locate, read_document
@@ -36,14 +36,14 @@ class SourceFile:
         default = (path.stem == "pipeline" and path.parent.name) or path.stem
         return self.entry.name or default
 
-    def node(self, place: Place) -> Node | None:
-        node, _, found = find(self.root, place)
+    def node(self, key_path: KeyPath) -> Node | None:
+        node, _, found = find(self.root, key_path)
         return node if found else None
 
-    def untyped(self, place: Place, *, as_text: bool = False) -> Any:
-        """What stands at `place`, for values whose type the schema cannot know."""
-        node = self.node(place)
-        return node and self.decoder.untyped(node, place, as_text=as_text)
+    def untyped(self, key_path: KeyPath, *, as_text: bool = False) -> Any:
+        """What stands at `key_path`, for values whose type the schema cannot know."""
+        node = self.node(key_path)
+        return node and self.decoder.untyped(node, key_path, as_text=as_text)
 
 
 def read_source_file(

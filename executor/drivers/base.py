@@ -5,11 +5,11 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from ...scheduler.machine.events import Died, Heard, Start
+from ...scheduler.machine.events import Died, Received, Start
 from ...scheduler.machine.messages import Order
 from ...scheduler.plan import Plan
-from ..arrays import Array
-from ..request import Request
+from ..engine.request import Request
+from ..tensors.arrays import Array
 
 # How long a replica gets to close its modules, and to come out of a call that nobody wants.
 CLOSE_S = 10.0
@@ -36,7 +36,7 @@ class Driver(ABC):
     is_cluster = False
 
     def __init__(
-        self, plan: Plan, loop: AbstractEventLoop, deliver: Callable[[Heard | Died], None]
+        self, plan: Plan, loop: AbstractEventLoop, deliver: Callable[[Received | Died], None]
     ) -> None:
         self._plan = plan
         self._loop = loop

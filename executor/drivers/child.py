@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 from ...scheduler.graph import Worker
 from .. import worker as worker_package
-from ..arena import nameless_file
+from ..tensors.arena import nameless_file
 from ..worker.setup import PROGRESS_BYTES
 
 _THREAD_POOLS = (

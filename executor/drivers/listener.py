@@ -11,8 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from time import monotonic
 
-from ..budget import cpu_budget
-from ..request import Request
+from ..engine.request import Request
+from ..system.budget import cpu_budget
 
 # How long Ctrl-C may be held back.
 _LONGEST_TURN_S = 0.02

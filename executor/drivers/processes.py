@@ -12,14 +12,14 @@ from time import monotonic
 from msgspec import DecodeError
 
 from ...scheduler.errors import ConfigError
-from ...scheduler.machine.events import Died, Heard, Start
+from ...scheduler.machine.events import Died, Received, Start
 from ...scheduler.machine.messages import Order, Reply
 from ...scheduler.plan import Plan
-from ..arena import Arena
-from ..budget import usable_cpus
-from ..framing import READ_BYTES, FrameReader, frame
-from ..loops import is_background
-from ..request import Request
+from ..engine.loops import is_background
+from ..engine.request import Request
+from ..system.budget import usable_cpus
+from ..system.framing import READ_BYTES, FrameReader, frame
+from ..tensors.arena import Arena
 from ..worker.setup import Launch, Setup
 from .base import BUSY_CLOSE_S, CLOSE_S, Driver
 from .child import Child
@@ -39,7 +39,7 @@ class _Link:
         arena: Arena,
         loop: AbstractEventLoop,
         listener: Listener,
-        deliver: Callable[[Heard | Died], None],
+        deliver: Callable[[Received | Died], None],
     ) -> None:
         self._replica = replica
         self._loop = loop
@@ -103,7 +103,7 @@ class _Link:
                 self._hang_up()
                 return False
             if replies:
-                self._deliver(Heard(self._replica, replies))
+                self._deliver(Received(self._replica, replies))
             return True
 
     def _hang_up(self) -> None:
@@ -137,7 +137,7 @@ class _Link:
 
 class ProcessDriver(Driver):
     def __init__(
-        self, plan: Plan, loop: AbstractEventLoop, deliver: Callable[[Heard | Died], None]
+        self, plan: Plan, loop: AbstractEventLoop, deliver: Callable[[Received | Died], None]
     ) -> None:
         super().__init__(plan, loop, deliver)
         _check_affinity(plan)

@@ -9,17 +9,19 @@ from asyncio import AbstractEventLoop
 from collections.abc import Callable, Collection
 from queue import SimpleQueue
 
-from ...scheduler.machine.events import Died, Heard, Start
+from ...scheduler.machine.events import Died, Received, Start
 from ...scheduler.machine.messages import ApplyParams, Order, Ready, Reply, Revoke, RunTask
 from ...scheduler.plan import Plan
+from ..worker.context import TaskContext
 from ..worker.runner import Runner
 from ..worker.setup import Setup
-from ..worker.surroundings import Surroundings
 from .base import BUSY_CLOSE_S, CLOSE_S, Driver
 
 
-class _Thread(Surroundings):
-    def __init__(self, replica: int, setup: Setup, deliver: Callable[[Heard | Died], None]) -> None:
+class _Thread(TaskContext):
+    def __init__(
+        self, replica: int, setup: Setup, deliver: Callable[[Received | Died], None]
+    ) -> None:
         self._replica = replica
         self._deliver = deliver
         self._orders: SimpleQueue[RunTask | ApplyParams | None] = SimpleQueue()
@@ -68,12 +70,12 @@ class _Thread(Surroundings):
             self._deliver(Died(self._replica, "ended"))
 
     def _say(self, reply: Reply) -> None:
-        self._deliver(Heard(self._replica, [reply]))
+        self._deliver(Received(self._replica, [reply]))
 
 
 class SerialDriver(Driver):
     def __init__(
-        self, plan: Plan, loop: AbstractEventLoop, deliver: Callable[[Heard | Died], None]
+        self, plan: Plan, loop: AbstractEventLoop, deliver: Callable[[Received | Died], None]
     ) -> None:
         super().__init__(plan, loop, deliver)
         self._replicas: dict[int, _Thread] = {}

@@ -3,7 +3,7 @@
 import os
 import sys
 
-from .lifeline import die_with_parent
+from ..system.lifeline import die_with_parent
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ...scheduler.graph import Module
-from ..arrays import Array, Data
+from ..tensors.arrays import Array, Data
 
 
 class NotSeparable(Exception):

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 
 from ...scheduler.machine.messages import Reply
-from ..framing import frame
+from ..system.framing import frame
 
 # Few enough that the dispatcher has one lot to work on while the replica runs the next.
 _MOST_HELD = 7

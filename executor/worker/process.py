@@ -24,13 +24,13 @@ from ...scheduler.machine.messages import (
     RunTask,
     Unpin,
 )
-from ..arena import Arena
-from ..arrays import Array
-from ..framing import READ_BYTES, FrameReader
+from ..system.framing import READ_BYTES, FrameReader
+from ..tensors.arena import Arena
+from ..tensors.arrays import Array
+from .context import TaskContext
 from .outbox import Outbox
 from .runner import Runner
 from .setup import PROGRESS_BYTES, Launch
-from .surroundings import Surroundings
 
 _STEP, _TASK = range(2)
 
@@ -39,7 +39,7 @@ class _Dismissed(BaseException):
     """The dispatcher has closed the channel."""
 
 
-class _Process(Surroundings):
+class _Process(TaskContext):
     """Runs one task at a time, and reads the channel in between."""
 
     shares_memory = True
@@ -95,8 +95,8 @@ class _Process(Surroundings):
         self._has_just_read = False
         return not self._wanted[task]
 
-    def before_step(self, place: int) -> None:
-        self._progress[_STEP] = place
+    def before_step(self, position: int) -> None:
+        self._progress[_STEP] = position
 
     def after_step(self) -> None:
         # A module's fork that returns must not go on to write the task's results.

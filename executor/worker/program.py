@@ -21,13 +21,13 @@ class Result:
 
 @dataclass(frozen=True, slots=True)
 class Instruction:
-    place: int
+    position: int
     step: Step
     instance: Instance
     reads: tuple[tuple[str, int], ...]
     results: tuple[Result, ...]
     ports: tuple[str, ...]
-    # The outputs that leave the stage: each port's place in the stage's `writes`.
+    # The outputs that leave the stage: each port's position in the stage's `writes`.
     leaving: dict[str, int]
     # The cells that no later step reads.
     frees: tuple[int, ...]
@@ -47,13 +47,13 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
     slots, writes = stage.slots(), stage.writes
     cells = {slot.binding: cell for cell, slot in enumerate(slots)}
     cells |= {(source,): cell for cell, source in enumerate(writes, start=len(slots))}
-    kept = {writes[place]: place for place in keep}
+    kept = {writes[position]: position for position in keep}
     running = {id(step) for step in stage.steps_for(set(kept))}
     read_later: set[int] = set()
     instructions: list[Instruction] = []
     results_by_source: dict[str, Result] = {}
-    for place in reversed(range(len(stage.steps))):
-        step = stage.steps[place]
+    for position in reversed(range(len(stage.steps))):
+        step = stage.steps[position]
         if id(step) not in running:
             continue
         module = step.module
@@ -76,9 +76,9 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
         read_later |= last_read
         instructions.append(
             Instruction(
-                place=place,
+                position=position,
                 step=step,
-                instance=instances[place],
+                instance=instances[position],
                 reads=reads,
                 results=tuple(results),
                 ports=tuple(result.port for result in results),
@@ -86,7 +86,7 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
                 frees=tuple(last_read - {len(slots) + output for output in keep}),
             )
         )
-    outputs = tuple((place, results_by_source[source]) for source, place in kept.items())
+    outputs = tuple((position, results_by_source[source]) for source, position in kept.items())
     return Program(
         tuple(reversed(instructions)), (None,) * len(writes), outputs, len(stage.steps) > 1
     )

@@ -19,15 +19,15 @@ from ...scheduler.machine.messages import (
 )
 from ...scheduler.plan import Step
 from ...scheduler.values import TensorList, Value
-from ..arrays import Array, Data, conform, is_numeric_array
 from ..backends.base import Instance, Resources
 from ..backends.registry import find_backend
-from ..packing import unpack
+from ..tensors.arrays import Array, Data, conform, is_numeric_array
+from ..tensors.packing import unpack
+from .context import TaskContext
 from .failures import describe_failure
 from .joining import JoinedCalls, NotSeparable
 from .program import Instruction, Program, compile_stage
 from .setup import Setup
-from .surroundings import Surroundings
 from .transfer import Transfer
 
 # What a class's `set_params` raises when it is given the wrong thing.
@@ -35,9 +35,9 @@ _REFUSALS = (InputError, LookupError, TypeError, ValueError)
 
 
 class Runner:
-    def __init__(self, setup: Setup, place: Surroundings) -> None:
+    def __init__(self, setup: Setup, context: TaskContext) -> None:
         self._setup = setup
-        self._place = place
+        self._context = context
         self._instances: dict[int, list[Instance]] = {}
         self._by_module: dict[str, tuple[Step, Instance]] = {}
         self._program = lru_cache(maxsize=max(256, 4 * len(setup.stages)))(self._compile)
@@ -73,7 +73,7 @@ class Runner:
 
     def run(self, task: RunTask) -> Report:
         report = Report(task.task, monotonic())
-        transfer = Transfer(self._place, task, report)
+        transfer = Transfer(self._context, task, report)
         self._execute(task, transfer, report)
         if transfer.views:
             transfer.close(self.unpinned.append)
@@ -98,7 +98,7 @@ class Runner:
         instance.set_params(arrays)
 
     def _execute(self, task: RunTask, transfer: Transfer, report: Report) -> None:
-        program, place = self._program(task.stage, task.keep), self._place
+        program, context = self._program(task.stage, task.keep), self._context
         instruction = program.instructions[0]
         try:
             joined = None
@@ -108,17 +108,17 @@ class Runner:
                 cells, joined = _join_inputs(task, instruction, transfer)
             cells += program.blank_writes
             for instruction in program.instructions:
-                if place.is_revoked(task.task):
+                if context.is_revoked(task.task):
                     return
                 if program.has_several_steps:
-                    place.before_step(instruction.place)
+                    context.before_step(instruction.position)
                 transfer.outputs, transfer.leaving = instruction.ports, instruction.leaving
                 began = monotonic()
                 try:
                     results = instruction.instance.run(_inputs_of(instruction, cells), transfer)
                 finally:
                     report.compute_s += monotonic() - began
-                    place.after_step()
+                    context.after_step()
                 _take_results(instruction, results, cells)
             if joined is None:
                 report.results = [transfer.pack_row(program.kept, cells)]
@@ -126,7 +126,7 @@ class Runner:
                 report.results = _separate_outputs(
                     program, cells, joined, len(task.calls), transfer
                 )
-        except place.fatal:
+        except context.fatal:
             raise
         except NotSeparable as error:
             report.failure = describe_failure(instruction.step.parts[0], InputError(str(error)))

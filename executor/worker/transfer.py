@@ -11,22 +11,22 @@ from ...scheduler.machine.buffers import capacity_of
 from ...scheduler.machine.messages import Report, Row, RunTask
 from ...scheduler.signature import ITEM_SIZES
 from ...scheduler.values import INLINE_BYTES, Inline, Stored, Value
-from ..arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, Data
 from ..backends.base import Call
-from ..packing import Parcel, unpack
+from ..tensors.arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, Data
+from ..tensors.packing import Packer, unpack
+from .context import TaskContext
 from .program import Result
-from .surroundings import Surroundings
 
 
 class Transfer(Call):
     """It is also the `Call` that backends get, since their outputs may go straight to a buffer."""
 
     deadline = None
-    # The running step's outputs that leave the stage, and their places in its `writes`.
+    # The running step's outputs that leave the stage, and their positions in its `writes`.
     leaving: Mapping[str, int]
 
-    def __init__(self, place: Surroundings, task: RunTask, report: Report) -> None:
-        self._place = place
+    def __init__(self, context: TaskContext, task: RunTask, report: Report) -> None:
+        self._context = context
         self._task = task
         self._report = report
         self._inputs: dict[int, Array] = {}
@@ -47,18 +47,22 @@ class Transfer(Call):
         return cells
 
     def allocate(self, output: str, dtype: str, shape: tuple[int, ...]) -> Array | None:
-        size, place = prod(shape) * ITEM_SIZES.get(dtype, 0), self.leaving.get(output)
+        size, position = prod(shape) * ITEM_SIZES.get(dtype, 0), self.leaving.get(output)
         is_alone = len(self._task.calls) == 1
-        if place is None or size <= INLINE_BYTES or not (is_alone and self._place.shares_memory):
+        if (
+            position is None
+            or size <= INLINE_BYTES
+            or not (is_alone and self._context.shares_memory)
+        ):
             return None
-        buffer, memory = self._buffer_for(place, size)
+        buffer, memory = self._buffer_for(position, size)
         self.views.append((buffer, weakref.ref(memory)))
         array: Array = ndarray(shape, NUMPY_DTYPES[dtype], memory)
-        self._direct[place] = array, buffer
+        self._direct[position] = array, buffer
         return array
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
-        self._place.on_revoke(self._task.task, callback)
+        self._context.on_revoke(self._task.task, callback)
 
     def pack_row(self, kept: Iterable[tuple[int, Result]], cells: list[Data | None]) -> Row:
         row: Row = []
@@ -80,16 +84,16 @@ class Transfer(Call):
         if (
             type(data) is ndarray
             and data.dtype in DTYPE_NAMES
-            and (buffer := self._place.adopt(output, data)) is not None
+            and (buffer := self._context.adopt(output, data)) is not None
         ):
             self._report.sizes[output] = data.nbytes
             return Stored(DTYPE_NAMES[data.dtype], data.shape, buffer)
-        parcel = Parcel(data, dtype)
-        if parcel.size <= INLINE_BYTES or not self._place.shares_memory:
-            return parcel.pack()
+        packer = Packer(data, dtype)
+        if packer.size <= INLINE_BYTES or not self._context.shares_memory:
+            return packer.pack()
         self._report.copies += 1
-        self._report.bytes_moved += parcel.size
-        return parcel.pack_into(*self._buffer_for(output, parcel.size))
+        self._report.bytes_moved += packer.size
+        return packer.pack_into(*self._buffer_for(output, packer.size))
 
     def close(self, unpin: Callable[[int], None]) -> None:
         """Reports the buffers that a module has kept an array of, and watches for their release."""
@@ -105,13 +109,13 @@ class Transfer(Call):
 
     def _view(self, buffer: int) -> Array:
         if (view := self._inputs.get(buffer)) is None:
-            view = self._inputs[buffer] = self._place.read(buffer)
+            view = self._inputs[buffer] = self._context.read(buffer)
             self.views.append((buffer, weakref.ref(view)))
         return view
 
     def _buffer_for(self, output: int, size: int) -> tuple[int, Array]:
         buffer = self._task.grants.pop(output, None)
         if buffer is None or capacity_of(buffer) < size:
-            buffer = self._place.ask_for_buffer(self._task.task, output, size)
+            buffer = self._context.ask_for_buffer(self._task.task, output, size)
         self._report.sizes[output] = size
-        return buffer, self._place.write(buffer)
+        return buffer, self._context.write(buffer)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..graph import Module, source_of
 from ..signature import ITEM_SIZES, TEXT_DTYPES, Signature, TensorType
-from .report import Place, Report, did_you_mean, listing
+from .report import KeyPath, Report, did_you_mean, listing
 from .tensor_types import FREE, is_fixed
 
 # Exporters give this name to any axis, so two of them have nothing to do with each other.
@@ -40,12 +40,12 @@ def obstacle_to_batching(module: Module, read: Collection[str]) -> str | None:
 
 
 def check_pad_names(
-    pad: Collection[str], bound: Collection[str], name: str, place: Place, report: Report
+    pad: Collection[str], bound: Collection[str], name: str, key_path: KeyPath, report: Report
 ) -> None:
     for port in pad:
         if port not in bound:
             report.error(
-                (*place, port),
+                (*key_path, port),
                 f"module {name!r} pads {port!r}, which is not one of its bound inputs",
                 f"it binds: {listing(bound)}",
                 did_you_mean(report.guess(port, bound)),

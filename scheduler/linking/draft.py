@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from ..graph import Batch, Binding, ModuleSpec
 from ..signature import Signature, TensorType
 from ..values import Value
-from .report import Place, Report
+from .report import KeyPath, Report
 
 
 @dataclass
 class DraftModule:
     # Its name is the module's full path.
     spec: ModuleSpec
-    place: Place
+    key_path: KeyPath
     # Sources as typed: local module names, and perhaps indexes for outputs.
     inputs: dict[str, Binding]
     # None for a module that could not be inspected, a mistake that has been reported.

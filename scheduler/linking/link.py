@@ -24,7 +24,7 @@ from ..signature import Signature, TensorType
 from . import batching, ports
 from .draft import Draft, DraftModule
 from .order import dependency_order
-from .report import Place, Report, did_you_mean, listing
+from .report import KeyPath, Report, did_you_mean, listing
 from .sources import Source, Sources
 from .tensor_types import UNKNOWN, common, filled, gathered, item_of, with_any_rows
 
@@ -36,7 +36,7 @@ class _Batching(NamedTuple):
 
     batch: Batch
     report: Report
-    place: Place
+    key_path: KeyPath
 
 
 def link(draft: Draft) -> Graph:
@@ -106,7 +106,7 @@ class _Linker:
     def _link_module(self, name: str, draft: DraftModule) -> None:
         bound = {
             port: self._sources.resolve(
-                binding, (*draft.place, "inputs", port), f"module {draft.name!r} input {port!r}"
+                binding, (*draft.key_path, "inputs", port), f"module {draft.name!r} input {port!r}"
             )
             for port, binding in draft.inputs.items()
         }
@@ -147,12 +147,12 @@ class _Linker:
             for_each=tuple(dict.fromkeys(draft.for_each)),
             when=when,
             body=body,
-            location=str(self._report.locate(draft.place, key=True)),
+            location=str(self._report.locate(draft.key_path, key=True)),
         )
         self._modules[module.name] = module
         if batch and not body:
             self._batchings[module.name] = batch
-        self._provide_outputs(name, module, draft.place, wholes)
+        self._provide_outputs(name, module, draft.key_path, wholes)
 
     def _type_of(self, sources: list[Source]) -> TensorType:
         can_be_absent = self._absent.issuperset(_binding(sources))
@@ -162,7 +162,7 @@ class _Linker:
         if draft.when is None:
             return None
         consumer = f"the `when` of module {draft.name!r}"
-        (source,) = self._sources.resolve((draft.when,), (*draft.place, "when"), consumer)
+        (source,) = self._sources.resolve((draft.when,), (*draft.key_path, "when"), consumer)
         ports.check_condition(draft, source, self._report)
         return Condition((source.name,), draft.when_expected)
 
@@ -170,14 +170,14 @@ class _Linker:
         """The module's own `batch`, or the one handed down, with `pad` in the module's terms."""
         pad: dict[str, Any]
         if draft.batch:
-            place = (*draft.place, "batch")
-            if not self._report.is_damaged((*draft.place, "inputs")):
-                at = (*place, "pad")
+            key_path = (*draft.key_path, "batch")
+            if not self._report.is_damaged((*draft.key_path, "inputs")):
+                at = (*key_path, "pad")
                 batching.check_pad_names(
                     draft.batch.pad, draft.inputs, draft.name, at, self._report
                 )
             pad = {port: value for port, value in draft.batch.pad.items() if port in draft.inputs}
-            return _Batching(replace(draft.batch, pad=pad), self._report, place)
+            return _Batching(replace(draft.batch, pad=pad), self._report, key_path)
         if self._handed_down is None:
             return None
         outer = self._handed_down.batch
@@ -190,7 +190,7 @@ class _Linker:
         return self._handed_down._replace(batch=replace(outer, pad=pad))
 
     def _provide_outputs(
-        self, name: str, module: Module, place: Place, wholes: Mapping[str, TensorType]
+        self, name: str, module: Module, key_path: KeyPath, wholes: Mapping[str, TensorType]
     ) -> None:
         outputs = module.signature.outputs
         if module.for_each:
@@ -198,7 +198,7 @@ class _Linker:
             as_sequence = True if True in kinds else None if None in kinds else False
             for port in (port for port, output in outputs.items() if output.sequence):
                 self._report.error(
-                    (*place, "for_each"),
+                    (*key_path, "for_each"),
                     f"module {module.name!r} gives a sequence as {port!r} for each item, "
                     "and sequences cannot be nested",
                 )
@@ -224,19 +224,19 @@ class _Linker:
         return bindings, types
 
     def _check_batches(self) -> None:
-        for name, (_, report, place) in self._batchings.items():
+        for name, (_, report, key_path) in self._batchings.items():
             module = self._modules[name]
             if obstacle := batching.obstacle_to_batching(module, self._sources.read):
                 message = f"module {name!r} cannot be batched: {obstacle}"
                 if report is self._report:
-                    report.error(place, message, key=True)
+                    report.error(key_path, message, key=True)
                 else:
                     # A pipeline's `batch` is for those of its modules that can use it.
-                    report.warn(place, message)
+                    report.warn(key_path, message)
                     self._modules[name] = replace(module, batch=None)
                 continue
             for port, message, advice in batching.padding_mistakes(module):
-                at = (*place, "pad") if port is None else (*place, "pad", port)
+                at = (*key_path, "pad") if port is None else (*key_path, "pad", port)
                 report.error(at, f"module {name!r} {message}", advice)
 
     def _warn_of_idle_modules(self) -> None:
@@ -244,7 +244,7 @@ class _Linker:
             module = self._modules.get(draft.name)
             if module and not module.side_effects and self._sources.read.isdisjoint(module.writes):
                 self._report.warn(
-                    draft.place,
+                    draft.key_path,
                     f"module {module.name!r} feeds nothing, so it never runs; "
                     "`side_effects: true` keeps it",
                 )
@@ -297,13 +297,13 @@ def _binding(sources: list[Source]) -> Binding:
     return tuple(dict.fromkeys(source.name for source in sources))
 
 
-def _needs(module: DraftModule) -> dict[str, Place]:
+def _needs(module: DraftModule) -> dict[str, KeyPath]:
     """The modules that this one reads, each with a place where it does."""
-    needs: dict[str, Place] = {}
+    needs: dict[str, KeyPath] = {}
     for port, binding in module.inputs.items():
         for index, source in enumerate(binding):
-            needs.setdefault(split_source(source)[0], (*module.place, "inputs", port, index))
+            needs.setdefault(split_source(source)[0], (*module.key_path, "inputs", port, index))
     if module.when:
-        needs.setdefault(split_source(module.when)[0], (*module.place, "when"))
+        needs.setdefault(split_source(module.when)[0], (*module.key_path, "when"))
     needs.pop(INPUTS, None)
     return needs

@@ -12,14 +12,14 @@ from .tensor_types import disagreement, is_fixed, item_of
 
 def check_input_names(module: DraftModule, signature: Signature, report: Report) -> None:
     """Every bound input exists, and every required one is bound."""
-    place = (*module.place, "inputs")
+    key_path = (*module.key_path, "inputs")
     unbound = {port: None for port in signature.inputs if port not in module.inputs}
     takes = f"{module.name!r} takes: {list_ports(signature.inputs)}"
     misnamed = 0
     for port in module.inputs:
         subject = f"module {module.name!r} binds input {port!r}"
         if reason := signature.refused.get(port):
-            report.error((*place, port), f"{subject}, which cannot be used", reason, key=True)
+            report.error((*key_path, port), f"{subject}, which cannot be used", reason, key=True)
         elif port not in signature.inputs:
             guess = report.guess(port, unbound)
             if guess is None and len(unbound) == 1:
@@ -29,16 +29,16 @@ def check_input_names(module: DraftModule, signature: Signature, report: Report)
             else:
                 del unbound[guess]
             message = f"{subject}, which it does not have"
-            report.error((*place, port), message, takes, did_you_mean(guess), key=True)
+            report.error((*key_path, port), message, takes, did_you_mean(guess), key=True)
     missing = [port for port in unbound if not signature.inputs[port].optional]
     # Inputs that are bound under a wrong name are not missing as well.
     for port in missing if len(missing) > misnamed else ():
         subject = f"module {module.name!r} input {port!r}"
         if reason := signature.refused.get(port):
-            report.error(place, f"{subject} is required, but cannot be used", reason, key=True)
+            report.error(key_path, f"{subject} is required, but cannot be used", reason, key=True)
         else:
             advice = f"add `{port}: SOURCE` to the module's `inputs`"
-            report.error(place, f"{subject} is not bound", takes, advice, key=True)
+            report.error(key_path, f"{subject} is not bound", takes, advice, key=True)
 
 
 def check_input_type(
@@ -50,7 +50,7 @@ def check_input_type(
         owner, name = split_source(source.name)
         asker = draft.inferred_from.get(name) if owner == INPUTS else None
         draft.report.error(
-            source.place,
+            source.key_path,
             f"module {module.name!r} input {port!r} takes {wanted}, "
             f"but {'each item of ' if per_item else ''}{source.name!r} is {given}",
             reason,
@@ -63,7 +63,7 @@ def check_condition(module: DraftModule, source: Source, report: Report) -> None
     several = any(is_fixed(axis) and axis != 1 for axis in given.shape or ())
     if given.dtype not in (None, "bool") or given.sequence or several:
         report.error(
-            source.place,
+            source.key_path,
             f"the `when` of module {module.name!r} takes one bool, but {source.name!r} is {given}",
         )
 
@@ -73,20 +73,20 @@ def check_for_each(module: DraftModule, wholes: Mapping[str, TensorType], report
     subject = f"module {module.name!r} runs for each item of"
     counts: dict[int | str, str] = {}
     for index, port in enumerate(module.for_each):
-        place = (*module.place, "for_each", index)
+        key_path = (*module.key_path, "for_each", index)
         whole = wholes.get(port)
         if whole is None:
-            if not report.is_damaged((*module.place, "inputs")):
+            if not report.is_damaged((*module.key_path, "inputs")):
                 report.error(
-                    place,
+                    key_path,
                     f"{subject} {port!r}, which is not one of its bound inputs",
                     f"it binds: {listing(wholes)}",
                     did_you_mean(report.guess(port, wholes)),
                 )
         elif whole.sequence is False and whole.shape == ():
-            report.error(place, f"{subject} {port!r}, which is a scalar ({whole}) and has none")
+            report.error(key_path, f"{subject} {port!r}, which is a scalar ({whole}) and has none")
         elif whole.sequence is False and whole.shape and is_fixed(rows := whole.shape[0]):
             counts.setdefault(rows, port)
     if len(counts) > 1:
         sizes = " and ".join(f"{port!r} ({rows} rows)" for rows, port in counts.items())
-        report.error((*module.place, "for_each"), f"{subject} {sizes}, which cannot be zipped")
+        report.error((*module.key_path, "for_each"), f"{subject} {sizes}, which cannot be zipped")

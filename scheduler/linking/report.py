@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..signature import closest
 
-Place = tuple[str | int, ...]
+KeyPath = tuple[str | int, ...]
 
 # A guess costs a pass over all known names, so only so many are made among more than a few.
 _FEW_NAMES = 32
@@ -67,47 +67,47 @@ class Report:
     def __init__(
         self,
         findings: Findings,
-        locate: Callable[[Place, bool], Location],
+        locate: Callable[[KeyPath, bool], Location],
         redact: Callable[[str], str],
     ) -> None:
         self.findings = findings
         self.guess = findings.guess
         self._locate = locate
         self._redact = redact
-        self._damaged: set[Place] = set()
-        self._holds_damage: set[Place] = set()
-        self._told_in_earlier_use: set[Place] = set()
-        self._told: set[Place] = set()
+        self._damaged: set[KeyPath] = set()
+        self._holds_damage: set[KeyPath] = set()
+        self._told_in_earlier_use: set[KeyPath] = set()
+        self._told: set[KeyPath] = set()
 
-    def locate(self, place: Place, *, key: bool = False) -> Location:
-        """Where the value at `place` starts, or with `key`, its name."""
-        return self._locate(place, key)
+    def locate(self, key_path: KeyPath, *, key: bool = False) -> Location:
+        """Where the value at `key_path` starts, or with `key`, its name."""
+        return self._locate(key_path, key)
 
-    def error(self, place: Place, message: str, *notes: str, key: bool = False) -> None:
-        if not self.is_damaged(place) and place not in self._told_in_earlier_use:
-            self._told.add(place)
-            self.findings.add(self.locate(place, key=key), *map(self._redact, (message, *notes)))
+    def error(self, key_path: KeyPath, message: str, *notes: str, key: bool = False) -> None:
+        if not self.is_damaged(key_path) and key_path not in self._told_in_earlier_use:
+            self._told.add(key_path)
+            self.findings.add(self.locate(key_path, key=key), *map(self._redact, (message, *notes)))
 
-    def warn(self, place: Place, message: str) -> None:
-        self.findings.warnings[f"{self.locate(place, key=True)}: {self._redact(message)}"] = None
+    def warn(self, key_path: KeyPath, message: str) -> None:
+        self.findings.warnings[f"{self.locate(key_path, key=True)}: {self._redact(message)}"] = None
 
     def begin_use(self) -> None:
         """A file that is included twice has its mistakes told for the first use only."""
         self._told_in_earlier_use |= self._told
         self._told = set()
 
-    def damage(self, place: Place) -> None:
-        self._damaged.add(place)
-        self._holds_damage.update(place[:length] for length in range(len(place)))
+    def damage(self, key_path: KeyPath) -> None:
+        self._damaged.add(key_path)
+        self._holds_damage.update(key_path[:length] for length in range(len(key_path)))
 
-    def is_damaged(self, place: Place) -> bool:
+    def is_damaged(self, key_path: KeyPath) -> bool:
         return bool(self._damaged) and any(
-            place[:length] in self._damaged for length in range(len(place) + 1)
+            key_path[:length] in self._damaged for length in range(len(key_path) + 1)
         )
 
-    def is_sound(self, place: Place) -> bool:
-        """True if everything at and under `place` was read."""
-        return place not in self._holds_damage and not self.is_damaged(place)
+    def is_sound(self, key_path: KeyPath) -> bool:
+        """True if everything at and under `key_path` was read."""
+        return key_path not in self._holds_damage and not self.is_damaged(key_path)
 
 
 def printable(line: str) -> str:

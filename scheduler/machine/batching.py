@@ -8,7 +8,7 @@ from ..values import Inline, TensorList, Texts
 from .state import Call, StageState
 
 # How far into the queue to look, in batches, so that a long queue costs no more than a short one.
-_LOOKAHEAD = 8
+_SCAN_BATCHES = 8
 # A padded batch's longest call may be `ratio * shortest + slack` long. Padding is wasted compute,
 # but someone who sets `max_wait_ms` has said that full batches are worth a price.
 _TIGHT_FIT = (1.15, 2)
@@ -17,8 +17,8 @@ _LOOSE_FIT = (4.0, 8)
 
 def classify(call: Call, batch: Batch) -> None:
     """Sets the call's key, rows and length. A call that cannot be joined keeps no key."""
-    stage = call.node.stage
-    key: list[object] = [call.node.keep]
+    stage = call.vertex.stage
+    key: list[object] = [call.vertex.keep]
     rows = set()
     for slot, value in zip(stage.slots, call.inputs, strict=True):
         if value is None:
@@ -54,14 +54,14 @@ def choose(stage: StageState, batch: Batch, idle: int, now: float) -> list[Call]
         return [head]
     in_order = stage.head.stateful
     joinable = []
-    for call in islice(stage.queue, _LOOKAHEAD * batch.max_size):
+    for call in islice(stage.queue, _SCAN_BATCHES * batch.max_size):
         if call.batch_key == head.batch_key:
             joinable.append(call)
         elif in_order:
             break
     rows = sum(call.rows for call in joinable)
     due = head.queued_at + batch.max_wait_s
-    if rows < batch.max_size and now < due and not head.ripe:
+    if rows < batch.max_size and now < due and not head.skips_wait:
         return due
 
     room = min(batch.max_size, -(-rows // max(idle, 1))) - head.rows
@@ -80,5 +80,5 @@ def choose(stage: StageState, batch: Batch, idle: int, now: float) -> list[Call]
             break
     if idle > 1:
         for call in others:
-            call.ripe = True
+            call.skips_wait = True
     return chosen

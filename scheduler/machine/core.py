@@ -17,7 +17,7 @@ from .events import (
     Died,
     Discard,
     Event,
-    Heard,
+    Received,
     Release,
     Reserve,
     Reserved,
@@ -25,7 +25,6 @@ from .events import (
     Submit,
     Tick,
 )
-from .fleet import Fleet
 from .flow import Flow
 from .messages import (
     InputsFetched,
@@ -41,6 +40,7 @@ from .messages import (
 )
 from .params import ParamChanges
 from .recovery import Recovery
+from .replicas import Replicas
 from .routes import build_route, build_stages
 from .state import Phase, Request, Shared, StageCounters, WorkerState
 from .tasks import Tasks
@@ -75,8 +75,8 @@ class Machine:
         )
         self._flow = Flow(shared)
         self._tasks = Tasks(shared, self._flow, max_bytes, keep_records)
-        self._fleet = Fleet(shared, self._flow, self._tasks)
-        self._changes = ParamChanges(shared, self._flow, self._tasks, self._fleet)
+        self._replicas = Replicas(shared, self._flow, self._tasks)
+        self._changes = ParamChanges(shared, self._flow, self._tasks, self._replicas)
         self._recovery = Recovery(shared, self._flow, self._tasks, self._expire)
         self._is_trim_due = False
         # When the machine next wants a `Tick`.
@@ -88,8 +88,8 @@ class Machine:
             Submit: self._submit,
             Cancel: self._cancel,
             SetParams: self._set_params,
-            Heard: self._hear,
-            Died: self._bury,
+            Received: self._on_replies,
+            Died: self._on_replica_died,
             Tick: lambda event: shared.timers.run_due(shared.now),
         }
 
@@ -152,7 +152,7 @@ class Machine:
     def _begin(self, event: Begin) -> None:
         for worker in self.workers.values():
             for index in range(worker.size):
-                self._fleet.start(worker, index)
+                self._replicas.start(worker, index)
 
     def _reserve(self, event: Reserve) -> None:
         group = self._storage[event.source]
@@ -163,7 +163,7 @@ class Machine:
 
     def _submit(self, event: Submit) -> None:
         route = self._route(event.outputs)
-        request = Request(event.ticket, route, event.inputs, event.deadline, event.is_rehearsal)
+        request = Request(event.ticket, route, event.inputs, event.deadline, event.is_warmup)
         self._flow.admit(request)
         if event.deadline is not None:
             if event.deadline <= self._shared.now:
@@ -194,10 +194,10 @@ class Machine:
         )
         self._changes.ask(event, worker)
 
-    def _hear(self, event: Heard) -> None:
-        replica = self._fleet.replicas.get(event.replica)
+    def _on_replies(self, event: Received) -> None:
+        replica = self._replicas.by_id.get(event.replica)
         for reply in event.replies:
-            if replica is None or replica.phase is Phase.DOOMED:
+            if replica is None or replica.phase is Phase.KILLED:
                 return
             if type(reply) is Report:
                 self._tasks.commit(replica, reply)
@@ -209,24 +209,24 @@ class Machine:
                 self.pool.release(reply.buffers, self._shared.now)
             elif isinstance(reply, Ready):
                 replica.node = reply.node
-                self._fleet.welcome(replica)
+                self._replicas.on_ready(replica)
             elif isinstance(reply, InputsFetched):
                 self._tasks.timeouts.note_fetched(replica, reply.task)
             elif isinstance(reply, Overran):
                 self._tasks.timeouts.note_overrun(replica, reply.task)
             elif isinstance(reply, Loading):
-                self._fleet.limit_start(replica)
+                self._replicas.limit_start(replica)
             elif isinstance(reply, InputsLost):
-                self._recovery.hear(replica, reply)
+                self._recovery.on_reply(replica, reply)
             elif isinstance(reply, ParamsApplied):
-                self._changes.hear(replica, reply)
+                self._changes.on_reply(replica, reply)
             elif isinstance(reply, StartFailed):
                 replica.failure = reply.failure
 
-    def _bury(self, event: Died) -> None:
-        if replica := self._fleet.replicas.get(event.replica):
-            self._fleet.bury(replica, event)
-            self._changes.note_death(replica, event.cause)
+    def _on_replica_died(self, event: Died) -> None:
+        if replica := self._replicas.by_id.get(event.replica):
+            self._replicas.on_died(replica, event)
+            self._changes.on_died(replica, event.cause)
 
     def _trim(self) -> None:
         self._is_trim_due = False

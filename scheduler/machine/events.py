@@ -36,7 +36,7 @@ class Submit(Struct):
     outputs: tuple[str, ...]
     deadline: float | None = None
     # A warm-up, which skips modules with side effects.
-    is_rehearsal: bool = False
+    is_warmup: bool = False
 
 
 class Cancel(Struct):
@@ -50,7 +50,7 @@ class SetParams(Struct):
     params: dict[str, Value]
 
 
-class Heard(Struct):
+class Received(Struct):
     replica: int
     replies: list[Reply]
 
@@ -70,7 +70,7 @@ class Tick(Struct):
     """The time that `Machine.wake_at` asked for has come."""
 
 
-Event = Begin | Reserve | Release | Submit | Cancel | SetParams | Heard | Died | Tick
+Event = Begin | Reserve | Release | Submit | Cancel | SetParams | Received | Died | Tick
 
 
 class Start(Struct):

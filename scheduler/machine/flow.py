@@ -19,9 +19,9 @@ from ..signature import ITEM_SIZES
 from ..values import INLINE_BYTES, Inline, Joined, Stored, Value, buffers_of, size_of, truth_of
 from .batching import classify
 from .events import Finish, Send, Store
+from .fan_out import fan_out_over, gather
 from .messages import Revoke, Row
-from .spreads import gather, spread_over
-from .state import Call, Frame, Node, Phase, Request, Route, Shared, Spread, StageState
+from .state import Call, FanOut, Frame, Phase, Request, Route, Shared, StageState, Vertex
 
 _FIRED = -1
 
@@ -42,7 +42,7 @@ class Flow:
         self._shared = shared
         self._ranks = count()
         # Consequences wait here instead of on the stack, which a long chain would overflow.
-        self._agenda: deque[tuple[Callable[[Any, Any], None], object, object]] = deque()
+        self._pending: deque[tuple[Callable[[Any, Any], None], object, object]] = deque()
         self.requests: dict[str, Request] = {}
 
     def admit(self, request: Request) -> None:
@@ -55,7 +55,7 @@ class Flow:
     def begin(self, request: Request) -> None:
         self._shared.running[request] = None
         for stage in request.route.stateful:
-            stage.turns[request] = None
+            stage.order[request] = None
         reserved = tuple(request.leases)
         request.root = self._open(request, request.route, next(self._ranks), request.inputs, None)
         if not self._shared.is_cluster:
@@ -66,24 +66,24 @@ class Flow:
 
     def settle(self) -> None:
         """Follows up all that the event in hand has set in motion."""
-        while self._agenda:
-            action, subject, detail = self._agenda.popleft()
+        while self._pending:
+            action, subject, detail = self._pending.popleft()
             action(subject, detail)
 
     def deliver(self, call: Call, results: Row) -> None:
         """A call has given its results, whose buffers the caller holds until this returns."""
-        frame, spread = call.frame, call.spread
-        if spread is None:
-            self._end(frame, call.node, results)
+        frame, fan_out = call.frame, call.fan_out
+        if fan_out is None:
+            self._end(frame, call.vertex, results)
             return
         for value in results:
             self._hold(frame.request, buffers_of(value))
-        spread.results[call.item] = results
-        spread.returned += 1
-        self._feed(frame, call.node, spread)
+        fan_out.results[call.item] = results
+        fan_out.returned += 1
+        self._feed(frame, call.vertex, fan_out)
 
     def enqueue(self, call: Call, *, first: bool = False) -> None:
-        stage, request = call.node.stage, call.frame.request
+        stage, request = call.vertex.stage, call.frame.request
         worker = stage.worker
         assert worker is not None
         if request.finished:
@@ -98,7 +98,7 @@ class Flow:
             request.calls[call] = stage.queue[call] = None
             if first:
                 stage.queue.move_to_end(call, last=False)
-            worker.waiting[stage] = self._shared.stirred[worker] = None
+            worker.waiting[stage] = self._shared.needs_dispatch[worker] = None
 
     def finish(
         self,
@@ -130,15 +130,15 @@ class Flow:
         if request.calls:
             self._withdraw_calls(request)
         for stage in request.route.stateful:
-            self._pass_turn(stage, request)
+            self._leave_order(stage, request)
 
     def _withdraw_calls(self, request: Request) -> None:
         calls, request.calls = request.calls, {}
         for call in calls:
-            stage = call.node.stage
+            stage = call.vertex.stage
             if call.task is None and stage.worker:
                 del stage.queue[call]
-                self._shared.stirred[stage.worker] = None
+                self._shared.needs_dispatch[stage.worker] = None
                 if not stage.queue:
                     del stage.worker.waiting[stage]
         for task in dict.fromkeys(call.task for call in calls if call.task):
@@ -155,7 +155,13 @@ class Flow:
         parent: Call | None,
     ) -> Frame:
         frame = Frame(
-            request, route, rank, route.presets.copy(), route.waits.copy(), len(route.nodes), parent
+            request,
+            route,
+            rank,
+            route.presets.copy(),
+            route.waits.copy(),
+            len(route.vertices),
+            parent,
         )
         self._store(frame, inputs.items())
         return frame
@@ -163,9 +169,9 @@ class Flow:
     def _enter(self, frame: Frame) -> None:
         if not frame.unfinished:
             self._close(frame)
-        for node in frame.route.roots:
-            frame.waits[node.index] = _FIRED
-            self._agenda.append((self._fire, frame, node))
+        for vertex in frame.route.roots:
+            frame.waits[vertex.index] = _FIRED
+            self._pending.append((self._fire, frame, vertex))
 
     def _close(self, frame: Frame) -> None:
         bindings = frame.route.outputs
@@ -190,125 +196,127 @@ class Flow:
                 frame.buffers[source] = buffers
                 self._hold(frame.request, buffers)
 
-    def _fire(self, frame: Frame, node: Node) -> None:
+    def _fire(self, frame: Frame, vertex: Vertex) -> None:
         if frame.request.finished:
             return
-        values, stage = frame.values, node.stage
+        values, stage = frame.values, vertex.stage
         inputs: Row = []
-        is_plain = node.is_plain
-        for binding in node.bindings:
+        is_plain = vertex.is_plain
+        for binding in vertex.bindings:
             inputs.append(value := _first_present(values, binding))
             if value is None:
                 is_plain = False
         if is_plain:
-            self.enqueue(Call(frame, node, inputs, frame.rank, self._shared.now))
+            self.enqueue(Call(frame, vertex, inputs, frame.rank, self._shared.now))
             return
         runs = True
-        if node.when:
-            condition = _first_present(values, node.when.binding)
+        if vertex.when:
+            condition = _first_present(values, vertex.when.binding)
             if condition is not None and truth_of(condition) is None:
-                self._reject(frame, node, "needs a bool scalar for `when`", node.when.binding)
+                self._reject(frame, vertex, "needs a bool scalar for `when`", vertex.when.binding)
                 return
-            runs = condition is not None and truth_of(condition) == node.when.expected
-        for slot in node.required:
+            runs = condition is not None and truth_of(condition) == vertex.when.expected
+        for slot in vertex.required:
             runs = runs and inputs[slot] is not None
-        if not runs or (frame.request.is_rehearsal and stage.head.side_effects):
-            self._skip(frame, node)
+        if not runs or (frame.request.is_warmup and stage.head.side_effects):
+            self._skip(frame, vertex)
         elif stage.head.stateful and frame.parent is None:
-            stage.turns[frame.request] = node, inputs
-            self._next_turn(stage)
+            stage.order[frame.request] = vertex, inputs
+            self._run_next_in_order(stage)
         else:
-            self._run(frame, node, inputs)
+            self._run(frame, vertex, inputs)
 
-    def _run(self, frame: Frame, node: Node, inputs: Row) -> None:
-        if not node.stage.head.for_each:
-            self._issue(Call(frame, node, inputs, frame.rank, self._shared.now))
+    def _run(self, frame: Frame, vertex: Vertex, inputs: Row) -> None:
+        if not vertex.stage.head.for_each:
+            self._issue(Call(frame, vertex, inputs, frame.rank, self._shared.now))
             return
         try:
-            spread = spread_over(node, inputs)
+            fan_out = fan_out_over(vertex, inputs)
         except ValueError as error:
-            sources = (source for slot in node.stage.slots if slot.each for source in slot.binding)
-            self._reject(frame, node, str(error), sources)
-        else:
-            self._feed(frame, node, spread)
-
-    def _feed(self, frame: Frame, node: Node, spread: Spread) -> None:
-        """Keeps a window of items under way, each ranked as a new request would be."""
-        request, total = frame.request, len(spread.results)
-        while spread.issued < min(total, spread.returned + node.stage.window):
-            inputs, rank = next(spread.items), next(self._ranks)
-            spread.issued += 1
-            self._issue(
-                Call(frame, node, inputs, rank, self._shared.now, spread, spread.issued - 1)
+            sources = (
+                source for slot in vertex.stage.slots if slot.each for source in slot.binding
             )
-        if spread.returned < total:
+            self._reject(frame, vertex, str(error), sources)
+        else:
+            self._feed(frame, vertex, fan_out)
+
+    def _feed(self, frame: Frame, vertex: Vertex, fan_out: FanOut) -> None:
+        """Keeps a window of items under way, each ranked as a new request would be."""
+        request, total = frame.request, len(fan_out.results)
+        while fan_out.issued < min(total, fan_out.returned + vertex.stage.window):
+            inputs, rank = next(fan_out.items), next(self._ranks)
+            fan_out.issued += 1
+            self._issue(
+                Call(frame, vertex, inputs, rank, self._shared.now, fan_out, fan_out.issued - 1)
+            )
+        if fan_out.returned < total:
             return
         try:
-            results = gather(node, spread)
+            results = gather(vertex, fan_out)
         except ValueError as error:
-            self._reject(frame, node, str(error), ())
+            self._reject(frame, vertex, str(error), ())
             return
-        leases = self._consolidate(node, results) if node.successors else []
-        self._end(frame, node, results)
+        leases = self._consolidate(vertex, results) if vertex.successors else []
+        self._end(frame, vertex, results)
         self._shared.pool.release(leases, self._shared.now)
-        for row in spread.results:
+        for row in fan_out.results:
             for value in row:
                 self._drop(request, buffers_of(value))
 
-    def _consolidate(self, node: Node, results: Row) -> list[int]:
+    def _consolidate(self, vertex: Vertex, results: Row) -> list[int]:
         """Moves large gathered tensors into a buffer each, or every call would carry the pieces."""
         shared, leases = self._shared, []
         for column, value in enumerate(results if shared.shares_memory else ()):
             if not isinstance(value, Inline | Joined) or value.dtype not in ITEM_SIZES:
                 continue
             if (size := size_of(value)) > INLINE_BYTES:
-                leases.append(shared.pool.acquire(node.stage.groups[node.keep[column]], size))
+                leases.append(shared.pool.acquire(vertex.stage.groups[vertex.keep[column]], size))
                 shared.commands.append(Store(leases[-1], value))
                 results[column] = Stored(value.dtype, value.shape, leases[-1])
         return leases
 
     def _issue(self, call: Call) -> None:
-        node = call.node
-        if node.body:
-            self._agenda.append((self._descend, call, node.body))
+        vertex = call.vertex
+        if vertex.body:
+            self._pending.append((self._descend, call, vertex.body))
             return
-        if batch := node.stage.head.batch:
+        if batch := vertex.stage.head.batch:
             classify(call, batch)
         self.enqueue(call)
 
     def _descend(self, call: Call, body: Route) -> None:
         if call.frame.request.finished:
             return
-        pairs = zip(call.node.stage.slots, call.inputs, strict=True)
+        pairs = zip(call.vertex.stage.slots, call.inputs, strict=True)
         inputs = {source_of(INPUTS, slot.port): v for slot, v in pairs if v is not None}
         self._enter(self._open(call.frame.request, body, call.rank, inputs, call))
 
-    def _skip(self, frame: Frame, node: Node) -> None:
+    def _skip(self, frame: Frame, vertex: Vertex) -> None:
         if frame.request.finished:
             return
-        for source in node.reads:
+        for source in vertex.reads:
             # A source that is still to come is counted too: its reader was skipped ahead of it.
             if source not in frame.values:
                 self._have_read(frame, source)
-        self._end(frame, node, [None] * len(node.keep))
+        self._end(frame, vertex, [None] * len(vertex.keep))
 
-    def _end(self, frame: Frame, node: Node, results: Row) -> None:
-        self._store(frame, zip(node.kept_sources, results))  # noqa: B905 - a keyword is slow
+    def _end(self, frame: Frame, vertex: Vertex, results: Row) -> None:
+        self._store(frame, zip(vertex.kept_sources, results))  # noqa: B905 - a keyword is slow
         if frame.buffers:
-            for source in node.reads:
+            for source in vertex.reads:
                 if source in frame.buffers:
                     self._have_read(frame, source)
-        if node.stage.head.stateful and frame.parent is None:
-            self._pass_turn(node.stage, frame.request)
+        if vertex.stage.head.stateful and frame.parent is None:
+            self._leave_order(vertex.stage, frame.request)
         waits = frame.waits
-        for successor in node.successors:
+        for successor in vertex.successors:
             left = waits[successor.index] = waits[successor.index] - 1
             if left == 0:
                 waits[successor.index] = _FIRED
-                self._agenda.append((self._fire, frame, successor))
+                self._pending.append((self._fire, frame, successor))
             elif left > 0 and self._is_ruled_out(frame, successor):
                 waits[successor.index] = _FIRED
-                self._agenda.append((self._skip, frame, successor))
+                self._pending.append((self._skip, frame, successor))
         frame.unfinished -= 1
         if not frame.unfinished:
             self._close(frame)
@@ -318,34 +326,34 @@ class Flow:
         if not left:
             self._drop(frame.request, frame.buffers.pop(source, ()))
 
-    def _is_ruled_out(self, frame: Frame, node: Node) -> bool:
+    def _is_ruled_out(self, frame: Frame, vertex: Vertex) -> bool:
         values = frame.values
-        if node.when and all(source in values for source in node.when.binding):
-            condition = _first_present(values, node.when.binding)
-            if condition is None or truth_of(condition) is (not node.when.expected):
+        if vertex.when and all(source in values for source in vertex.when.binding):
+            condition = _first_present(values, vertex.when.binding)
+            if condition is None or truth_of(condition) is (not vertex.when.expected):
                 return True
-        return any(_known_absent(values, node.bindings[slot]) for slot in node.required)
+        return any(_known_absent(values, vertex.bindings[slot]) for slot in vertex.required)
 
-    def _pass_turn(self, stage: StageState, request: Request) -> None:
-        stage.turns.pop(request, None)
-        if stage.turn_holder is request:
-            stage.turn_holder = None
-        self._agenda.append((Flow._next_turn, self, stage))
+    def _leave_order(self, stage: StageState, request: Request) -> None:
+        stage.order.pop(request, None)
+        if stage.active_request is request:
+            stage.active_request = None
+        self._pending.append((Flow._run_next_in_order, self, stage))
 
-    def _next_turn(self, stage: StageState) -> None:
-        while stage.turns and stage.turn_holder is None:
-            request, turn = next(iter(stage.turns.items()))
-            if turn is None or request.root is None:
+    def _run_next_in_order(self, stage: StageState) -> None:
+        while stage.order and stage.active_request is None:
+            request, ready = next(iter(stage.order.items()))
+            if ready is None or request.root is None:
                 return
-            del stage.turns[request]
+            del stage.order[request]
             # One call keeps its place in the queue; several must be through before the next's.
             if stage.head.for_each or stage.stage.body:
-                stage.turn_holder = request
-            self._run(request.root, *turn)
+                stage.active_request = request
+            self._run(request.root, *ready)
 
-    def _reject(self, frame: Frame, node: Node, text: str, sources: Iterable[str]) -> None:
+    def _reject(self, frame: Frame, vertex: Vertex, text: str, sources: Iterable[str]) -> None:
         """Fails the request: as the caller's fault, if the values at fault are its inputs."""
-        name = node.stage.head.name
+        name = vertex.stage.head.name
         text = f"module {name!r} {text}"
         from_caller = frame.parent is None and {split_source(s)[0] for s in sources} == {INPUTS}
         self.finish(frame.request, InputError(text) if from_caller else ModuleError(text, name))

@@ -15,7 +15,7 @@ class Message(Struct, array_like=True, gc=False):
 class RunTask(Message, tag=0):
     task: int
     stage: int
-    # The outputs to bring back, by their place in the stage's `writes`.
+    # The outputs to bring back, by their position in the stage's `writes`.
     keep: tuple[int, ...]
     # More than one is a batch.
     calls: list[Row]
@@ -46,13 +46,13 @@ class ApplyParams(Message, tag=3):
     params: dict[str, Value]
 
 
-class AskAfter(Message, tag=4):
+class CheckAlive(Message, tag=4):
     """In a cluster, a task's time is up. Answered by `Overran`, unless its node is gone."""
 
     task: int
 
 
-Order = RunTask | Revoke | Grant | ApplyParams | AskAfter
+Order = RunTask | Revoke | Grant | ApplyParams | CheckAlive
 
 
 class Ready(Message, tag=10):

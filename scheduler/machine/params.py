@@ -10,9 +10,9 @@ from functools import partial
 
 from ..errors import InputError, ModuleError, StagewiseError, UnavailableError
 from .events import ParamsSet, Send, SetParams
-from .fleet import Fleet, load_limit_s
 from .flow import Flow
 from .messages import ApplyParams, Failure, ParamsApplied
+from .replicas import Replicas, load_limit_s
 from .state import Phase, Replica, Request, Shared, WorkerState
 from .tasks import Tasks
 
@@ -28,11 +28,11 @@ class _Change:
 
 
 class ParamChanges:
-    def __init__(self, shared: Shared, flow: Flow, tasks: Tasks, fleet: Fleet) -> None:
+    def __init__(self, shared: Shared, flow: Flow, tasks: Tasks, replicas: Replicas) -> None:
         self._shared = shared
         self._flow = flow
         self._tasks = tasks
-        self._fleet = fleet
+        self._replicas = replicas
         self._applying: _Change | None = None
         # The first change that is not done, and all that came after it.
         self.backlog: OrderedDict[Request | _Change, None] = OrderedDict()
@@ -58,7 +58,7 @@ class ParamChanges:
             else:
                 return
 
-    def hear(self, replica: Replica, reply: ParamsApplied) -> None:
+    def on_reply(self, replica: Replica, reply: ParamsApplied) -> None:
         change = self._applying
         if change is None or replica not in change.awaited:
             return
@@ -69,15 +69,15 @@ class ParamChanges:
         if not change.awaited:
             self._decide(change)
 
-    def note_death(self, replica: Replica, cause: str) -> None:
+    def on_died(self, replica: Replica, cause: str) -> None:
         if self._applying:
             module = self._applying.event.module
             text = f"the process of module {module!r} {cause} while parameters were being set"
-            self.hear(replica, ParamsApplied(Failure(module, text), changed=False))
+            self.on_reply(replica, ParamsApplied(Failure(module, text), changed=False))
 
     def _apply(self, change: _Change) -> None:
         self._applying = change
-        self._fleet.postpone_starts()
+        self._replicas.postpone_starts()
         change.awaited = list(change.worker.ready)
         order = ApplyParams(change.event.module, change.event.params)
         self._shared.commands += [Send(replica.id, order) for replica in change.awaited]
@@ -90,23 +90,25 @@ class ParamChanges:
         text = f"module {module!r} did not take its parameters within {limit:.0f} s"
         change.failure = change.failure or Failure(module, text)
         for replica in change.awaited:
-            self._tasks.doom(replica)
+            self._tasks.mark_for_restart(replica)
 
     def _decide(self, change: _Change) -> None:
         self._shared.timers.cancel(change.timer)
         module, failure = change.event.module, change.failure
         error: StagewiseError | None = None
         if failure is None:
-            self._fleet.params[module] = self._fleet.params.get(module, {}) | change.event.params
+            self._replicas.params[module] = (
+                self._replicas.params.get(module, {}) | change.event.params
+            )
         else:
             is_bad_input = failure.kind == InputError.__name__
             error = InputError(failure.text) if is_bad_input else ModuleError(failure.text, module)
             # State is worth more than undoing whatever a lone replica did before it raised.
             if not any(stage.head.stateful for stage in change.worker.stages):
                 for replica in change.touched:
-                    self._tasks.doom(replica)
+                    self._tasks.mark_for_restart(replica)
         self._applying = None
-        self._fleet.resume_starts()
+        self._replicas.resume_starts()
         self._conclude(change, error)
 
     def _conclude(self, change: _Change, error: StagewiseError | None) -> None:

@@ -33,7 +33,7 @@ class Recovery:
         self._tasks = tasks
         self._expire = expire
 
-    def hear(self, replica: Replica, loss: InputsLost) -> None:
+    def on_reply(self, replica: Replica, loss: InputsLost) -> None:
         task = replica.tasks.pop(loss.task)
         calls, head = task.calls, task.stage.head
         for call in reversed(calls):
@@ -61,12 +61,12 @@ class Recovery:
     def _start_over(self, old: Request) -> None:
         """As a new request, so that whatever is still under way for the old one is ignored."""
         shared, flow = self._shared, self._flow
-        new = Request(old.ticket, old.route, old.inputs, old.deadline, old.is_rehearsal)
+        new = Request(old.ticket, old.route, old.inputs, old.deadline, old.is_warmup)
         new.restarts = old.restarts + 1
         shared.pool.retain({b for value in old.inputs.values() for b in buffers_of(value)})
         for stage in old.route.stateful:
-            _take_turns_back(stage, old)
-            _succeed(stage.turns, old, new)
+            _restore_order(stage, old)
+            _succeed(stage.order, old, new)
         _succeed(shared.running, old, new)
         flow.abandon(old)
         flow.admit(new)
@@ -75,17 +75,17 @@ class Recovery:
         flow.begin(new)
 
 
-def _take_turns_back(stage: StageState, request: Request) -> None:
+def _restore_order(stage: StageState, request: Request) -> None:
     """Makes the calls that are queued behind the request's wait for it once more."""
-    if stage.turn_holder is request:
-        stage.turns[request] = None
-        stage.turns.move_to_end(request, last=False)
+    if stage.active_request is request:
+        stage.order[request] = None
+        stage.order.move_to_end(request, last=False)
     elif stage.worker and any(call.frame.request is request for call in stage.queue):
         for call in reversed(stage.queue):
             waiting = call.frame.request
             del waiting.calls[call]
-            stage.turns[waiting] = call.node, call.inputs
-            stage.turns.move_to_end(waiting, last=False)
+            stage.order[waiting] = call.vertex, call.inputs
+            stage.order.move_to_end(waiting, last=False)
         stage.queue.clear()
         del stage.worker.waiting[stage]
 

@@ -7,7 +7,7 @@ from itertools import count
 from ..graph import INPUTS, source_of
 from ..plan import Block, Plan
 from ..values import Value
-from .state import Node, Route, StageState, WorkerState
+from .state import Route, StageState, Vertex, WorkerState
 
 # With `pad`, lengths can only be matched from a choice of several batches' worth.
 _PAD_CHOICE = 4
@@ -38,8 +38,8 @@ def _build_block(
             worker.stages.append(state)
             state.is_steady = all(step.is_model for step in stage.steps)
             if batch := stage.head.batch:
-                state.patience = batch.max_size * (_PAD_CHOICE if batch.pad else 1)
-            state.window = 2 * worker.size * worker.concurrency * max(2, state.patience)
+                state.max_overtakes = batch.max_size * (_PAD_CHOICE if batch.pad else 1)
+            state.window = 2 * worker.size * worker.concurrency * max(2, state.max_overtakes)
         states.append(state)
     return states
 
@@ -48,27 +48,27 @@ def build_route(block: Block, stages: list[StageState], outputs: tuple[str, ...]
     bindings = {name: block.outputs[name] for name in outputs}
     readers = Counter({source for binding in bindings.values() for source in binding})
     absent = set(block.sources_that_can_be_absent())
-    nodes: list[Node] = []
+    vertices: list[Vertex] = []
     for state in reversed(stages):
-        if node := _build_node(state, readers, absent):
-            readers.update(node.reads)
-            nodes.append(node)
-    nodes.reverse()
+        if vertex := _build_vertex(state, readers, absent):
+            readers.update(vertex.reads)
+            vertices.append(vertex)
+    vertices.reverse()
 
-    producers = {source: node for node in nodes for source in node.kept_sources}
+    producers = {source: vertex for vertex in vertices for source in vertex.kept_sources}
     waits = []
-    for index, node in enumerate(nodes):
-        node.index = index
-        before = dict.fromkeys(producers[source] for source in node.reads if source in producers)
+    for index, vertex in enumerate(vertices):
+        vertex.index = index
+        before = dict.fromkeys(producers[source] for source in vertex.reads if source in producers)
         for producer in before:
-            producer.successors.append(node)
+            producer.successors.append(vertex)
         waits.append(len(before))
 
     presets: dict[str, Value | None] = {source_of(INPUTS, name): None for name in block.inputs}
     return Route(
-        nodes=nodes,
-        roots=[node for node in nodes if not waits[node.index]],
-        stateful=[node.stage for node in nodes if node.stage.head.stateful],
+        vertices=vertices,
+        roots=[vertex for vertex in vertices if not waits[vertex.index]],
+        stateful=[vertex.stage for vertex in vertices if vertex.stage.head.stateful],
         waits=waits,
         readers=dict(readers),
         presets=presets | block.defaults,
@@ -76,16 +76,16 @@ def build_route(block: Block, stages: list[StageState], outputs: tuple[str, ...]
     )
 
 
-def _build_node(state: StageState, readers: Counter[str], absent: set[str]) -> Node | None:
+def _build_vertex(state: StageState, readers: Counter[str], absent: set[str]) -> Vertex | None:
     stage = state.stage
-    kept = {place: source for place, source in enumerate(stage.writes) if source in readers}
+    kept = {position: source for position, source in enumerate(stage.writes) if source in readers}
     steps = stage.steps_for(set(kept.values()))
     if not steps:
         return None
     body = None
     if stage.body:
         ports = list(stage.steps[0].outputs)
-        body = build_route(stage.body, state.body, tuple(ports[place] for place in kept))
+        body = build_route(stage.body, state.body, tuple(ports[position] for position in kept))
         # An input that nothing inside reads still counts if it decides whether, or how often.
         used = {
             slot.binding
@@ -101,7 +101,7 @@ def _build_node(state: StageState, readers: Counter[str], absent: set[str]) -> N
     reads = [source for binding in (*bindings, when.binding if when else ()) for source in binding]
     head = stage.head
     has_rule = when or body or head.for_each or head.batch or head.side_effects
-    return Node(
+    return Vertex(
         index=0,
         stage=state,
         bindings=bindings,

@@ -1,7 +1,7 @@
 """What the state machine remembers.
 
 A request runs in a *frame*, which holds its values. When a stage's inputs are there it makes a
-*call*, or under `for_each` a *spread* of calls. Calls wait in their stage's queue, and leave it
+*call*, or under `for_each` a *fan-out* of calls. Calls wait in their stage's queue, and leave it
 in a *task*: alone, or as a batch. The call of a nested pipeline runs in a frame of its own.
 """
 
@@ -40,10 +40,10 @@ class StageState(Struct, eq=False):
     body: "list[StageState]"
     # The stage whose body it is in.
     outer: "StageState | None" = None
-    # How many calls of one spread may be under way.
+    # How many calls of one fan-out may be under way.
     window: int = 1
     # How many later requests may overtake this stage's calls, so that a batch can gather.
-    patience: int = 0
+    max_overtakes: int = 0
     queue: "OrderedDict[Call, None]" = field(default_factory=OrderedDict)
     # The outputs that have been large lately, and for how many more tasks each counts as such.
     large: dict[int, int] = field(default_factory=dict)
@@ -53,14 +53,14 @@ class StageState(Struct, eq=False):
     typical_s: float = float("inf")
     batch_timer: int = 0
     # Stateful: every request that has yet to pass, in order, with its inputs once they are there.
-    turns: "OrderedDict[Request, tuple[Node, Row] | None]" = field(default_factory=OrderedDict)
-    turn_holder: "Request | None" = None
+    order: "OrderedDict[Request, tuple[Vertex, Row] | None]" = field(default_factory=OrderedDict)
+    active_request: "Request | None" = None
     # Stateful: why its state was lost, until a request has been told.
     lost_state: str | None = None
     counters: StageCounters = field(default_factory=StageCounters)
 
 
-class Node(Struct, eq=False):
+class Vertex(Struct, eq=False):
     """A stage, as one choice of global outputs uses it."""
 
     index: int
@@ -75,18 +75,18 @@ class Node(Struct, eq=False):
     body: "Route | None"
     # With all its inputs there, it makes one call as soon as it fires.
     is_plain: bool
-    successors: "list[Node]" = field(default_factory=list)
+    successors: "list[Vertex]" = field(default_factory=list)
 
 
 class Route(Struct, eq=False):
     """The stages that one choice of global outputs needs."""
 
-    nodes: list[Node]
-    roots: list[Node]
+    vertices: list[Vertex]
+    roots: list[Vertex]
     stateful: list[StageState]
-    # For each node, how many others it waits for.
+    # For each vertex, how many others it waits for.
     waits: list[int]
-    # For each source, how many nodes and global outputs read it.
+    # For each source, how many vertices and global outputs read it.
     readers: dict[str, int]
     # Every input as absent, then the defaults.
     presets: dict[str, Value | None]
@@ -98,11 +98,11 @@ class Request(Struct, eq=False):
     route: Route
     inputs: dict[str, Value]
     deadline: float | None
-    is_rehearsal: bool
+    is_warmup: bool
     timer: int = 0
     finished: bool = False
     root: "Frame | None" = None
-    # Every lease that its frames and spreads hold, so that all can be dropped at once.
+    # Every lease that its frames and fan-outs hold, so that all can be dropped at once.
     leases: dict[int, int] = field(default_factory=dict)
     # Its calls that are queued or in a task.
     calls: "dict[Call, None]" = field(default_factory=dict)
@@ -119,7 +119,7 @@ class Frame(Struct, eq=False):
     rank: int
     # None is an absent value; a source that is not here is not known yet.
     values: dict[str, Value | None]
-    # For each node, how many others it still waits for; negative once it has fired.
+    # For each vertex, how many others it still waits for; negative once it has fired.
     waits: list[int]
     unfinished: int
     parent: "Call | None"
@@ -128,7 +128,7 @@ class Frame(Struct, eq=False):
     readers: dict[str, int] = field(default_factory=dict)
 
 
-class Spread(Struct, eq=False):
+class FanOut(Struct, eq=False):
     items: Iterator[Row]
     results: list[Row]
     # The size of each named axis of the inputs, which types the results of no items.
@@ -140,11 +140,11 @@ class Spread(Struct, eq=False):
 
 class Call(Struct, eq=False):
     frame: Frame
-    node: Node
+    vertex: Vertex
     inputs: Row
     rank: int
     queued_at: float
-    spread: Spread | None = None
+    fan_out: FanOut | None = None
     item: int = 0
     task: "Task | None" = None
     deaths: int = 0
@@ -153,7 +153,7 @@ class Call(Struct, eq=False):
     rows: int = 1
     length: int = 0
     # It has been passed over for the sake of an idle replica, and waits no longer.
-    ripe: bool = False
+    skips_wait: bool = False
 
 
 class Task(Struct, eq=False):
@@ -179,7 +179,7 @@ class Phase:
     STARTING = "starting"
     READY = "ready"
     # Told to die: what it says no longer counts.
-    DOOMED = "doomed"
+    KILLED = "killed"
 
 
 class Replica(Struct, eq=False):
@@ -243,4 +243,4 @@ class Shared(Struct, eq=False):
     # The requests that have begun and not finished, oldest first.
     running: OrderedDict[Request, None] = field(default_factory=OrderedDict)
     # The workers that may be able to take a task.
-    stirred: dict[WorkerState, None] = field(default_factory=dict)
+    needs_dispatch: dict[WorkerState, None] = field(default_factory=dict)

@@ -18,8 +18,8 @@ from .batching import choose
 from .events import Kill, Record, Send
 from .flow import Flow
 from .locality import nearest
-from .lookahead import Lookout, has_room, is_brief, may_wait
 from .messages import Failure, Grant, NeedBuffer, Report, RunTask
+from .prefetch import Lookout, has_room, is_brief, may_wait
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
 from .timeouts import Timeouts
 
@@ -32,7 +32,7 @@ class Tasks:
         self._shared = shared
         self._flow = flow
         self._lookout = Lookout(shared, flow)
-        self.timeouts = Timeouts(shared, self.doom, self._fail)
+        self.timeouts = Timeouts(shared, self.mark_for_restart, self._fail)
         self._max_bytes = max_bytes
         self._keep_records = keep_records
         self._ids = count(1)
@@ -46,14 +46,14 @@ class Tasks:
         return bool(self._held_back)
 
     def dispatch(self) -> None:
-        stirred = self._shared.stirred
+        needs_dispatch = self._shared.needs_dispatch
         if self._held_back:
-            stirred.update(self._held_back)
+            needs_dispatch.update(self._held_back)
             self._held_back.clear()
-        for worker in stirred:
+        for worker in needs_dispatch:
             while worker.waiting and worker.ready and self._dispatch_one(worker):
                 pass
-        stirred.clear()
+        needs_dispatch.clear()
 
     def _dispatch_one(self, worker: WorkerState) -> bool:
         replica = worker.ready[0]
@@ -102,11 +102,13 @@ class Tasks:
         if isinstance(choice, list):
             return choice
         self._shared.timers.cancel(stage.batch_timer)
-        stage.batch_timer = self._shared.timers.add(choice, partial(self._stir, worker))
+        stage.batch_timer = self._shared.timers.add(
+            choice, partial(self._mark_for_dispatch, worker)
+        )
         return None
 
-    def _stir(self, worker: WorkerState) -> None:
-        self._shared.stirred[worker] = None
+    def _mark_for_dispatch(self, worker: WorkerState) -> None:
+        self._shared.needs_dispatch[worker] = None
 
     def _send(self, stage: StageState, calls: list[Call], replica: Replica) -> None:
         shared, worker, number = self._shared, replica.worker, next(self._ids)
@@ -130,7 +132,7 @@ class Tasks:
             shared.pool.retain(task.leases)
             task.is_fetching = bool(replica.node)
         request = call.frame.request
-        order = RunTask(number, stage.number, call.node.keep, rows, {})
+        order = RunTask(number, stage.number, call.vertex.keep, rows, {})
         for output in stage.large:
             if output in order.keep:
                 order.grants[output] = self._lease(task, output, 0)
@@ -162,10 +164,10 @@ class Tasks:
             self._shared.pool.homes[buffer] = task.replica.node
         return buffer
 
-    def doom(self, replica: Replica) -> None:
+    def mark_for_restart(self, replica: Replica) -> None:
         if replica.phase is Phase.READY:
             replica.worker.ready.remove(replica)
-            replica.phase = Phase.DOOMED
+            replica.phase = Phase.KILLED
             self._shared.commands.append(Kill(replica.id))
 
     def grant(self, replica: Replica, need: NeedBuffer) -> None:
@@ -204,7 +206,7 @@ class Tasks:
         if replica.tasks:
             self.timeouts.start(next(iter(replica.tasks.values())))
         if replica.worker.waiting:
-            self._shared.stirred[replica.worker] = None
+            self._shared.needs_dispatch[replica.worker] = None
 
     def retire(self, task: Task) -> None:
         if task.timer:
@@ -221,7 +223,7 @@ class Tasks:
                 self._flow.enqueue(call, first=True)
             return
         for call in task.calls:
-            item = f"item {call.item}: " if call.spread else ""
+            item = f"item {call.item}: " if call.fan_out else ""
             self._flow.finish(call.frame.request, ModuleError(item + failure.text, failure.module))
 
     def _learn(self, stage: StageState, report: Report) -> None:
@@ -264,4 +266,4 @@ class Tasks:
 
 
 def _urgency(stage: StageState) -> int:
-    return next(iter(stage.queue)).rank + stage.patience
+    return next(iter(stage.queue)).rank + stage.max_overtakes

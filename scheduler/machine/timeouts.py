@@ -11,25 +11,28 @@ from collections.abc import Callable
 from functools import partial
 
 from .events import Send
-from .messages import AskAfter, Failure, Report, Revoke
+from .messages import CheckAlive, Failure, Report, Revoke
 from .state import Phase, Replica, Shared, Task
 
 # Twice as long as Ray takes, by default, to declare a node dead.
-_VERDICT_S = 30.0
+_NODE_DEATH_S = 30.0
 
 
 class Timeouts:
     def __init__(
-        self, shared: Shared, doom: Callable[[Replica], None], fail: Callable[[Task, Failure], None]
+        self,
+        shared: Shared,
+        mark_for_restart: Callable[[Replica], None],
+        fail: Callable[[Task, Failure], None],
     ) -> None:
         self._shared = shared
-        self._doom = doom
+        self._mark_for_restart = mark_for_restart
         self._fail = fail
 
     def start(self, task: Task) -> None:
         timeout_s = task.stage.head.timeout_s
         if timeout_s is not None and not task.timer and not task.is_fetching:
-            action = partial(self._ask_after if task.replica.node else self._end, task)
+            action = partial(self._check_alive if task.replica.node else self._end, task)
             task.timer = self._shared.timers.add(self._shared.now + timeout_s, action)
 
     def note_fetched(self, replica: Replica, number: int) -> None:
@@ -47,10 +50,10 @@ class Timeouts:
         if task.replica.node and task.calls and report.compute_s > _limit_s(task):
             self._end(task)
 
-    def _ask_after(self, task: Task) -> None:
+    def _check_alive(self, task: Task) -> None:
         shared = self._shared
-        shared.commands.append(Send(task.replica.id, AskAfter(task.id)))
-        task.timer = shared.timers.add(shared.now + _VERDICT_S, partial(self._end, task))
+        shared.commands.append(Send(task.replica.id, CheckAlive(task.id)))
+        task.timer = shared.timers.add(shared.now + _NODE_DEATH_S, partial(self._end, task))
 
     def _end(self, task: Task) -> None:
         replica, name = task.replica, task.stage.head.name
@@ -59,7 +62,7 @@ class Timeouts:
         if replica.worker.concurrency > 1:
             self._shared.commands.append(Send(replica.id, Revoke(task.id)))
         else:
-            self._doom(replica)
+            self._mark_for_restart(replica)
         text = f"module {name!r} took longer than its timeout_ms of {_limit_s(task) * 1000:g}"
         if task.stage.head.stateful:
             text += ", and its state is lost"

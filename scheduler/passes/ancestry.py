@@ -4,7 +4,9 @@ from ..plan import Block
 
 
 def producers_of(block: Block) -> dict[str, int]:
-    return {source: place for place, stage in enumerate(block.stages) for source in stage.writes}
+    return {
+        source: position for position, stage in enumerate(block.stages) for source in stage.writes
+    }
 
 
 def ancestors_of(block: Block) -> list[int]:
@@ -21,7 +23,7 @@ def ancestors_of(block: Block) -> list[int]:
 
 def readers_of(block: Block) -> dict[str, int]:
     masks: dict[str, int] = {}
-    for place, stage in enumerate(block.stages):
+    for position, stage in enumerate(block.stages):
         for source in stage.reads:
-            masks[source] = masks.get(source, 0) | 1 << place
+            masks[source] = masks.get(source, 0) | 1 << position
     return masks

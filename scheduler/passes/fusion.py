@@ -31,7 +31,7 @@ class _Fusion:
         self._readers.update(source for binding in block.outputs.values() for source in binding)
         # For each source, the modules that run to make it, as a bit mask.
         self._needs: dict[str, int] = {}
-        self._bits = {module.name: 1 << place for place, module in enumerate(modules)}
+        self._bits = {module.name: 1 << position for position, module in enumerate(modules)}
         for module in modules:
             mask = self._bits[module.name] | self._needed_by(module)
             self._needs |= dict.fromkeys(module.writes, mask)
@@ -103,13 +103,13 @@ class _Fusion:
 
 def _across_stages(block: Block) -> Iterator[str]:
     """Why a model is not fused with one in another stage that it reads from."""
-    places = producers_of(block)
+    positions = producers_of(block)
     steps = [step for stage in block.stages for step in stage.steps if step.is_model]
     models = {source: step.module for step in steps for source in step.outputs.values()}
     for stage in block.stages:
         for step in stage.steps:
             for source in step.module.reads if step.is_model else ():
-                if source in models and (other := block.stages[places[source]]) is not stage:
+                if source in models and (other := block.stages[positions[source]]) is not stage:
                     obstacle = _why_apart(other, stage, step.module)
                     yield _not_fused(models[source], step.module, obstacle)
 

@@ -40,9 +40,9 @@ def _neighbours(block: Block) -> Iterator[tuple[Stage, Stage]]:
     """Each stage with its producers, first stage first; then with its consumers, last first."""
     producers = producers_of(block)
     edges = [
-        (stage, block.stages[place])
+        (stage, block.stages[position])
         for stage in block.stages
-        for place in sorted({producers[s] for s in stage.reads if s in producers}, reverse=True)
+        for position in sorted({producers[s] for s in stage.reads if s in producers}, reverse=True)
     ]
     yield from edges
     yield from ((producer, consumer) for consumer, producer in reversed(edges))

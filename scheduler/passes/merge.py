@@ -23,31 +23,31 @@ def _merge(block: Block, plan: Plan) -> Block:
     stages, producers, ancestors = block.stages, producers_of(block), ancestors_of(block)
     absent = block.sources_that_can_be_absent()
     consumers: list[list[int]] = [[] for _ in stages]
-    for place, stage in enumerate(stages):
+    for position, stage in enumerate(stages):
         for source in stage.reads:
             if source in producers:
-                consumers[producers[source]].append(place)
+                consumers[producers[source]].append(position)
 
     # By first member: the members, and the stages outside that read from them.
     tasks: dict[int, tuple[list[int], set[int]]] = {}
     first_of: list[int] = []
 
-    def are_siblings(firsts: set[int], place: int) -> bool:
+    def are_siblings(firsts: set[int], position: int) -> bool:
         """Whether these tasks start together, always run, and only take turns in one process."""
         members = {member for first in firsts for member in tasks[first][0]}
         readers = {reader for first in firsts for reader in tasks[first][1]}
         return (
             len({ancestors[first] for first in firsts}) == 1
-            and all(_may_share_a_task(stages[first], stages[place], plan) for first in firsts)
-            and plan.workers[stages[place].worker or ""].replicas == 1
-            and all(_always_runs(stages[member], absent) for member in (*members, place))
-            and _shares_its_fate(stages[place], members, producers, absent)
-            and all(reader == place or ancestors[reader] >> place & 1 for reader in readers)
+            and all(_may_share_a_task(stages[first], stages[position], plan) for first in firsts)
+            and plan.workers[stages[position].worker or ""].replicas == 1
+            and all(_always_runs(stages[member], absent) for member in (*members, position))
+            and _shares_its_fate(stages[position], members, producers, absent)
+            and all(reader == position or ancestors[reader] >> position & 1 for reader in readers)
         )
 
-    for place, stage in enumerate(stages):
+    for position, stage in enumerate(stages):
         before = {first_of[producers[s]] for s in stage.reads if s in producers}
-        if len(before) > 1 and are_siblings(before, place):
+        if len(before) > 1 and are_siblings(before, position):
             eldest, *others = sorted(before)
             for other in others:
                 members, readers = tasks.pop(other)
@@ -56,22 +56,26 @@ def _merge(block: Block, plan: Plan) -> Block:
                 for member in members:
                     first_of[member] = eldest
             before = {eldest}
-        first = max(before, default=place)
+        first = max(before, default=position)
         joins = (
-            first != place
+            first != position
             and _may_share_a_task(stages[first], stage, plan)
             and _shares_its_fate(stage, set(tasks[first][0]), producers, absent)
             # All else that it reads is there before the task starts.
             and all(ancestors[first] >> other & 1 for other in before - {first})
-            and all(_can_wait(other, place, stages, ancestors, plan) for other in tasks[first][1])
+            and all(
+                _can_wait(other, position, stages, ancestors, plan) for other in tasks[first][1]
+            )
         )
-        first_of.append(first if joins else place)
-        members, readers = tasks.setdefault(first_of[place], ([], set()))
-        members.append(place)
-        readers.discard(place)
-        readers.update(consumers[place])
+        first_of.append(first if joins else position)
+        members, readers = tasks.setdefault(first_of[position], ([], set()))
+        members.append(position)
+        readers.discard(position)
+        readers.update(consumers[position])
     joined = (
-        replace(stages[first], steps=tuple(s for place in members for s in stages[place].steps))
+        replace(
+            stages[first], steps=tuple(s for position in members for s in stages[position].steps)
+        )
         for first, (members, _) in tasks.items()
     )
     return replace(block, stages=tuple(joined))
@@ -126,10 +130,10 @@ def _shares_its_fate(
 
 
 def _can_wait(
-    reader: int, place: int, stages: tuple[Stage, ...], ancestors: list[int], plan: Plan
+    reader: int, position: int, stages: tuple[Stage, ...], ancestors: list[int], plan: Plan
 ) -> bool:
-    """Whether another reader of the task loses nothing when the stage at `place` is added to it."""
-    if reader == place or ancestors[reader] >> place & 1:
+    """Whether another reader of the task loses nothing if the stage at `position` joins it."""
+    if reader == position or ancestors[reader] >> position & 1:
         return True
-    worker = stages[place].worker
+    worker = stages[position].worker
     return stages[reader].worker == worker and plan.workers[worker or ""].replicas == 1

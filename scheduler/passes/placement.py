@@ -84,14 +84,14 @@ def _place_unmeasured_models(plan: Plan, measured: Measurements) -> Plan:
 def _chains_of_models(block: Block) -> list[list[Stage]]:
     """Only one consumer continues a chain, so that branches still run at once."""
     producers = producers_of(block)
-    # By the place of the last stage.
+    # By the position of the last stage.
     chains: dict[int, list[Stage]] = {}
-    for place, stage in enumerate(block.stages):
+    for position, stage in enumerate(block.stages):
         if stage.worker is None and stage.steps[0].is_model and not needs_own_process(stage):
             ends = (end for source in stage.reads if (end := producers.get(source, -1)) in chains)
             options = stage.head.spec.options
             alike = (end for end in ends if block.stages[end].head.spec.options == options)
-            chains[place] = [*chains.pop(max(alike, default=-1), ()), stage]
+            chains[position] = [*chains.pop(max(alike, default=-1), ()), stage]
     return list(chains.values())
 
 

@@ -44,8 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(error if isinstance(error, ConfigError) else f"error: {error}", file=sys.stderr)
         return exit_status(error)
     except OSError as error:
-        place = f"{error.filename}: " if error.filename else ""
-        print(f"error: {place}{error.strerror or error}", file=sys.stderr)
+        where = f"{error.filename}: " if error.filename else ""
+        print(f"error: {where}{error.strerror or error}", file=sys.stderr)
         return MISUSED if error.filename else FAILED
     except KeyboardInterrupt:
         return _INTERRUPTED

@@ -26,7 +26,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..executor.engine import Engine
+    from ..executor.engine.engine import Engine
     from ..tuning.load import apply_load, saturating_concurrency
     from ..tuning.report import format_report, report
 

@@ -23,7 +23,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ..executor.config.loader import load_graph
-    from ..executor.planning import run_passes, scratch_folder
+    from ..executor.planning.planner import run_passes, scratch_folder
     from ..scheduler.explain import explain, format_plan, to_dot, to_mermaid
 
     if args.passes and (args.mermaid or args.dot):

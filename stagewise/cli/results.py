@@ -9,7 +9,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from ..executor.arrays import Array, Data, dtype_name
+from ..executor.tensors.arrays import Array, Data, dtype_name
 from ..scheduler.errors import InputError, ModuleError, StagewiseError
 from ..scheduler.signature import format_shape
 

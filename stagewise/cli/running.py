@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, BinaryIO, TextIO, TypeAlias
 
 from tqdm import tqdm
 
-from ..executor.arrays import Data
+from ..executor.tensors.arrays import Data
 from ..scheduler.errors import InputError, OverloadedError, StagewiseError
 from . import FAILED, MISUSED, exit_status, results, values
 from .options import read_token

@@ -12,7 +12,7 @@ from typing import TextIO
 
 import numpy as np
 
-from ..executor.arrays import NUMPY_DTYPES, Array, unknown_name
+from ..executor.tensors.arrays import NUMPY_DTYPES, Array, unknown_name
 from ..scheduler.errors import InputError
 from ..scheduler.signature import TEXT_DTYPES, TensorType
 

@@ -24,8 +24,8 @@ def add_workload_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def read_workload(args: argparse.Namespace, graph: "Graph") -> list[dict[str, object]]:
-    from ..executor.arrays import conform_request
-    from ..executor.packing import unpack
+    from ..executor.tensors.arrays import conform_request
+    from ..executor.tensors.packing import unpack
     from . import values
 
     requests = [values.parse_inputs(args.inputs, graph.inputs)]
@@ -50,7 +50,7 @@ def read_workload(args: argparse.Namespace, graph: "Graph") -> list[dict[str, ob
 
 
 def _made_up(graph: "Graph") -> dict[str, object]:
-    from ..executor.measuring.samples import make_up
+    from ..executor.planning.samples import make_up
 
     advice = "give a request with -i or --jsonl, or add `warmup` to the file"
     request: dict[str, object] = {}

@@ -2,9 +2,9 @@
 
 from typing import Self
 
-from ..executor.channels import MAX_MESSAGE_MB, File, channel_credentials
+from ..executor.rpc.channels import MAX_MESSAGE_MB, File, channel_credentials
+from ..executor.rpc.tensors import decode_ports
 from ..proto import pipeline_executor_pb2 as pb
-from ..rpc.tensors import decode_ports
 from .connection import Connection
 from .pipeline import RemotePipeline
 from .requests import checked_text

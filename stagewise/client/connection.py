@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from ..executor.channels import bearer_metadata, open_channel
+from ..executor.rpc.channels import bearer_metadata, open_channel
+from ..executor.rpc.status import ERROR_BYTES_HEADER, MAX_ERROR_BYTES, error_of
 from ..proto import pipeline_executor_pb2 as pb
-from ..rpc.status import ERROR_BYTES_HEADER, MAX_ERROR_BYTES, error_of
 from ..scheduler.errors import StoppedError
 
 M = TypeVar("M", bound=Message)

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Any
 
-from ..executor.arrays import conform
+from ..executor.rpc.status import was_answered
+from ..executor.rpc.tensors import decode_ports, encode_tensors
+from ..executor.tensors.arrays import conform
 from ..proto import pipeline_executor_pb2 as pb
-from ..rpc.status import was_answered
-from ..rpc.tensors import decode_ports, encode_tensors
 from ..scheduler.errors import InputError, NotFoundError, StagewiseError, WaitTimeout
 from ..scheduler.signature import TensorType
 from .connection import Connection

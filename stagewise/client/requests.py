@@ -4,11 +4,11 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from ..executor.arrays import Data, conform_request
+from ..executor.rpc.status import decode_error
+from ..executor.rpc.tensors import decode_tensors, encode_tensors, split_tensors
+from ..executor.tensors.arrays import Data, conform_request
 from ..proto import pipeline_executor_pb2 as pb
 from ..proto.wire import Buffer
-from ..rpc.status import decode_error
-from ..rpc.tensors import decode_tensors, encode_tensors, split_tensors
 from ..scheduler.errors import InputError
 from ..scheduler.signature import TensorType
 

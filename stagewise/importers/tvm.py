@@ -209,16 +209,16 @@ def _read(path: Path, draft: Draft) -> _Config:
     return config
 
 
-def _unknown_keys(data: Any, parsed: Any, place: str) -> Iterator[str]:
+def _unknown_keys(data: Any, parsed: Any, where: str) -> Iterator[str]:
     if isinstance(parsed, list):
         for index, item in enumerate(parsed):
-            yield from _unknown_keys(data[index], item, f"{place}[{index}]")
+            yield from _unknown_keys(data[index], item, f"{where}[{index}]")
     elif isinstance(parsed, Struct):
         for key, value in data.items():
             if key in parsed.__struct_fields__:
-                yield from _unknown_keys(value, getattr(parsed, key), f"{place}.{key}")
+                yield from _unknown_keys(value, getattr(parsed, key), f"{where}.{key}")
             else:
-                yield f"{place}.{key}"
+                yield f"{where}.{key}"
 
 
 def _device(module: _Module, draft: Draft) -> dict[str, str]:

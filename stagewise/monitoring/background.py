@@ -5,7 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 
-from ..executor.observer import Observer, RequestRecord, TaskRecord
+from ..executor.engine.observer import Observer, RequestRecord, TaskRecord
 
 log = logging.getLogger(__name__)
 

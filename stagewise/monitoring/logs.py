@@ -5,7 +5,7 @@ import logging
 import re
 from datetime import UTC, datetime
 
-from ..executor.observer import Observer, RequestRecord
+from ..executor.engine.observer import Observer, RequestRecord
 from ..scheduler.errors import ModuleError
 
 log = logging.getLogger("stagewise.requests")

@@ -17,8 +17,8 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from ..executor.ledger import OUTCOMES
-from ..executor.observer import Observer, RequestRecord, TaskRecord
+from ..executor.engine.observer import Observer, RequestRecord, TaskRecord
+from ..executor.engine.store import OUTCOMES
 
 # `Engine.stats()` by pipeline, each with `ready` added.
 Stats = Mapping[str, Mapping[str, Any]]

@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from ..executor.observer import RequestRecord, TaskRecord
+from ..executor.engine.observer import RequestRecord, TaskRecord
 from ..scheduler.errors import ConfigError
 from .background import BackgroundObserver, Record
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from ..executor.observer import RequestRecord, TaskRecord
+from ..executor.engine.observer import RequestRecord, TaskRecord
 from ..scheduler.errors import ConfigError
 from .background import BackgroundObserver, Record
 
@@ -108,8 +108,8 @@ class Timeline(BackgroundObserver):
             "compute_ms": round(task.compute_s * 1000, 3),
             "failed": task.failed,
         }
-        place = {"pid": process, "tid": track.number, "ts": start, "dur": end - start}
-        yield {"ph": "X", "cat": "task", "name": task.stage, **place, "args": details}
+        where = {"pid": process, "tid": track.number, "ts": start, "dur": end - start}
+        yield {"ph": "X", "cat": "task", "name": task.stage, **where, "args": details}
 
     def _request_events(self, request: RequestRecord, process: int) -> Iterator[Event]:
         event = {"cat": "request", "name": "request", "pid": process, "tid": process}

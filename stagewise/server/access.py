@@ -2,8 +2,8 @@
 
 from hmac import compare_digest
 
-from ..executor.channels import checked_token
-from ..rpc.status import Forbidden
+from ..executor.rpc.channels import checked_token
+from ..executor.rpc.status import Forbidden
 from ..scheduler.errors import AuthError
 
 

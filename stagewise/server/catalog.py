@@ -9,10 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..executor.arrays import Data
-from ..executor.engine import Engine
-from ..executor.observer import Observer
-from ..executor.request import Request
+from ..executor.engine.engine import Engine
+from ..executor.engine.observer import Observer
+from ..executor.engine.request import Request
+from ..executor.tensors.arrays import Data
 from ..scheduler.errors import (
     ConfigError,
     NotFoundError,

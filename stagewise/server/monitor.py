@@ -3,7 +3,7 @@
 import asyncio
 from typing import TYPE_CHECKING
 
-from ..executor.observer import Observer
+from ..executor.engine.observer import Observer
 from ..monitoring.background import BackgroundObserver
 from ..scheduler.errors import ConfigError
 from .access import Access

@@ -6,17 +6,17 @@ import logging
 import grpc
 from grpc_reflection.v1alpha import reflection
 
-from ..executor.channels import message_limit, server_credentials
+from ..executor.rpc.channels import message_limit, server_credentials
 from ..scheduler.errors import UnavailableError
-from . import health
 from .access import Access
 from .address import resolve_address
-from .calls import Gate
 from .catalog import Catalog
-from .inference.descriptors import reflection_pool
-from .inference.service import add_open_inference
+from .grpc import health
+from .grpc.calls import Gate
+from .grpc.native import add_pipeline_executor
+from .grpc.open_inference import add_open_inference
+from .grpc.reflection import reflection_pool
 from .monitor import Monitor
-from .service import add_pipeline_executor
 from .settings import Settings
 
 log = logging.getLogger(__name__)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..executor.channels import MAX_MESSAGE_MB
+from ..executor.rpc.channels import MAX_MESSAGE_MB
 from ..scheduler.graph import Mode
 
 

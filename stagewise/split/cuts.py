@@ -23,7 +23,7 @@ def transfer_seconds(size: int) -> float:
 def balanced_parts(
     model: Model, sizes: Mapping[ir.Value, int], profile: Profile, count: int
 ) -> list[list[int]]:
-    """The places in each of `count` parts. Only the tensors in `sizes` can cross a cut."""
+    """The positions in each of `count` parts. Only the tensors in `sizes` can cross a cut."""
     possible = set(range(1, len(model.row)))
     for value, readers in model.readers.items():
         if value not in sizes:
@@ -46,7 +46,7 @@ def balanced_parts(
 
 def parts_at(model: Model, names: Sequence[str]) -> list[list[int]]:
     """Each named tensor ends a part, which holds what it needs and no earlier part has."""
-    left = {node: place for place, node in enumerate(model.row)}
+    left = {node: position for position, node in enumerate(model.row)}
     parts = []
     for value in sorted(_find_tensors(model, names), key=model.writers.__getitem__):
         part = [left.pop(node) for node in model.ancestors([value]) if node in left]

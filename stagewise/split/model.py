@@ -37,7 +37,7 @@ class Model:
         self.outputs = list(graph.outputs)
         self._reads = {node: _outer_values(node, graph) for node in graph}
         self._order = {node: index for index, node in enumerate(graph)}
-        # The place in the row of the node that writes each tensor; -1 for an input.
+        # The position in the row of the node that writes each tensor; -1 for an input.
         self.writers: dict[ir.Value, int] = dict.fromkeys(self.inputs, -1)
         self.readers: dict[ir.Value, list[int]] = {value: [] for value in self.inputs}
         self.row: list[ir.Node] = []
@@ -67,9 +67,9 @@ class Model:
                 pending += self._reads[node]
         return sorted(found, key=self._order.__getitem__)
 
-    def ports(self, places: Collection[int]) -> tuple[list[ir.Value], list[ir.Value]]:
-        """What the part made of these places in the row reads from others, and writes for them."""
-        inside = set(places)
+    def ports(self, positions: Collection[int]) -> tuple[list[ir.Value], list[ir.Value]]:
+        """What the part made of these positions reads from others, and writes for them."""
+        inside = set(positions)
         inputs, outputs = [], []
         for value, readers in self.readers.items():
             if self.writers[value] not in inside:

@@ -15,7 +15,7 @@ from typing import Any
 
 import onnx
 
-from ..executor.arrays import Array
+from ..executor.tensors.arrays import Array
 from . import runtime
 from .model import Model, name_of
 
@@ -31,7 +31,7 @@ _CONVOLUTION_INPUTS = 3
 
 @dataclass(frozen=True)
 class Profile:
-    # For each place in the model's row.
+    # For each position in the model's row.
     seconds: list[float]
     # The cuts that break no fusion.
     clean_cuts: set[int]
@@ -41,20 +41,20 @@ def profile(model: Model, sample: Mapping[str, Array], scratch: Path) -> Profile
     path = scratch / "optimised.onnx"
     optimised = _optimise(model, path)
     nodes = list(optimised.graph.node)
-    places = _places_of(nodes, model)
+    positions = _positions_of(nodes, model)
     for index, node in enumerate(nodes):
         node.name = f"stagewise.{index}"
     onnx.save(optimised, path)
     fastest = _time_nodes(path, sample, len(nodes))
     seconds = [0.0] * len(model.row)
     written: dict[str, int] = {}
-    for node, place in zip(nodes, places, strict=True):
-        if place is None:
+    for node, position in zip(nodes, positions, strict=True):
+        if position is None:
             # Such as a cast or a change of layout: it goes with what feeds it.
-            place = max((written.get(name, 0) for name in node.input), default=0)
-        written |= dict.fromkeys(filter(None, node.output), place)
-        seconds[place] += fastest.get(node.name, 0.0)
-    return Profile(seconds, {place + 1 for place in places if place is not None})
+            position = max((written.get(name, 0) for name in node.input), default=0)
+        written |= dict.fromkeys(filter(None, node.output), position)
+        seconds[position] += fastest.get(node.name, 0.0)
+    return Profile(seconds, {position + 1 for position in positions if position is not None})
 
 
 def _optimise(model: Model, path: Path) -> onnx.ModelProto:
@@ -86,30 +86,30 @@ def _time_nodes(path: Path, sample: Mapping[str, Array], count: int) -> dict[str
     return {name: min(seconds) for name, seconds in times.items()}
 
 
-def _places_of(nodes: list[onnx.NodeProto], model: Model) -> list[int | None]:
-    """The place in the row that each optimised node stands for; None if the runtime added it."""
+def _positions_of(nodes: list[onnx.NodeProto], model: Model) -> list[int | None]:
+    """The position in the row that each optimised node stands for; None if the runtime added it."""
     by_tensor = {name_of(value): writer for value, writer in model.writers.items()}
-    by_node = {node.name: place for place, node in enumerate(model.row) if node.name}
-    places: list[int | None] = []
+    by_node = {node.name: position for position, node in enumerate(model.row) if node.name}
+    positions: list[int | None] = []
     for node in nodes:
         # A node moved to the blocked layout writes a new tensor, and takes the old one's name.
         old_output = node.name.removesuffix(_BLOCKED_SUFFIX)
         if known := [by_tensor[name] for name in node.output if name in by_tensor]:
-            places.append(max(known))
+            positions.append(max(known))
         elif old_output != node.name and old_output in by_tensor:
-            places.append(_end_of_fusion(node, by_tensor[old_output], model))
+            positions.append(_end_of_fusion(node, by_tensor[old_output], model))
         else:
-            places.append(by_node.get(node.name))
-    return places
+            positions.append(by_node.get(node.name))
+    return positions
 
 
-def _end_of_fusion(node: onnx.NodeProto, place: int, model: Model) -> int:
+def _end_of_fusion(node: onnx.NodeProto, position: int, model: Model) -> int:
     """A blocked convolution may swallow a sum and then an activation, and keep its name."""
     swallowed = [{"Add", "Sum"}] if len(node.input) > _CONVOLUTION_INPUTS else []
     swallowed += [{each.s.decode()} for each in node.attribute if each.name == "activation"]
     for op_types in swallowed:
-        readers = model.readers.get(model.row[place].outputs[0], [])
+        readers = model.readers.get(model.row[position].outputs[0], [])
         only_reader = readers[0] if len(readers) == 1 else len(model.row)
         if only_reader < len(model.row) and model.row[only_reader].op_type in op_types:
-            place = only_reader
-    return place
+            position = only_reader
+    return position

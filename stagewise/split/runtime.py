@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..executor.arrays import Data
+from ..executor.tensors.arrays import Data
 from ..scheduler.errors import InputError
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx_ir as ir
 
-from ..executor.arrays import Array, conform
+from ..executor.tensors.arrays import Array, conform
 from ..scheduler.errors import InputError
 from ..scheduler.signature import ITEM_SIZES, TensorType, closest, format_shape
 from .model import name_of

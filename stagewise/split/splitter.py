@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx_ir as ir
 
-from ..executor.arrays import Array
 from ..executor.config.writer import format_pipeline
+from ..executor.tensors.arrays import Array
 from ..output_folder import PIPELINE_FILE, staged
 from ..scheduler.errors import InputError
 from ..scheduler.graph import INPUTS, source_of
@@ -79,8 +79,8 @@ def split_model(
         with tempfile.TemporaryDirectory(dir=stage) as scratch:
             costs = profile(model, sample, Path(scratch))
         parts = [
-            _describe(model, f"part{number}", places, sizes, costs.seconds)
-            for number, places in enumerate(
+            _describe(model, f"part{number}", positions, sizes, costs.seconds)
+            for number, positions in enumerate(
                 groups or balanced_parts(model, sizes, costs, stages), 1
             )
         ]
@@ -111,17 +111,17 @@ def _check_outputs(model: Model) -> None:
 def _describe(
     model: Model,
     name: str,
-    places: list[int],
+    positions: list[int],
     sizes: Mapping[ir.Value, int],
     seconds: Sequence[float],
 ) -> Part:
-    inputs, outputs = model.ports(places)
+    inputs, outputs = model.ports(positions)
     return Part(
         name,
-        len(places),
+        len(positions),
         inputs,
         outputs,
-        compute_s=sum(seconds[place] for place in places),
+        compute_s=sum(seconds[position] for position in positions),
         transfer_s=sum(transfer_seconds(sizes.get(value, 0)) for value in (*inputs, *outputs)),
         input_bytes=sum(sizes[value] for value in inputs),
     )

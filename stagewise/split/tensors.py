@@ -6,7 +6,7 @@ from math import prod
 
 import onnx_ir as ir
 
-from ..executor.arrays import Array
+from ..executor.tensors.arrays import Array
 from . import runtime
 from .model import Model, name_of
 from .sample import port_type

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..executor.arrays import Array, Data
+from ..executor.tensors.arrays import Array, Data
 from ..scheduler.errors import InputError, StagewiseError
 from . import runtime
 

@@ -8,8 +8,8 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
-from ..executor.engine import Engine
-from ..executor.request import Request
+from ..executor.engine.engine import Engine
+from ..executor.engine.request import Request
 from ..scheduler.errors import OverloadedError
 
 Requests = Sequence[Mapping[str, object]]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..executor.engine import Engine
+from ..executor.engine.engine import Engine
 from ..scheduler.plan import Plan
 from .load import Load
 
@@ -17,8 +17,8 @@ def busy_shares(plan: Plan, load: Load) -> dict[str, float]:
     shares = dict.fromkeys(plan.workers, 0.0)
     for stage in plan.root.walk():
         if (name := stage.worker) is not None:
-            places = plan.workers[name].replicas * plan.concurrency.get(name, 1)
-            shares[name] += load.stages[stage.name]["compute_s"] / load.seconds / places
+            capacity = plan.workers[name].replicas * plan.concurrency.get(name, 1)
+            shares[name] += load.stages[stage.name]["compute_s"] / load.seconds / capacity
     return shares
 
 

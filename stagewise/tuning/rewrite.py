@@ -96,17 +96,17 @@ class PipelineFile:
         return Verbatim(f"{way_back.replace('$', '$$')}/{text}")
 
     def _moved_python(self, target: object) -> object:
-        place, _, name = Variables().expand(_text_of(target)).rpartition(":")
-        if place.endswith(".py"):
+        source, _, name = Variables().expand(_text_of(target)).rpartition(":")
+        if source.endswith(".py"):
             return self._moved(target)
         # A module's name is first looked for beside the pipeline file.
-        if (self._source / place.partition(".")[0]).is_dir():
+        if (self._source / source.partition(".")[0]).is_dir():
             raise InputError(
-                f"the package of {place}:{name} lies beside the pipeline file, and is not found "
+                f"the package of {source}:{name} lies beside the pipeline file, and is not found "
                 f"from another folder; write the output to {self._source}"
             )
-        is_beside = (self._source / f"{place}.py").is_file()
-        return self._moved(f"{place}.py:{name}") if is_beside else target
+        is_beside = (self._source / f"{source}.py").is_file()
+        return self._moved(f"{source}.py:{name}") if is_beside else target
 
 
 def _as_written(node: document.Node) -> Any:

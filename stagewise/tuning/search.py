@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..executor.backends.registry import find_backend
-from ..executor.budget import cpu_budget, memory_budget
-from ..executor.engine import Engine
-from ..executor.measuring.meter import private_bytes
-from ..executor.planning import make_plan, scratch_folder
+from ..executor.engine.engine import Engine
+from ..executor.planning.meter import private_bytes
+from ..executor.planning.planner import make_plan, scratch_folder
+from ..executor.system.budget import cpu_budget, memory_budget
 from ..scheduler.errors import InputError, StagewiseError
 from ..scheduler.graph import Graph, Module
 from ..scheduler.passes.costs import counted

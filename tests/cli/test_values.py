@@ -8,7 +8,7 @@ import pytest
 
 from stagewise import InputError
 from stagewise.cli import results, values
-from stagewise.executor.arrays import conform_request
+from stagewise.executor.tensors.arrays import conform_request
 from stagewise.scheduler.signature import TensorType
 
 PORTS = {

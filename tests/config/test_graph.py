@@ -8,7 +8,7 @@ from support.config_files import chain
 
 from stagewise import ConfigError
 from stagewise.executor.config.loader import load_graph, pipeline_name
-from stagewise.executor.packing import unpack
+from stagewise.executor.tensors.packing import unpack
 from stagewise.scheduler.describe import describe, format_description
 from stagewise.scheduler.graph import Batch, Condition, Limits, Worker
 from stagewise.scheduler.signature import TensorType

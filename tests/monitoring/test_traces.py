@@ -20,7 +20,7 @@ from support.servers import Server, command_line, write_pipeline
 from support.waiting import wait_until
 
 import stagewise
-from stagewise.executor.observer import TaskRecord
+from stagewise.executor.engine.observer import TaskRecord
 from stagewise.monitoring.timeline import Timeline
 
 TRACE_ID, CALLER_ID = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
@@ -110,7 +110,7 @@ def test_a_writer_that_falls_behind_drops_records_and_says_so(tmp_path, caplog):
 def test_a_full_disk_ends_the_trace_whole(tmp_path):
     script = """if True:
         import resource, sys
-        from stagewise.executor.observer import RequestRecord
+        from stagewise.executor.engine.observer import RequestRecord
         from stagewise.monitoring.timeline import observe_into
 
         with observe_into(sys.argv[1]) as (timeline,):

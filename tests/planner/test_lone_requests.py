@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.models import matmul_model
 
-from stagewise.executor import planning
+from stagewise.executor.planning import planner as planning
 
 WEIGHTS = np.random.default_rng(0).integers(-3, 4, (600, 600)).astype(np.float32)
 X = np.ones((64, 600), np.float32)

@@ -6,9 +6,9 @@ from support.plans import layout, says
 
 from stagewise import ConfigError
 from stagewise.executor.config.loader import load_graph
-from stagewise.executor.measuring.measure import measure
-from stagewise.executor.measuring.probe import Probe
-from stagewise.executor.planning import make_plan
+from stagewise.executor.planning.measure import measure
+from stagewise.executor.planning.planner import make_plan
+from stagewise.executor.planning.probe import Probe
 from stagewise.scheduler.passes.lower import lower
 
 WARMUP = [{"x": [1.0, 2.0, 3.0]}]

@@ -12,7 +12,7 @@ from support.behaviour import module
 from support.ray_cluster import Node
 
 import stagewise
-from stagewise.executor.budget import cpu_budget
+from stagewise.executor.system.budget import cpu_budget
 
 LOCAL = """
 import json, signal, sys, time, pathlib, stagewise

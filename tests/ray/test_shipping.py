@@ -12,10 +12,10 @@ from support.models import add_model
 from stagewise import ConfigError
 from stagewise.executor.config.loader import load_graph
 from stagewise.executor.drivers.ray import shipping
-from stagewise.executor.drivers.ray.depot import Depot, Manifest
+from stagewise.executor.drivers.ray.file_cache import FileCache, Manifest
 from stagewise.executor.drivers.ray.needs import check_fit
-from stagewise.executor.drivers.ray.shipping import Bundle, Cargo
-from stagewise.executor.planning import make_plan
+from stagewise.executor.drivers.ray.shipping import Bundle, Bundles
+from stagewise.executor.planning.planner import make_plan
 from stagewise.executor.worker.setup import Setup
 from stagewise.scheduler.machine.events import Start
 
@@ -38,12 +38,12 @@ def names_in(bundle):
 
 
 def deliver(bundle, chunks):
-    depot = Depot()
-    assert not depot.look_for(bundle.manifest)
+    file_cache = FileCache()
+    assert not file_cache.look_for(bundle.manifest)
     for chunk in chunks:
-        depot.receive(*chunk)
-    depot.seal(bundle.manifest)
-    return depot
+        file_cache.receive(*chunk)
+    file_cache.seal(bundle.manifest)
+    return file_cache
 
 
 def test_a_stage_folder_goes_without_secrets_environments_and_large_files(tmp_path, monkeypatch):
@@ -63,15 +63,15 @@ def test_files_arrive_whole_and_are_found_again(tmp_path, monkeypatch):
     monkeypatch.setattr(shipping, "_CHUNK_BYTES", 3)
     files = {"empty": b"", "deep/.long": b"0123456789"}
     bundle = Bundle("data", folder := fill(tmp_path / "data", files))
-    assert Depot().look_for(bundle.manifest)
+    assert FileCache().look_for(bundle.manifest)
     chunks = list(bundle.chunks())
     shutil.rmtree(folder)
     assert not bundle.can_be_sent()
     copy = Path(deliver(bundle, reversed(chunks)).find("data", folder))
     assert {name: (copy / name).read_bytes() for name in files} == files
-    assert Depot().look_for(bundle.manifest)
+    assert FileCache().look_for(bundle.manifest)
     (copy / "empty").unlink()
-    assert not Depot().look_for(bundle.manifest)
+    assert not FileCache().look_for(bundle.manifest)
 
 
 def test_an_old_bundle_is_removed_unless_a_replica_uses_it(tmp_path, node_cache):
@@ -103,10 +103,12 @@ def test_a_cluster_plan_has_no_use_for_the_servers_cores_or_devices(bench, monke
     config = bench.write(modules, workers={"gpu": {"device": "cuda:0"}}, cluster={"ray": "auto"})
     graph, plans = load_graph(config), []
     for cores in (1, 64):
-        monkeypatch.setattr("stagewise.executor.planning.cpu_budget", lambda cores=cores: cores)
+        monkeypatch.setattr(
+            "stagewise.executor.planning.planner.cpu_budget", lambda cores=cores: cores
+        )
         plans.append(make_plan(graph, optimize=True, scratch=str(bench.folder / "scratch")))
     assert plans[0] == plans[1]
-    bundles = Cargo().needed_by(Setup.of(plans[0], Start(1, "gpu", 0, {})))
+    bundles = Bundles().needed_by(Setup.of(plans[0], Start(1, "gpu", 0, {})))
     assert [names_in(bundle) for bundle in bundles] == [{"add.onnx", "add.onnx.data"}]
 
 

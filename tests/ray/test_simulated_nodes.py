@@ -51,7 +51,7 @@ class Nodes(World):
         if isinstance(command, events.Start):
             replica = self.replicas[command.replica] = ReplicaOnNode(self, command)
             replica.node = self.choose(NODES)
-        elif isinstance(command, events.Send) and isinstance(command.order, messages.AskAfter):
+        elif isinstance(command, events.Send) and isinstance(command.order, messages.CheckAlive):
             self.asked_after.append(command.order.task)
         elif isinstance(command, events.Discard):
             self.lost.discard(command.buffer)
@@ -131,7 +131,7 @@ def timed(bench):
 
 def say(world, reply):
     (replica,) = world.replicas.values()
-    world.handle(events.Heard(replica.id, [reply]))
+    world.handle(events.Received(replica.id, [reply]))
 
 
 def test_a_timeout_does_not_cover_the_wait_for_an_input(timed):

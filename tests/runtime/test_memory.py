@@ -6,8 +6,8 @@ import numpy as np
 from support.behaviour import module
 from support.waiting import wait_until
 
-from stagewise.executor.arena import Arena
-from stagewise.executor.budget import cpu_budget, memory_budget
+from stagewise.executor.system.budget import cpu_budget, memory_budget
+from stagewise.executor.tensors.arena import Arena
 from stagewise.scheduler.machine.buffers import IDLE_S, BufferPool, capacity_of
 
 MB = 1 << 20

@@ -1,7 +1,7 @@
 import asyncio
 
-from stagewise.server import bursts
-from stagewise.server.bursts import Bursts
+from stagewise.server.grpc import bursts
+from stagewise.server.grpc.bursts import Bursts
 
 
 def test_one_call_at_a_time_never_waits():

@@ -8,17 +8,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stagewise import InputError
-from stagewise.executor.arrays import NUMPY_DTYPES
-from stagewise.proto import pipeline_executor_pb2 as pb
-from stagewise.rpc.tensors import (
+from stagewise.executor.rpc.tensors import (
     decode_ports,
     decode_tensors,
     encode_ports,
     encode_tensors,
     split_tensors,
 )
+from stagewise.executor.tensors.arrays import NUMPY_DTYPES
+from stagewise.proto import pipeline_executor_pb2 as pb
 from stagewise.scheduler.signature import DTYPES, TensorType
-from stagewise.server.calls import parse
+from stagewise.server.grpc.calls import parse
 
 SIZES = st.sampled_from([0, 1, 1, 1, 2, 2, 4, -1, 2**31, 2**32, 2**62, 2**63 - 1, -(2**63)])
 FLAT = st.builds(

@@ -9,10 +9,10 @@ from collections import deque
 import numpy as np
 
 from stagewise.executor.config.loader import load_graph
-from stagewise.executor.packing import Parcel, pack, store, unpack
+from stagewise.executor.tensors.packing import Packer, pack, store, unpack
+from stagewise.executor.worker.context import TaskContext
 from stagewise.executor.worker.runner import Runner
 from stagewise.executor.worker.setup import Setup
-from stagewise.executor.worker.surroundings import Surroundings
 from stagewise.scheduler.machine import events, messages
 from stagewise.scheduler.machine.buffers import capacity_of
 from stagewise.scheduler.machine.core import Machine
@@ -21,7 +21,7 @@ from stagewise.scheduler.passes.storage import separate_storage
 from stagewise.scheduler.values import INLINE_BYTES, buffers_of
 
 
-class SimulatedReplica(Surroundings):
+class SimulatedReplica(TaskContext):
     shares_memory = True
 
     def __init__(self, world, command):
@@ -120,13 +120,13 @@ class World:
     def submit(self, ticket, inputs, outputs, deadline=None):
         values = {}
         for name, array in inputs.items():
-            source, parcel = f"inputs.{name}", Parcel(array)
-            if parcel.size > INLINE_BYTES:
-                commands = self.handle(events.Reserve(source, parcel.size))
+            source, packer = f"inputs.{name}", Packer(array)
+            if packer.size > INLINE_BYTES:
+                commands = self.handle(events.Reserve(source, packer.size))
                 (buffer,) = (c.buffer for c in commands if isinstance(c, events.Reserved))
-                values[source] = parcel.pack_into(buffer, self.memory_of(buffer))
+                values[source] = packer.pack_into(buffer, self.memory_of(buffer))
             else:
-                values[source] = parcel.pack()
+                values[source] = packer.pack()
         self.handle(events.Submit(ticket, values, tuple(outputs), deadline))
 
     def set_params(self, module, **params):
@@ -134,7 +134,7 @@ class World:
 
     def hear(self, replica):
         if replica.unsaid:
-            self.handle(events.Heard(replica.id, [replica.unsaid.popleft()]))
+            self.handle(events.Received(replica.id, [replica.unsaid.popleft()]))
 
     def kill(self, replica, *, mid_call=False):
         """With `mid_call`, its next task has had its effects, and the report comes too late."""

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from ....scheduler.errors import ConfigError, InputError, ModuleError
 from ....scheduler.graph import ModuleSpec
 from ....scheduler.signature import Signature
-from ...arrays import Array, Data
-from ...files import HUB_PREFIX, fetch_siblings, resolve_file
+from ...system.files import HUB_PREFIX, fetch_siblings, resolve_file
+from ...tensors.arrays import Array, Data
 from ..base import Backend, Call, Instance, Resources
 from ..cache import Cache
 from .caller import Caller, check_inputs

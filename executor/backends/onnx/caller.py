@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ....scheduler.signature import ITEM_SIZES, Signature, TensorType
-from ...arrays import NUMPY_DTYPES, Array, Data, conform
+from ...tensors.arrays import NUMPY_DTYPES, Array, Data, conform
 from ..base import Call
 from .runtime import Session, library
 

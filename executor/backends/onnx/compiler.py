@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.signature import Signature
-from ...arrays import Array
+from ...tensors.arrays import Array
 from ..cache import Cache, key_of, size_of
 from . import runtime
 from .model_file import SMALL_MODEL_BYTES, ModelFile

@@ -14,7 +14,7 @@ import msgspec
 from ....scheduler.errors import ConfigError, InputError, ModuleError
 from ....scheduler.graph import ModuleSpec, source_of, split_source
 from ....scheduler.signature import Signature, TensorType
-from ...arrays import Array, Data, conform
+from ...tensors.arrays import Array, Data, conform
 from ..base import Backend, Call, Instance, Resources
 from ..cache import Cache, key_of
 from .backend import OnnxInstance, compiler_for, file_of

@@ -7,7 +7,7 @@ from onnx import GraphProto, ModelProto, TensorProto, TypeProto, ValueInfoProto,
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import source_of
-from ...arrays import Array
+from ...tensors.arrays import Array
 from . import hazards, opsets, protos
 from .model_file import ModelFile
 from .recipe import Part, Recipe, shape_output

@@ -12,7 +12,7 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
-from ...files import changed_since_load
+from ...system.files import changed_since_load
 from ..cache import Cache, key_of
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, StringStringEntryProto, Tens
 
 from ....scheduler.errors import ConfigError, InputError
 from ....scheduler.signature import TensorType, closest
-from ...arrays import Array, conform
+from ...tensors.arrays import Array, conform
 
 # Shape inference reads small tensors, and cannot when they are external.
 LARGE_TENSOR_BYTES = 16 * 1024

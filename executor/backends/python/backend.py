@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import ModuleSpec
 from ....scheduler.signature import Signature, TensorType, closest
-from ...files import resolve_file
+from ...system.files import resolve_file
 from ..base import Backend, Instance, Resources
 from ..devices import check_device, module_device, share_with_threads
 from .imports import Folder, public_text
@@ -25,14 +25,14 @@ _PACKAGE_FOLDER = os.path.dirname(__file__)
 
 class PythonBackend(Backend):
     def locate(self, spec: ModuleSpec) -> ModuleSpec:
-        place, name = _split_target(spec.target)
+        source, name = _split_target(spec.target)
         if spec.options:
             raise ConfigError("a Python module takes `args`, not `options`")
         if both := sorted(spec.args.keys() & spec.files.keys()):
             raise ConfigError(f"{both[0]!r} is in both `args` and `files`")
-        if not place.endswith(".py"):
+        if not source.endswith(".py"):
             return spec
-        return replace(spec, target=f"{resolve_file(place, spec.folder)}:{name}")
+        return replace(spec, target=f"{resolve_file(source, spec.folder)}:{name}")
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
         folder, module, target = _import_target(spec, resources.device)
@@ -146,15 +146,15 @@ def _suggestion(name: str, known: list[str]) -> str:
 
 
 def _split_target(target: object) -> tuple[str, str]:
-    place, _, name = target.rpartition(":") if isinstance(target, str) else ("", "", "")
-    if not _is_dotted(name) or not (place.endswith(".py") or _is_dotted(place)):
+    source, _, name = target.rpartition(":") if isinstance(target, str) else ("", "", "")
+    if not _is_dotted(name) or not (source.endswith(".py") or _is_dotted(source)):
         raise ConfigError(f"`python` must be file.py:name or package.module:name, not {target!r}")
-    if place == "__main__":
+    if source == "__main__":
         raise ConfigError(
             f"{target!r} names the running script or notebook, which workers do not have; "
             f"move {name} to a file and write FILE.py:{name}"
         )
-    return place, name
+    return source, name
 
 
 def _is_dotted(text: str) -> bool:
@@ -162,8 +162,8 @@ def _is_dotted(text: str) -> bool:
 
 
 def _directory_of(spec: ModuleSpec) -> str:
-    place = _split_target(spec.target)[0]
-    return os.path.dirname(os.path.join(spec.folder, place))
+    source = _split_target(spec.target)[0]
+    return os.path.dirname(os.path.join(spec.folder, source))
 
 
 def _on(device: str, action: Callable[[], Any]) -> Any:
@@ -178,10 +178,10 @@ def _import_target(
     spec: ModuleSpec, device: str, snapshot: Snapshot | None = None
 ) -> tuple[Folder, ModuleType, Any]:
     check_device(device)
-    place, name = _split_target(spec.target)
-    shown = os.path.basename(place)
+    source, name = _split_target(spec.target)
+    shown = os.path.basename(source)
     folder = Folder.at(_directory_of(spec), snapshot)
-    importer = folder.import_file if place.endswith(".py") else folder.import_name
+    importer = folder.import_file if source.endswith(".py") else folder.import_name
     try:
         found = module = _on(device, lambda: importer(shown))
     except (Exception, SystemExit) as error:

@@ -26,7 +26,7 @@ from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 from ....scheduler.errors import ConfigError
-from ...files import changed_since_load
+from ...system.files import changed_since_load
 from .snapshot import Snapshot, files_named_in
 
 _PREFIX = "_stagewise_folder_"

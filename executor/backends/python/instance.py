@@ -9,7 +9,7 @@ from numpy import ndarray
 
 from ....scheduler.errors import InputError, ModuleError
 from ....scheduler.signature import Signature, closest
-from ...arrays import Array, Data
+from ...tensors.arrays import Array, Data
 from ..base import Call, Instance
 from ..devices import module_device
 from .imports import Folder

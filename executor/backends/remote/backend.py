@@ -12,8 +12,8 @@ from ....proto.wire import split_field
 from ....scheduler.errors import ConfigError, InputError
 from ....scheduler.graph import ModuleSpec
 from ....scheduler.signature import Signature
-from ...arrays import Data
-from ...open_inference import decode_tensors, encode_tensors
+from ...rpc.open_inference import decode_tensors, encode_tensors
+from ...tensors.arrays import Data
 from ..base import Backend, Call, Instance, Resources
 from .connection import Connection, RemoteFailure
 from .ports import find_signature

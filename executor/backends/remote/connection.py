@@ -8,8 +8,8 @@ import grpc
 from grpc import StatusCode
 
 from ....scheduler.errors import CancelledError, StagewiseError
-from ...channels import bearer_metadata, channel_credentials, open_channel
-from ...open_inference import SERVICE_NAME
+from ...rpc.channels import bearer_metadata, channel_credentials, open_channel
+from ...rpc.open_inference import SERVICE_NAME
 from ..base import Call
 from .settings import Settings
 

@@ -13,7 +13,7 @@ from ....scheduler.errors import ConfigError
 from ....scheduler.graph import ModuleSpec
 from ....scheduler.linking.tensor_types import disagreement, filled
 from ....scheduler.signature import TEXT_DTYPES, Signature, TensorType, closest
-from ...open_inference import DTYPES, SIGNATURE_PARAMETER, why_not_carried
+from ...rpc.open_inference import DTYPES, SIGNATURE_PARAMETER, why_not_carried
 from .connection import Connection, RemoteFailure
 
 _ANSWER_S = 5.0

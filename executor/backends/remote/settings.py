@@ -9,8 +9,8 @@ from msgspec import Meta, Struct
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.signature import closest
-from ...channels import MAX_MESSAGE_MB, checked_token
-from ...files import resolve_file
+from ...rpc.channels import MAX_MESSAGE_MB, checked_token
+from ...system.files import resolve_file
 
 FILE_KEYS = ("token_file", "tls_ca", "tls_cert", "tls_key")
 _TARGET = re.compile(r"(dns:///)?(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(?P<port>[0-9]{1,5})|unix:.+")

@@ -23,12 +23,12 @@ from ....scheduler.machine.messages import (
     RunTask,
     StartFailed,
 )
-from ...arrays import Array
-from ...budget import usable_cpus
+from ...system.budget import usable_cpus
+from ...tensors.arrays import Array
+from ...worker.context import TaskContext
 from ...worker.runner import Runner
 from ...worker.setup import Launch
-from ...worker.surroundings import Surroundings
-from .depot import Depot
+from .file_cache import FileCache
 from .objects import Ref
 from .relocation import relocate
 
@@ -47,8 +47,8 @@ class _Buffers(threading.local):
     outputs: dict[int, Array]
 
 
-class _Node(Surroundings):
-    """An output's buffer is named by the output's place, until the dispatcher renames it."""
+class _Node(TaskContext):
+    """An output's buffer is named by the output's position, until the dispatcher renames it."""
 
     shares_memory = True
     fatal = (SystemExit,)
@@ -111,7 +111,7 @@ class StagewiseReplica:
         # Ray copies what is printed here to the server, whose standard output is for results.
         os.dup2(2, 1)
         self._node = _Node()
-        self._depot = Depot()
+        self._file_cache = FileCache()
 
     def introduce(self) -> tuple[str, int, str]:
         return ray.get_runtime_context().get_node_id(), os.getpid(), version("stagewise")
@@ -124,17 +124,17 @@ class StagewiseReplica:
         """Shows that the actor, and its node, are alive."""
 
     def look_for(self, manifest: bytes) -> bool:
-        return self._depot.look_for(manifest)
+        return self._file_cache.look_for(manifest)
 
     def receive(self, name: str, offset: int, data: bytes) -> None:
-        self._depot.receive(name, offset, data)
+        self._file_cache.receive(name, offset, data)
 
     def seal(self, manifest: bytes) -> None:
-        self._depot.seal(manifest)
+        self._file_cache.seal(manifest)
 
     def load(self, message: bytes) -> bytes:
         launch = msgpack.decode(message, type=Launch)
-        setup = relocate(launch.setup, self._depot.find)
+        setup = relocate(launch.setup, self._file_cache.find)
         sys.path += [entry for entry in launch.sys_path if entry not in sys.path]
         # Ray has set these too, but with any `$` in them expanded.
         os.environ.update(setup.worker.env)

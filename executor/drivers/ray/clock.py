@@ -13,8 +13,8 @@ class NodeClock:
     def __init__(self) -> None:
         self._offset = 0.0
 
-    def convert(self, report: Report, sent_at: float, heard_at: float) -> None:
-        least, most = sent_at - report.started_at, heard_at - report.ended_at
+    def convert(self, report: Report, sent_at: float, received_at: float) -> None:
+        least, most = sent_at - report.started_at, received_at - report.ended_at
         self._offset = min(max(self._offset, least), most)
         report.started_at += self._offset
         report.ended_at += self._offset

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import ray
 
 from ....scheduler.errors import ConfigError
-from ...budget import cpu_budget
+from ...system.budget import cpu_budget
 from . import LOCAL
 
 _PROBE_S = 10.0

@@ -7,18 +7,18 @@ from time import monotonic
 import ray
 
 from ....scheduler.graph import Graph, Worker
-from ....scheduler.machine.events import Died, Heard, Start
+from ....scheduler.machine.events import Died, Received, Start
 from ....scheduler.machine.messages import Order
 from ....scheduler.plan import Plan
 from ...worker.setup import Setup
 from ..base import BUSY_CLOSE_S, CLOSE_S, Driver
+from .call_queue import CallQueue
 from .connection import connect
-from .courier import Courier
 from .launch import Job
-from .link import Exchange, Link
+from .link import Link, LinkContext
 from .needs import check_fit, needs_of
 from .objects import Objects, final_outputs
-from .shipping import Cargo
+from .shipping import Bundles
 
 
 class RayDriver(Driver):
@@ -29,7 +29,7 @@ class RayDriver(Driver):
         graph: Graph,
         plan: Plan,
         loop: AbstractEventLoop,
-        deliver: Callable[[Heard | Died], None],
+        deliver: Callable[[Received | Died], None],
     ) -> None:
         """Blocks until the cluster is joined, and known to be large enough."""
         super().__init__(plan, loop, deliver)
@@ -45,14 +45,14 @@ class RayDriver(Driver):
             self._disconnect()
             raise
         self.memory = objects = Objects()
-        self._courier = Courier()
-        self._exchange = Exchange(loop, deliver, self._courier, objects, final_outputs(plan))
+        self._call_queue = CallQueue()
+        self._context = LinkContext(loop, deliver, self._call_queue, objects, final_outputs(plan))
         self._links: dict[int, Link] = {}
 
     def start(self, command: Start) -> None:
         self._links = {n: link for n, link in self._links.items() if not link.ended.is_set()}
         job, setup = self._jobs[command.worker], Setup.of(self._plan, command)
-        self._links[command.replica] = Link(command.replica, job, setup, self._exchange)
+        self._links[command.replica] = Link(command.replica, job, setup, self._context)
 
     def send(self, replica: int, order: Order) -> None:
         # A link that has ended is about to say so.
@@ -71,9 +71,9 @@ class RayDriver(Driver):
         # At exit Ray may have gone first, and the actors with it.
         if ray.is_initialized():
             self._end_actors(busy)
-        self._courier.close(CLOSE_S)
+        self._call_queue.close(CLOSE_S)
         # A result keeps its own bytes. Ray is told of the rest while it is still there.
-        for held in list(self._exchange.objects.held.values()):
+        for held in list(self._context.objects.held.values()):
             held.ref = None
         self._links = {}
         self._disconnect()
@@ -93,10 +93,10 @@ class RayDriver(Driver):
 
 
 def _jobs_of(graph: Graph, plan: Plan) -> dict[str, Job]:
-    cargo, jobs = Cargo(), {}
+    bundles, jobs = Bundles(), {}
     for name in plan.workers:
         needs = needs_of(graph.workers.get(name, Worker()))
         # Fixes the code and models now, and finds what cannot be sent before any actor starts.
-        cargo.needed_by(Setup.of(plan, Start(0, name, 0, {})))
-        jobs[name] = Job(name, needs, cargo)
+        bundles.needed_by(Setup.of(plan, Start(0, name, 0, {})))
+        jobs[name] = Job(name, needs, bundles)
     return jobs

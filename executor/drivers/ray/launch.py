@@ -21,7 +21,7 @@ from ..child import environment_for
 from .actor import CONTROL, StagewiseReplica
 from .needs import Amounts, actor_options, describe_wait, is_off_limits, shortfall
 from .objects import Ref
-from .shipping import Bundle, Cargo
+from .shipping import Bundle, Bundles
 
 _POLL_S = 0.25
 # A replica that is being replaced, or a node that is joining, may still make room in this time.
@@ -33,7 +33,7 @@ _CHUNKS_UNDER_WAY = 4
 _GROUPS: dict[str, Any] = {"concurrency_groups": {CONTROL: 2}}
 _Actor: Any = ray.remote(**_GROUPS)(StagewiseReplica)
 # By node: while one replica is sent its files, the others there wait, and then find them.
-_loading_bays: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+_upload_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
 class Abandoned(Exception):
@@ -46,14 +46,14 @@ class Job:
 
     worker: str
     needs: Amounts
-    cargo: Cargo
+    bundles: Bundles
 
 
 class Launcher:
-    def __init__(self, job: Job, setup: Setup, doomed: threading.Event) -> None:
+    def __init__(self, job: Job, setup: Setup, killed: threading.Event) -> None:
         self._job = job
         self._setup = setup
-        self._doomed = doomed
+        self._killed = killed
         self.actor: Any = None
         self.pid: int | None = None
 
@@ -75,8 +75,8 @@ class Launcher:
         node, self.pid, theirs = self._await_placement(self.actor.introduce.remote(), had_room)
         if theirs != (ours := version("stagewise")):
             raise ConfigError(f"node {node[:8]} has Stagewise {theirs}, and the server has {ours}")
-        with _loading_bays[node]:
-            for bundle in self._job.cargo.needed_by(setup):
+        with _upload_locks[node]:
+            for bundle in self._job.bundles.needed_by(setup):
                 self._ship(bundle)
         if "GPU" in self._job.needs and setup.worker.device != "cpu":
             # Ray chooses the card, and hides the others.
@@ -115,7 +115,7 @@ class Launcher:
         self._result(self.actor.seal.remote(bundle.manifest))
 
     def _result(self, ref: Ref, deadline: float | None = None) -> Any:
-        while not self._doomed.is_set() and ray.is_initialized():
+        while not self._killed.is_set() and ray.is_initialized():
             try:
                 return ray.get(ref, timeout=_POLL_S)
             except GetTimeoutError:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 from ....scheduler.graph import INPUTS, source_of
 from ....scheduler.plan import Block, Plan
 from ....scheduler.values import Stored, TensorList, Value
-from ...arrays import Array
+from ...tensors.arrays import Array
 
 Ref = Any
 
@@ -69,7 +69,7 @@ def rename_buffers(value: Value | None, names: Mapping[int, int]) -> Value | Non
 
 
 def final_outputs(plan: Plan) -> set[tuple[int, int]]:
-    """The outputs that can end in a result: a stage's number, and a place in its `writes`."""
+    """The outputs that can end in a result: a stage's number, and a position in its `writes`."""
     numbers = {id(stage): number for number, stage in enumerate(plan.root.walk())}
     found: set[tuple[int, int]] = set()
 
@@ -77,8 +77,10 @@ def final_outputs(plan: Plan) -> set[tuple[int, int]]:
         sources = {source for name in outputs for source in block.outputs[name]}
         for stage in reversed(block.stages):
             if stage.body is None:
-                places = (place for place, source in enumerate(stage.writes) if source in sources)
-                found.update((numbers[id(stage)], place) for place in places)
+                positions = (
+                    position for position, source in enumerate(stage.writes) if source in sources
+                )
+                found.update((numbers[id(stage)], position) for position in positions)
                 continue
             ports = [port for port, source in stage.steps[0].outputs.items() if source in sources]
             inner = trace(stage.body, ports)

@@ -43,9 +43,9 @@ def _relocate(spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
     if spec.kind == "onnx":
         return replace(spec, target=move("model", spec.target))
     if spec.kind == "python":
-        place = spec.target.rpartition(":")[0]
-        if place.endswith(".py"):
-            folder = os.path.dirname(place)
+        source = spec.target.rpartition(":")[0]
+        if source.endswith(".py"):
+            folder = os.path.dirname(source)
             return replace(spec, target=move("code", folder) + spec.target.removeprefix(folder))
         is_installed = not Snapshot.decode(signature.snapshot).sources
         return spec if is_installed else replace(spec, folder=move("code", spec.folder))

@@ -11,7 +11,7 @@ from ....scheduler.errors import ConfigError
 from ...backends.cache import Cache
 from ...backends.onnx.model_file import external_locations
 from ...worker.setup import Setup
-from .depot import Manifest
+from .file_cache import Manifest
 from .relocation import Kind, relocate
 
 _CHUNK_BYTES = 16 << 20
@@ -68,7 +68,7 @@ class Bundle:
                 raise ConfigError(f"{path} changed while it was sent to a node")
 
 
-class Cargo:
+class Bundles:
     """The bundles of one pipeline.
 
     As on one machine, code and models are fixed at load, and `files` are read at each start.

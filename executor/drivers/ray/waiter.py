@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError
 
-from .courier import Courier
+from .call_queue import CallQueue
 from .objects import Ref
 
 # How soon it notices that it is no longer needed.
@@ -22,16 +22,16 @@ _POLL_S = 0.25
 class Waiter:
     def __init__(self, is_over: threading.Event) -> None:
         self._is_over = is_over
-        self._courier = Courier()
+        self._call_queue = CallQueue()
 
     def expect(self, ref: Ref, then: Callable[[bytes | Exception], None]) -> None:
-        self._courier.post(partial(self._wait_for, ref, then))
+        self._call_queue.post(partial(self._wait_for, ref, then))
 
     def dismiss(self) -> None:
-        self._courier.dismiss()
+        self._call_queue.dismiss()
 
     def join(self) -> None:
-        self._courier.close(2 * _POLL_S)
+        self._call_queue.close(2 * _POLL_S)
 
     def _wait_for(self, ref: Ref, then: Callable[[bytes | Exception], None]) -> None:
         outcome: Any

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ...executor.arrays import NUMPY_DTYPES, Array
+from ...executor.tensors.arrays import NUMPY_DTYPES, Array
 from .repository import DTYPES
 
 __all__ = [

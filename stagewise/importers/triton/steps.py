@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ...executor.arrays import Array
 from ...executor.backends.python.imports import Folder
+from ...executor.tensors.arrays import Array
 from . import backend_utils
 from .backend_utils import Request, Tensor, TritonModelException
 from .pbtxt import Message

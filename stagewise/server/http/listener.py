@@ -40,7 +40,7 @@ class Listener(ThreadingTCPServer):
     def __init__(self, address: Address, site: Site, settings: Settings) -> None:
         self.site = site
         self._tls = _tls_context(settings)
-        self._places = threading.Semaphore(_MOST_CONNECTIONS)
+        self._connections = threading.Semaphore(_MOST_CONNECTIONS)
         self.address_family = socket.AF_INET6 if ":" in address.ip else socket.AF_INET
         try:
             super().__init__(address, _Handler)
@@ -57,7 +57,7 @@ class Listener(ThreadingTCPServer):
         self.server_close()
 
     def verify_request(self, *_: object) -> bool:
-        return self._places.acquire(blocking=False)
+        return self._connections.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
@@ -70,7 +70,7 @@ class Listener(ThreadingTCPServer):
                 else:
                     _Handler(request, client_address, self)
         finally:
-            self._places.release()
+            self._connections.release()
 
     def handle_error(self, *_: object) -> None:
         log.exception("an HTTP request failed")

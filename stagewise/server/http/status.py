@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
-from ...executor.engine import Engine
+from ...executor.engine.engine import Engine
 from ...scheduler.graph import INPUTS, source_of
 from ...scheduler.plan import Block
 from ..catalog import Catalog

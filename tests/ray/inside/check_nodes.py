@@ -14,8 +14,8 @@ from support.servers import Server
 from support.waiting import wait_until
 
 import stagewise
-from stagewise.executor.engine import Engine
-from stagewise.executor.observer import Observer
+from stagewise.executor.engine.engine import Engine
+from stagewise.executor.engine.observer import Observer
 
 MB = 1 << 20
 SHIPPED = """

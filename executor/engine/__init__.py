@@ -1,0 +1,1 @@
+"""The owner of a pipeline: admission, the request table, results and reloads."""

@@ -1,0 +1,167 @@
+"""Tensors as the Open Inference Protocol carries them, for the server and for remote modules."""
+
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from ...proto import open_inference_pb2 as pb
+from ...proto.wire import field_header
+from ...scheduler.errors import InputError
+from ...scheduler.signature import TensorType, format_shape
+from ..tensors.arrays import NUMPY_DTYPES, Array, Data, dtype_name
+from ..tensors.raw import Piece, count_elements, numbers_from_bytes, raw_bytes
+
+SERVICE_NAME = "inference.GRPCInferenceService"
+# Among a ModelConfig's parameters: the ports as Stagewise knows them.
+SIGNATURE_PARAMETER = "stagewise_signature"
+
+DATATYPES = {
+    "bool": "BOOL",
+    "int8": "INT8",
+    "int16": "INT16",
+    "int32": "INT32",
+    "int64": "INT64",
+    "uint8": "UINT8",
+    "uint16": "UINT16",
+    "uint32": "UINT32",
+    "uint64": "UINT64",
+    "float16": "FP16",
+    "bfloat16": "BF16",
+    "float32": "FP32",
+    "float64": "FP64",
+    "string": "BYTES",
+    "bytes": "BYTES",
+}
+# BYTES is `bytes`, unless the port that takes it is `string`.
+DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
+
+_CONTENTS_FIELDS = {
+    "bool": "bool_contents",
+    **dict.fromkeys(("int8", "int16", "int32"), "int_contents"),
+    "int64": "int64_contents",
+    **dict.fromkeys(("uint8", "uint16", "uint32"), "uint_contents"),
+    "uint64": "uint64_contents",
+    "float32": "fp32_contents",
+    "float64": "fp64_contents",
+    "bytes": "bytes_contents",
+}
+_LENGTH = struct.Struct("<I")
+_ANY = TensorType()
+
+Tensor = pb.ModelInferRequest.InferInputTensor | pb.ModelInferResponse.InferOutputTensor
+
+
+def why_not_carried(port: TensorType) -> str | None:
+    """The text follows the port's name."""
+    if port.sequence:
+        return "is a sequence, which the Open Inference Protocol cannot carry"
+    if port.dtype is not None and port.dtype not in DATATYPES:
+        return f"is {port.dtype}, which the Open Inference Protocol cannot carry"
+    return None
+
+
+def encode_tensors(tensors: Mapping[str, Data], raw_field: int, what: str) -> list[Piece]:
+    """Pieces that join into a request's inputs or a reply's outputs. Large ones are views."""
+    heads: list[Piece] = []
+    contents: list[Piece] = []
+    for name, array in tensors.items():
+        if isinstance(array, list):
+            raise InputError(f"{what} {name!r} {why_not_carried(TensorType(sequence=True))}")
+        dtype = dtype_name(array)
+        if (datatype := DATATYPES.get(dtype)) is None:
+            raise InputError(f"{what} {name!r} {why_not_carried(TensorType(dtype))}")
+        raw = _join_texts(array) if datatype == "BYTES" else raw_bytes(array)
+        heads.append(_head(name, datatype, array.shape))
+        contents += (field_header(raw_field, len(raw)), raw)
+    return heads + contents
+
+
+def decode_tensors(
+    tensors: Iterable[Tensor], raws: Sequence[Piece], ports: Mapping[str, TensorType], what: str
+) -> dict[str, Data]:
+    """Arrays by name, as views of `raws`. Raises InputError, which calls the tensor a `what`."""
+    decoded: dict[str, Data] = {}
+    unused = iter(raws)
+    for tensor in tensors:
+        name = tensor.name
+        try:
+            if name in decoded:
+                raise InputError("is given twice")
+            is_typed = not raws or (tensor.HasField("contents") and tensor.contents.ListFields())
+            raw = None if is_typed else next(unused, None)
+            if raw is None and not is_typed:
+                raise InputError("has neither `contents` nor an entry of raw contents")
+            decoded[name] = _decode(tensor, raw, ports.get(name, _ANY))
+        except InputError as error:
+            raise InputError(f"{what} {name[:200]!r} {error}") from None
+    if next(unused, None) is not None:
+        raise InputError(f"there are more entries of raw contents than {what}s without `contents`")
+    return decoded
+
+
+@lru_cache(maxsize=1024)
+def _head(name: str, datatype: str, shape: tuple[int, ...]) -> bytes:
+    """It serves as a reply's output too, which has the same layout and field number."""
+    request = pb.ModelInferRequest()
+    request.inputs.add(name=name, datatype=datatype, shape=shape)
+    return request.SerializeToString()
+
+
+def _join_texts(array: Array) -> bytes:
+    pieces: list[bytes] = []
+    for item in array.flat:
+        text = item.encode() if isinstance(item, str) else item
+        pieces += (_LENGTH.pack(len(text)), text)
+    return b"".join(pieces)
+
+
+def _decode(tensor: Tensor, raw: Piece | None, port: TensorType) -> Array:
+    if (dtype := DTYPES.get(tensor.datatype)) is None:
+        shown = tensor.datatype[:40]
+        raise InputError(f"has datatype {shown!r}, which is not one of {', '.join(DTYPES)}")
+    if port.sequence:
+        raise InputError(why_not_carried(port))
+    shape = tensor.shape[:]
+    if raw is not None and dtype != "bytes":
+        return numbers_from_bytes(dtype, shape, raw)
+    count = count_elements(shape)
+    items = _typed_items(tensor, dtype, count) if raw is None else _split_texts(raw, count)
+    if len(items) != count:
+        raise InputError(f"has {len(items)} elements, but {format_shape(shape)} takes {count}")
+    if dtype != "bytes":
+        try:
+            return np.array(items, NUMPY_DTYPES[dtype]).reshape(shape)
+        except OverflowError:
+            raise InputError(f"holds a number that {tensor.datatype} cannot") from None
+    array = np.empty(count, dtype=object)
+    try:
+        array[:] = [item.decode() for item in items] if port.dtype == "string" else items
+    except UnicodeDecodeError:
+        raise InputError("must be string, but is not valid UTF-8") from None
+    return array.reshape(shape)
+
+
+def _typed_items(tensor: Tensor, dtype: str, count: int) -> list[Any]:
+    field = _CONTENTS_FIELDS.get(dtype)
+    others = [found for found, _ in tensor.contents.ListFields() if found.name != field]
+    if others or (field is None and count):
+        where = f"`{field}`" if field else "raw contents"
+        raise InputError(f"is {tensor.datatype}, so its elements belong in {where}")
+    return getattr(tensor.contents, field)[:] if field else []
+
+
+def _split_texts(raw: Piece, count: int) -> list[bytes]:
+    items: list[bytes] = []
+    data, at = bytes(raw), 0
+    while at < len(data):
+        if len(items) == count:
+            raise InputError(f"has bytes left over after the {count} elements that its shape takes")
+        start = at + _LENGTH.size
+        at = start + int.from_bytes(data[at:start], "little")
+        if at > len(data):
+            raise InputError(f"is cut short in element {len(items)}")
+        items.append(data[start:at])
+    return items

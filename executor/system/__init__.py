@@ -1,0 +1,1 @@
+"""What comes from the operating system: cores and memory, files, sockets, child processes."""

@@ -1,0 +1,201 @@
+"""Turns what callers and modules hand over into NumPy arrays of a known type."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy import ndarray
+from numpy.typing import NDArray
+
+from ...scheduler.errors import InputError
+from ...scheduler.signature import (
+    ITEM_SIZES,
+    MAX_RANK,
+    TEXT_DTYPES,
+    TensorType,
+    closest,
+    format_shape,
+)
+
+Array = NDArray[Any]
+# A tensor, or a sequence of them.
+Data = Array | list[Array]
+
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ITEM_SIZES
+}
+DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+# The kinds of Python literal that convert to each kind of dtype without losing their meaning.
+_LITERAL_KINDS = {"b": "b", "i": "biu", "u": "biu", "f": "biuf", "V": "biuf", "c": "biufc"}
+
+
+def dtype_name(array: Array, expected: str | None = None) -> str:
+    """The dtype of a conformed array. An empty object array is whichever text type is expected."""
+    if name := DTYPE_NAMES.get(array.dtype):
+        return name
+    if array.size == 0:
+        return expected if expected in TEXT_DTYPES else "string"
+    return "bytes" if isinstance(array.flat[0], bytes) else "string"
+
+
+def is_numeric_array(value: object) -> bool:
+    return type(value) is ndarray and value.dtype in DTYPE_NAMES and value.ndim <= MAX_RANK
+
+
+def conform(value: object, port: TensorType, label: str) -> Data:
+    """`value` as the port's type. Literals are converted; an array of another dtype is refused.
+
+    Raises InputError, whose text starts with `label`.
+    """
+    if type(value) is ndarray and not port.sequence:
+        return _conform_tensor(value, port, label)
+    if port.sequence or (port.sequence is None and _is_list_of_arrays(value)):
+        if not isinstance(value, list | tuple):
+            raise InputError(f"{label} must be a list of tensors, not {type(value).__name__}")
+        return [_conform_tensor(item, port, f"{label} item {i}") for i, item in enumerate(value)]
+    return _conform_tensor(value, port, label)
+
+
+def conform_request(inputs: object, ports: Mapping[str, TensorType]) -> dict[str, Data]:
+    """A request's inputs, checked against the pipeline's. None counts as left out."""
+    if type(inputs) is not dict and not isinstance(inputs, Mapping):
+        raise InputError(f"inputs must be a mapping by name, not {type(inputs).__name__}")
+    conformed: dict[str, Data] = {}
+    for name, value in inputs.items():
+        if (port := ports.get(name)) is None:
+            raise InputError(unknown_name("input", name, ports))
+        if value is not None:
+            conformed[name] = conform(value, port, f"input {name!r}")
+    if len(conformed) < len(ports):
+        for name, port in ports.items():
+            if name not in conformed and not port.optional:
+                raise InputError(f"input {name!r} ({port}) is missing")
+    _check_named_axes(conformed, ports)
+    return conformed
+
+
+def unknown_name(what: str, name: object, known: Mapping[str, object]) -> str:
+    shown = str(name)[:200]
+    text = f"there is no {what} {shown!r}; the pipeline has: {', '.join(known) or 'none'}"
+    guess = closest(shown, known)
+    return f"{text}; did you mean {guess!r}?" if guess else text
+
+
+def _is_list_of_arrays(value: object) -> bool:
+    return isinstance(value, list) and all(isinstance(item, ndarray) for item in value)
+
+
+def _conform_tensor(value: object, port: TensorType, label: str) -> Array:
+    if type(value) is ndarray and value.dtype in DTYPE_NAMES:
+        array = value
+    elif isinstance(value, np.generic) or hasattr(value, "__array__"):
+        array = _from_array(value, label)
+    else:
+        array = _from_literal(value, port.dtype, label)
+    if port.dtype is not None and (dtype := dtype_name(array, port.dtype)) != port.dtype:
+        raise InputError(f"{label} must be {port.dtype}, but is {dtype}")
+    if array.ndim > MAX_RANK:
+        raise InputError(f"{label} has {array.ndim} axes; the limit is {MAX_RANK}")
+    if port.shape is not None and array.shape != port.shape and not _fits(array.shape, port.shape):
+        raise InputError(
+            f"{label} must have shape {format_shape(port.shape)}, "
+            f"but has {format_shape(array.shape)}"
+        )
+    return array
+
+
+def _fits(shape: tuple[int, ...], declared: tuple[int | str, ...]) -> bool:
+    if len(shape) != len(declared):
+        return False
+    for size, axis in zip(shape, declared, strict=True):
+        if size != axis and axis != -1 and not isinstance(axis, str):
+            return False
+    return True
+
+
+def _from_array(value: object, label: str) -> Array:
+    try:
+        array = np.asarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{label} is not a tensor: {error}") from None
+    if array.dtype.kind in "OUST":
+        return _checked_texts(array.astype(object, copy=False), label)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if array.dtype not in DTYPE_NAMES:
+        raise InputError(f"{label} has dtype {array.dtype}, which is not supported")
+    return array
+
+
+def _checked_texts(array: Array, label: str) -> Array:
+    kinds = set(map(type, array.flat))
+    if not any(all(issubclass(kind, text) for kind in kinds) for text in (str, bytes)):
+        found = ", ".join(sorted(kind.__name__ for kind in kinds))
+        raise InputError(f"{label} must hold only str or only bytes, but holds {found}")
+    return array
+
+
+def _from_literal(value: object, dtype: str | None, label: str) -> Array:
+    leaf = value
+    for _ in range(MAX_RANK + 1):
+        if not (isinstance(leaf, list | tuple) and leaf):
+            break
+        leaf = leaf[0]
+    if hasattr(leaf, "ndim") and leaf.ndim and not isinstance(leaf, np.generic):
+        # A list of arrays is no literal: their dtype stands.
+        return _from_array(value, label)
+    try:
+        # NumPy's own text dtypes would drop trailing NULs.
+        textual = dtype in TEXT_DTYPES or isinstance(leaf, str | bytes)
+        array = np.array(value, dtype=object if textual else None)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"{label} is not a tensor: {error}") from None
+    if textual:
+        return _checked_texts(array, label)
+    if dtype is None:
+        if array.dtype not in DTYPE_NAMES:
+            raise InputError(f"{label} is not a tensor: it holds {type(leaf).__name__}")
+        return array
+    return _convert_numbers(value, array, dtype, label)
+
+
+def _convert_numbers(value: object, array: Array, dtype: str, label: str) -> Array:
+    target = NUMPY_DTYPES[dtype]
+    if array.size == 0:
+        return array.astype(target)
+    if target.kind in "iu" and array.dtype.kind in "iufO":
+        # From the literal, not from `array`, which may have rounded large integers to floats.
+        try:
+            with np.errstate(invalid="ignore"):
+                converted = np.array(value, dtype=target)
+        except (OverflowError, ValueError, TypeError) as error:
+            raise InputError(f"{label} must be {dtype}: {error}") from None
+        if not np.array_equal(converted, array):
+            raise InputError(f"{label} must be {dtype}, but holds values that {dtype} cannot")
+        return converted
+    if array.dtype.kind not in _LITERAL_KINDS[target.kind]:
+        found = DTYPE_NAMES.get(array.dtype, "something other than numbers")
+        raise InputError(f"{label} must be {dtype}, but is {found}")
+    with np.errstate(over="ignore"):
+        converted = array.astype(target)
+    if np.any(np.isinf(converted) & ~np.isinf(array)):
+        raise InputError(f"{label} holds a number too large for {dtype}")
+    return converted
+
+
+def _check_named_axes(inputs: Mapping[str, Data], ports: Mapping[str, TensorType]) -> None:
+    sizes: dict[str, tuple[int, str]] = {}
+    for name, data in inputs.items():
+        declared = ports[name].shape
+        # The elements of a sequence are free to differ.
+        if not declared or isinstance(data, list):
+            continue
+        for axis, size in zip(declared, data.shape, strict=True):
+            if isinstance(axis, str):
+                first_size, first_name = sizes.setdefault(axis, (size, name))
+                if size != first_size:
+                    raise InputError(
+                        f"axis {axis!r} is {first_size} in input {first_name!r} "
+                        f"but {size} in input {name!r}"
+                    )

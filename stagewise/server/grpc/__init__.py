@@ -1,0 +1,1 @@
+"""The gRPC front: the native service, Open Inference, health and reflection."""

@@ -1,0 +1,129 @@
+"""ModelInfer and ModelStreamInfer: a request's way in, and its reply's way out."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from ...executor.engine.request import Request
+from ...executor.rpc.open_inference import decode_tensors, encode_tensors, why_not_carried
+from ...executor.rpc.status import encode_error
+from ...executor.tensors.arrays import Data
+from ...executor.tensors.raw import Piece
+from ...proto import open_inference_pb2 as pb
+from ...proto.wire import field_header, joined_field, split_field
+from ...scheduler.errors import InputError, StagewiseError
+from ..catalog import Catalog
+from .calls import Submission, parse
+from .model_metadata import VERSION, check_version
+from .stream import Stream
+
+_RAW_INPUTS = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
+_RAW_OUTPUTS = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+# Triton's clients count a stream's requests as finished by this mark.
+_FINAL = pb.ModelInferResponse(
+    parameters={"triton_final_response": pb.InferParameter(bool_param=True)}
+).SerializeToString()
+# To pass over one of these would give an answer other than the one asked for.
+_REFUSED_PARAMETERS = {
+    "shared_memory_region": "tensors in a client's shared memory",
+    "classification": "the classification extension",
+    "sequence_id": "sequence batching",
+}
+
+
+class InferCall(NamedTuple):
+    message: pb.ModelInferRequest
+    # Kept apart, since going through the message would copy each of them twice.
+    raws: Sequence[Piece]
+
+
+def parse_call(data: bytes) -> InferCall:
+    rest, raws = split_field(data, _RAW_INPUTS)
+    message = parse(pb.ModelInferRequest, rest)
+    return InferCall(message, raws or message.raw_input_contents[:])
+
+
+async def infer(catalog: Catalog, data: bytes, traceparent: str | None) -> bytes:
+    call = parse_call(data)
+    _, outputs = await _submission(catalog, call, traceparent).infer()
+    return b"".join(_encode_reply(call.message, outputs))
+
+
+class InferStream(Stream[InferCall]):
+    def unpack(self, data: bytes) -> Sequence[InferCall]:
+        return (parse_call(data),)
+
+    def prepare(self, message: InferCall) -> Submission:
+        return _submission(self.catalog, message, self.traceparent)
+
+    def encode_reply(self, message: InferCall, request: Request, outputs: dict[str, Data]) -> bytes:
+        return _wrap(_encode_reply(message.message, outputs))
+
+    def encode_failure(self, message: InferCall, error: StagewiseError) -> bytes:
+        call = message.message
+        failure = pb.ModelStreamInferResponse(error_message=encode_error(error).message)
+        which = pb.ModelInferResponse(model_name=call.model_name, id=call.id)
+        return failure.SerializeToString() + _wrap([which.SerializeToString()])
+
+
+def _submission(catalog: Catalog, call: InferCall, traceparent: str | None) -> Submission:
+    message, raws = call
+    name = message.model_name
+    engine = catalog.accepting_engine(name)
+    check_version(name, message.model_version)
+    graph = engine.graph
+    inputs, outputs = message.inputs[:], message.outputs[:]
+    for tensors in (inputs, outputs):
+        for tensor in tensors:
+            if tensor.parameters:
+                _check_parameters(tensor.parameters)
+    wanted = [output.name for output in outputs] or None
+    for output, port in graph.output_types.items():
+        if (reason := why_not_carried(port)) and (wanted is None or output in wanted):
+            raise InputError(f"output {output!r} {reason}; ask for the others by name")
+    return Submission(
+        engine,
+        decode_tensors(inputs, raws, graph.inputs, "input"),
+        wanted,
+        _read_deadline(message.parameters) if message.parameters else None,
+        None,
+        traceparent,
+    )
+
+
+def _check_parameters(parameters: Mapping[str, pb.InferParameter]) -> None:
+    for name, feature in _REFUSED_PARAMETERS.items():
+        if name in parameters and _value_of(parameters[name]):
+            raise InputError(f"parameter {name!r} asks for {feature}, which Stagewise lacks")
+
+
+def _read_deadline(parameters: Mapping[str, pb.InferParameter]) -> float | None:
+    _check_parameters(parameters)
+    microseconds = _value_of(parameters["timeout"]) if "timeout" in parameters else 0
+    if type(microseconds) is not int or microseconds < 0:
+        raise InputError("parameter 'timeout' must be a whole number of microseconds, at least 0")
+    return microseconds / 1e6 or None
+
+
+def _value_of(parameter: pb.InferParameter) -> object:
+    return next((value for _, value in parameter.ListFields()), None)
+
+
+def _encode_reply(call: pb.ModelInferRequest, outputs: dict[str, Data]) -> list[Piece]:
+    pieces: list[Piece] = [_reply_head(call.model_name)]
+    if request_id := call.id.encode():
+        pieces += (field_header(pb.ModelInferResponse.ID_FIELD_NUMBER, len(request_id)), request_id)
+    if len(outputs) > 1 and call.outputs:
+        # Some clients take outputs by position, in the order in which they asked.
+        names = [output.name for output in call.outputs]
+        outputs = {name: outputs[name] for name in names if name in outputs}
+    return pieces + encode_tensors(outputs, _RAW_OUTPUTS, "output")
+
+
+@lru_cache(maxsize=1024)
+def _reply_head(name: str) -> bytes:
+    return pb.ModelInferResponse(model_name=name, model_version=VERSION).SerializeToString()
+
+
+def _wrap(reply: list[Piece]) -> bytes:
+    return joined_field(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, [_FINAL, *reply])
