@@ -4,8 +4,9 @@ import json
 from pathlib import Path
 
 import numpy as np
-import onnx
 from huggingface_hub import hf_hub_download
+
+import onnx
 from onnx import helper, numpy_helper
 
 REPOSITORY = "timm/resnet50.a1_in1k"

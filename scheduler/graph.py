@@ -48,6 +48,20 @@ class ModuleSpec(Struct, frozen=True):
     side_effects: bool = False
 
 
+class Traits(Struct, frozen=True, omit_defaults=True):
+    """What a module kind declares of itself. The scheduler knows kinds by nothing else."""
+
+    # A fixed tensor computation with no user code: it may be run on made-up inputs, takes a
+    # steady time, can use several threads, and may annotate its outputs wrongly.
+    is_model: bool = False
+    # Adjacent modules of the kind can become one.
+    can_fuse: bool = False
+    # The pipeline file's `outputs` are all that it has, so they are known even if it fails to load.
+    outputs_are_declared: bool = False
+    # How to make a module of the kind accept parameters.
+    params_advice: str = ""
+
+
 class Batch(Struct, frozen=True):
     max_size: int
     max_wait_s: float = 0.0
@@ -82,6 +96,7 @@ class Module(Struct, frozen=True):
     body: "Graph | None" = None
     # FILE:LINE:COLUMN, for errors found after loading.
     location: str = ""
+    traits: Traits = Traits()
 
     @property
     def name(self) -> str:

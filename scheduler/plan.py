@@ -28,8 +28,11 @@ class Step(Struct, frozen=True):
 
     @property
     def is_model(self) -> bool:
-        """Whether it is one ONNX Runtime session."""
-        return self.module.spec.kind == "onnx" or len(self.parts) > 1
+        return self.module.traits.is_model
+
+    @property
+    def can_fuse(self) -> bool:
+        return self.module.traits.can_fuse
 
 
 class Slot(Struct, frozen=True):

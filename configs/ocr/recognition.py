@@ -2,8 +2,9 @@
 
 import cv2
 import numpy as np
-import onnx
 from pixels import LINE_HEIGHT, Array, to_line
+
+import onnx
 
 # How sure the angle classifier must be before a line is turned over.
 UPSIDE_DOWN = 0.9

@@ -3,9 +3,10 @@
 from pathlib import Path
 
 import numpy as np
+from stages import PALETTE
+
 import onnx
 from onnx import TensorProto, helper, numpy_helper
-from stages import PALETTE
 
 SHARPNESS = 4
 

@@ -3,15 +3,23 @@
 A package adds a kind by naming a `Backend` subclass in the entry point group `stagewise.backends`.
 """
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
+
+from msgspec.structs import replace
 
 from ...scheduler.errors import InputError
-from ...scheduler.graph import ModuleSpec
+from ...scheduler.graph import ModuleSpec, Traits
 from ...scheduler.signature import Signature
 from ..tensors.arrays import Array, Data
+
+# A folder of stage files; a model with its external data; or a file or folder, just as it is.
+PathKind = Literal["code", "model", "data"]
+# Gives the path to use on a cluster's node in place of one on the server.
+Move = Callable[[PathKind, str], str]
 
 
 @dataclass(frozen=True)
@@ -71,6 +79,11 @@ class Backend(ABC):
     # that wait instead of computing.
     concurrency: ClassVar[int] = 1
 
+    # The next two, `relocate` and `on_cpu` serve the built-in kinds, and may change.
+    traits: ClassVar[Traits] = Traits()
+    # The keys of a mapping `target` that are text, even where they look like numbers.
+    text_keys: ClassVar[tuple[str, ...]] = ()
+
     def locate(self, spec: ModuleSpec) -> ModuleSpec:
         """Checks the form of `spec.target` and makes its paths local. Runs no user code."""
         return spec
@@ -82,3 +95,14 @@ class Backend(ABC):
     @abstractmethod
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         """Makes the module ready to run. Called once in each replica."""
+
+    def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
+        """The spec with each of its paths passed through `move`."""
+        spec = replace(spec, files={name: move("data", path) for name, path in spec.files.items()})
+        if isinstance(spec.target, str) and os.path.isabs(spec.target):
+            return replace(spec, target=move("data", spec.target))
+        return spec
+
+    def on_cpu(self, spec: ModuleSpec) -> ModuleSpec:
+        """The spec without whatever asks for another device: an equal one, if nothing does."""
+        return spec

@@ -58,7 +58,7 @@ def fuse(modules: Sequence[Module], outputs: Sequence[str], folder: str) -> Modu
 
 def _check_module(module: Module, first: Module) -> None:
     label = f"module {module.name!r}"
-    if module.spec.kind != "onnx":
+    if not find_backend(module.spec.kind).traits.can_fuse:
         raise NotFusable(f"{label} is not an ONNX model")
     keys = {
         "when": module.when,

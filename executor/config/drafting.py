@@ -13,6 +13,7 @@ from ...scheduler.graph import INPUTS, ModuleSpec, Worker
 from ...scheduler.linking.draft import Draft, DraftModule
 from ...scheduler.linking.report import Findings, KeyPath, did_you_mean, listing
 from ..backends import registry
+from ..backends.base import Backend
 from ..system.files import MissingFile, names_in, resolve_file
 from . import entries, schema
 from .document import MAX_VALUES, Scalar
@@ -25,7 +26,6 @@ MAX_MODULES = 10_000
 MAX_NESTING = 64
 
 _PIPELINE = "pipeline"
-_REMOTE_TEXT_KEYS = ("target", "model", "version", "token")
 _BACKEND_KEYS = ("args", "files", "options", "outputs")
 _NEGATED = re.compile(r"not\s+(?=\S)")
 
@@ -146,6 +146,8 @@ class Drafter:
         if kind == _PIPELINE:
             module.body = self._include(use, module, entry)
         elif kind:
+            if backend := _backend_of(kind):
+                module.traits = backend.traits
             self._check_replicas(file, module)
             self._locate(file, module)
         return module
@@ -169,8 +171,8 @@ class Drafter:
         (kind,) = kinds
         at = (*key_path, kind)
         target = file.untyped(at, as_text=isinstance(file.node(at), Scalar))
-        if kind == "remote" and isinstance(target, dict):
-            names = [key for key in _REMOTE_TEXT_KEYS if target.get(key) is not None]
+        if isinstance(target, dict) and (backend := _backend_of(kind)):
+            names = [key for key in backend.text_keys if target.get(key) is not None]
             target |= {key: file.untyped((*at, key), as_text=True) for key in names}
         return (kind, target) if file.report.is_sound(at) else ("", None)
 
@@ -254,6 +256,14 @@ class Drafter:
         if inner is None:
             return None
         return self._draft(_Use(inner, module, (*use.chain, inner), f"{module.name}/"))
+
+
+def _backend_of(kind: str) -> Backend | None:
+    """None for a nested pipeline, and for a plug-in that does not load, which `_locate` reports."""
+    try:
+        return registry.find_backend(kind)
+    except ConfigError:
+        return None
 
 
 def _check_has_effects(file: SourceFile, modules: Iterable[DraftModule]) -> None:

@@ -9,6 +9,7 @@ from ...scheduler.graph import Graph, Mode, ModuleSpec, Worker
 from ...scheduler.linking.inputs import infer_inputs
 from ...scheduler.linking.link import link
 from ...scheduler.linking.report import Findings
+from ..backends.registry import find_backend
 from .drafting import Drafter
 from .entries import read_limits
 from .inspection import inspect_all
@@ -79,6 +80,4 @@ def _inspect(drafter: Drafter, mode: Mode, *, on_cluster: bool) -> None:
 
 def _without_devices(spec: ModuleSpec, worker: Worker) -> tuple[ModuleSpec, Worker]:
     """The server need not have what the cluster's nodes have. They check when they load."""
-    if spec.kind == "onnx":
-        spec = replace(spec, options={k: v for k, v in spec.options.items() if k != "providers"})
-    return spec, replace(worker, device="cpu")
+    return find_backend(spec.kind).on_cpu(spec), replace(worker, device="cpu")

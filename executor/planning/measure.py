@@ -10,7 +10,6 @@ from ...scheduler.passes.costs import Cost, Measurements
 from ...scheduler.passes.workers import unplaced
 from ...scheduler.plan import Plan, Stage
 from ...scheduler.redaction import Redactor
-from ..backends.onnx.settings import CPU, read_settings
 from ..backends.registry import find_backend
 from .messages import Began, Failed, Measure, Measured, Timed
 from .probe import Probe, ProbeLost
@@ -67,14 +66,15 @@ def measure(graph: Graph, plan: Plan, probe: Probe) -> Measurements:
 
 def _may_call(stage: Stage, plan: Plan, has_samples: bool) -> bool:
     module = stage.head
-    if stage.body or module.side_effects or find_backend(module.spec.kind).concurrency > 1:
+    if stage.body or module.side_effects:
+        return False
+    backend = find_backend(module.spec.kind)
+    if backend.concurrency > 1 or backend.on_cpu(module.spec) != module.spec:
         return False
     worker = plan.workers[stage.worker] if stage.worker else None
     if worker and (worker.env or worker.device != "cpu"):
         return False
-    if stage.steps[0].is_model:
-        return all(name == CPU for name, _ in read_settings(module.spec.options).providers)
-    return has_samples
+    return has_samples or module.traits.is_model
 
 
 def _typical(runs: Collection[list[Cost]], samples: int) -> Cost:

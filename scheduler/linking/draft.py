@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..graph import Batch, Binding, ModuleSpec
+from ..graph import Batch, Binding, ModuleSpec, Traits
 from ..signature import Signature, TensorType
 from ..values import Value
 from .report import KeyPath, Report
@@ -26,6 +26,7 @@ class DraftModule:
     for_each: tuple[str, ...] = ()
     when: str | None = None
     when_expected: bool = True
+    traits: Traits = field(default_factory=Traits)
 
     @property
     def name(self) -> str:

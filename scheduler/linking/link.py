@@ -71,7 +71,7 @@ class _Linker:
             if module.signature:
                 names = dict.fromkeys(module.signature.outputs, UNKNOWN)
                 self._sources.provide(name, names, module.signature.refused)
-            elif module.spec.kind == "python" and module.spec.outputs:
+            elif module.traits.outputs_are_declared and module.spec.outputs:
                 self._sources.provide(name, module.spec.outputs, {})
         for name in self._order():
             self._link_module(name, draft.modules[name])
@@ -148,6 +148,7 @@ class _Linker:
             when=when,
             body=body,
             location=str(self._report.locate(draft.key_path, key=True)),
+            traits=draft.traits,
         )
         self._modules[module.name] = module
         if batch and not body:
@@ -281,11 +282,10 @@ class _Linker:
             advice = f"name a module inside it, as {path}/MODULE"
             self._report.error(("params", group), f"{subject}, which is a pipeline", advice)
         elif module and module.signature and not module.signature.accepts_params:
-            advice = "a Python module needs to be a class with a `set_params` method"
             self._report.error(
                 ("params", group),
                 f"{subject}, which has no parameters",
-                advice if module.spec.kind == "python" else "",
+                module.traits.params_advice,
             )
 
 

@@ -1,4 +1,4 @@
-"""Makes one step, with one session, of each run of adjacent ONNX steps in a stage."""
+"""Makes one step of each run of adjacent steps in a stage whose kind can fuse."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -42,9 +42,9 @@ class _Fusion:
         return replace(self._block, stages=tuple(stages))
 
     def _steps_of(self, stage: Stage) -> Iterator[Step]:
-        for is_model, steps in groupby(stage.steps, lambda step: step.is_model):
+        for can_fuse, steps in groupby(stage.steps, lambda step: step.can_fuse):
             run = list(steps)
-            yield from self._fuse(run) if is_model else run
+            yield from self._fuse(run) if can_fuse else run
 
     def _fuse(self, run: list[Step]) -> list[Step]:
         """The whole run if it can be; if not, the pieces between the pairs that cannot."""
@@ -76,7 +76,7 @@ class _Fusion:
         if isinstance(fused, str):
             return fused
         return Step(
-            replace(fused, when=head.module.when),
+            replace(fused, when=head.module.when, traits=head.module.traits),
             {source: source for source in outputs},
             tuple(module.name for module in modules),
             head.device,
@@ -104,11 +104,11 @@ class _Fusion:
 def _across_stages(block: Block) -> Iterator[str]:
     """Why a model is not fused with one in another stage that it reads from."""
     positions = producers_of(block)
-    steps = [step for stage in block.stages for step in stage.steps if step.is_model]
+    steps = [step for stage in block.stages for step in stage.steps if step.can_fuse]
     models = {source: step.module for step in steps for source in step.outputs.values()}
     for stage in block.stages:
         for step in stage.steps:
-            for source in step.module.reads if step.is_model else ():
+            for source in step.module.reads if step.can_fuse else ():
                 if source in models and (other := block.stages[positions[source]]) is not stage:
                     obstacle = _why_apart(other, stage, step.module)
                     yield _not_fused(models[source], step.module, obstacle)

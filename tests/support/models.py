@@ -4,6 +4,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+
 import onnx
 from onnx import helper, numpy_helper
 

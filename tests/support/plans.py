@@ -1,5 +1,6 @@
 """Plans made by hand, for testing passes with no file, process or clock."""
 
+from stagewise.executor.backends.registry import find_backend
 from stagewise.scheduler.graph import Graph, Module, ModuleSpec
 from stagewise.scheduler.passes.lower import lower
 from stagewise.scheduler.signature import Signature, TensorType
@@ -16,7 +17,8 @@ def module(name, *sources, kind="python", shape=None, **keys):
         for number, item in enumerate(sources)
     }
     signature = Signature(dict.fromkeys(inputs, TensorType(shape=shape)), {"y": TensorType()})
-    return Module(ModuleSpec(name, kind, name, "."), signature, inputs, **keys)
+    spec = ModuleSpec(name, kind, name, ".")
+    return Module(spec, signature, inputs, traits=find_backend(kind).traits, **keys)
 
 
 def chain(names, **keys):

@@ -8,11 +8,11 @@ from typing import Any
 from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError, InputError, ModuleError
-from ....scheduler.graph import ModuleSpec
+from ....scheduler.graph import ModuleSpec, Traits
 from ....scheduler.signature import Signature
 from ...system.files import HUB_PREFIX, fetch_siblings, resolve_file
 from ...tensors.arrays import Array, Data
-from ..base import Backend, Call, Instance, Resources
+from ..base import Backend, Call, Instance, Move, Resources
 from ..cache import Cache
 from .caller import Caller, check_inputs
 from .compiler import Compiler
@@ -20,10 +20,12 @@ from .lone import LoneCaller
 from .model_file import ModelFile, check_file, external_locations
 from .ports import refine
 from .runtime import reason_of
-from .settings import read_settings
+from .settings import CPU, read_settings
 
 
 class OnnxBackend(Backend):
+    traits = Traits(is_model=True, can_fuse=True)
+
     def locate(self, spec: ModuleSpec) -> ModuleSpec:
         if not isinstance(spec.target, str):
             raise ConfigError(f"`onnx` must be the path of a model, not {spec.target!r}")
@@ -46,6 +48,14 @@ class OnnxBackend(Backend):
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         compiler = compiler_for(spec, resources, Cache())
         return OnnxInstance(spec.name, signature, file_of(spec, signature), compiler, {})
+
+    def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
+        return replace(spec, target=move("model", spec.target))
+
+    def on_cpu(self, spec: ModuleSpec) -> ModuleSpec:
+        if all(name == CPU for name, _ in read_settings(spec.options).providers):
+            return spec
+        return replace(spec, options={k: v for k, v in spec.options.items() if k != "providers"})
 
 
 class OnnxInstance(Instance):

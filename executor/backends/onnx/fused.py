@@ -10,14 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError, InputError, ModuleError
 from ....scheduler.graph import ModuleSpec, source_of, split_source
 from ....scheduler.signature import Signature, TensorType
 from ...tensors.arrays import Array, Data, conform
-from ..base import Backend, Call, Instance, Resources
+from ..base import Backend, Call, Instance, Move, Resources
 from ..cache import Cache, key_of
-from .backend import OnnxInstance, compiler_for, file_of
+from .backend import OnnxBackend, OnnxInstance, compiler_for, file_of
 from .caller import Caller
 from .lone import LoneCaller
 from .recipe import Recipe, fits, shape_output
@@ -36,6 +37,15 @@ class FusedBackend(Backend):
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         recipe = msgspec.convert(spec.target, Recipe)
         return FusedInstance(recipe, spec, resources)
+
+    def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
+        # The node builds the fused model itself: what it compiles to depends on the processor.
+        recipe = msgspec.convert(spec.target, Recipe)
+        parts = {
+            name: replace(part, spec=OnnxBackend().relocate(part.spec, part.signature, move))
+            for name, part in recipe.parts.items()
+        }
+        return replace(spec, target=msgspec.to_builtins(replace(recipe, parts=parts)))
 
 
 class FusedInstance(Instance):

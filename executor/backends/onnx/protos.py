@@ -6,8 +6,9 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
+
+import onnx
 from onnx import GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
 
 from ....scheduler.errors import ConfigError, InputError

@@ -11,10 +11,10 @@ from typing import Any
 from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
-from ....scheduler.graph import ModuleSpec
+from ....scheduler.graph import ModuleSpec, Traits
 from ....scheduler.signature import Signature, TensorType, closest
 from ...system.files import resolve_file
-from ..base import Backend, Instance, Resources
+from ..base import Backend, Instance, Move, Resources
 from ..devices import check_device, module_device, share_with_threads
 from .imports import Folder, public_text
 from .instance import PythonInstance
@@ -24,6 +24,11 @@ _PACKAGE_FOLDER = os.path.dirname(__file__)
 
 
 class PythonBackend(Backend):
+    traits = Traits(
+        outputs_are_declared=True,
+        params_advice="a Python module needs to be a class with a `set_params` method",
+    )
+
     def locate(self, spec: ModuleSpec) -> ModuleSpec:
         source, name = _split_target(spec.target)
         if spec.options:
@@ -78,6 +83,15 @@ class PythonBackend(Backend):
         except (Exception, SystemExit) as error:
             raise ConfigError(f"cannot build {target.__name__}: {_describe(error)}") from error
         return PythonInstance(spec.name, signature, folder, built, {}, device, owned=True)
+
+    def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
+        spec = replace(spec, files={name: move("data", path) for name, path in spec.files.items()})
+        source = spec.target.rpartition(":")[0]
+        if source.endswith(".py"):
+            folder = os.path.dirname(source)
+            return replace(spec, target=move("code", folder) + spec.target.removeprefix(folder))
+        is_installed = not Snapshot.decode(signature.snapshot).sources
+        return spec if is_installed else replace(spec, folder=move("code", spec.folder))
 
 
 class _Parameters:

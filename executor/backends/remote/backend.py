@@ -25,6 +25,7 @@ _RAW_OUTPUTS = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 
 class RemoteBackend(Backend):
     concurrency = 64
+    text_keys = ("target", "model", "version", "token")
 
     def locate(self, spec: ModuleSpec) -> ModuleSpec:
         for key in ("args", "files", "options"):

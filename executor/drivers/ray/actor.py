@@ -134,14 +134,15 @@ class StagewiseReplica:
 
     def load(self, message: bytes) -> bytes:
         launch = msgpack.decode(message, type=Launch)
-        setup = relocate(launch.setup, self._file_cache.find)
+        setup = launch.setup
         sys.path += [entry for entry in launch.sys_path if entry not in sys.path]
         # Ray has set these too, but with any `$` in them expanded.
         os.environ.update(setup.worker.env)
         if problem := _pin(setup.worker.cpu_affinity):
             module = next(iter(setup.stages.values())).head.name
             return msgpack.encode(StartFailed(Failure(module, f"module {module!r} {problem}")))
-        self._runner = Runner(setup, self._node)
+        # Only now, since this imports the backends.
+        self._runner = Runner(relocate(setup, self._file_cache.find), self._node)
         outcome = self._runner.load()
         self._node.after_step()
         gc.freeze()

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from msgspec import Struct, msgpack
 
+from ...backends.base import PathKind
 from ...backends.cache import Cache, key_of, usual_folder
-from .relocation import Kind
 
 _UNUSED_S = 7 * 24 * 3600
 _ARRIVING = "arriving-"
@@ -24,7 +24,7 @@ _ABANDONED_S = 60
 
 
 class Manifest(Struct, frozen=True):
-    kind: Kind
+    kind: PathKind
     # On the server: the path that the pipeline names, and the folder that `digests` start from.
     path: str
     root: str
@@ -34,10 +34,10 @@ class Manifest(Struct, frozen=True):
 class FileCache:
     def __init__(self) -> None:
         self._folder = Path(usual_folder()).absolute() / "shipped"
-        self._local_paths: dict[tuple[Kind, str], str] = {}
+        self._local_paths: dict[tuple[PathKind, str], str] = {}
         self._arriving: Path | None = None
 
-    def find(self, kind: Kind, path: str) -> str:
+    def find(self, kind: PathKind, path: str) -> str:
         return self._local_paths.get((kind, path), path)
 
     def look_for(self, message: bytes) -> bool:

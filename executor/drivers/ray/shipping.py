@@ -8,11 +8,12 @@ from pathlib import Path
 from msgspec import msgpack
 
 from ....scheduler.errors import ConfigError
+from ...backends.base import PathKind
 from ...backends.cache import Cache
 from ...backends.onnx.model_file import external_locations
 from ...worker.setup import Setup
 from .file_cache import Manifest
-from .relocation import Kind, relocate
+from .relocation import relocate
 
 _CHUNK_BYTES = 16 << 20
 # Beside stage files, anything larger that is not code goes only if `files` names it.
@@ -27,7 +28,7 @@ _MOST_CODE_BYTES = 256 << 20
 class Bundle:
     """Files that keep their places relative to each other."""
 
-    def __init__(self, kind: Kind, path: str) -> None:
+    def __init__(self, kind: PathKind, path: str) -> None:
         cache = Cache()
         self._root, names = _list(kind, path, cache)
         # Stage files as they were at load: a node that joins later must not get an edit.
@@ -75,12 +76,12 @@ class Bundles:
     """
 
     def __init__(self) -> None:
-        self._fixed: dict[tuple[Kind, str], Bundle] = {}
+        self._fixed: dict[tuple[PathKind, str], Bundle] = {}
 
     def needed_by(self, setup: Setup) -> list[Bundle]:
-        needed: dict[tuple[Kind, str], Bundle] = {}
+        needed: dict[tuple[PathKind, str], Bundle] = {}
 
-        def note(kind: Kind, path: str) -> str:
+        def note(kind: PathKind, path: str) -> str:
             key = kind, path
             if key in self._fixed:
                 needed[key] = self._fixed[key]
@@ -98,7 +99,7 @@ class Bundles:
         return list(needed.values())
 
 
-def _list(kind: Kind, path: str, cache: Cache) -> tuple[str, list[str]]:
+def _list(kind: PathKind, path: str, cache: Cache) -> tuple[str, list[str]]:
     """The bundle's folder, and its files from there."""
     if os.path.isdir(path):
         files = _code_in(path) if kind == "code" else _files_in(path, everything=True)
