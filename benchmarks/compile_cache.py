@@ -18,8 +18,8 @@ from typing import Any
 
 import msgspec
 import numpy as np
-
 import onnx
+
 from stagewise.backends import Call, Instance, ModuleSpec, Resources, Signature, resolve_file
 from stagewise.executor.backends.fusion import fuse
 from stagewise.executor.backends.onnx.runtime import library

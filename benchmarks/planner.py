@@ -20,8 +20,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-
 import onnx
+
 from stagewise.executor.config.loader import load_graph
 from stagewise.executor.config.writer import format_pipeline
 from stagewise.executor.engine.engine import Engine

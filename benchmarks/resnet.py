@@ -4,9 +4,8 @@ import json
 from pathlib import Path
 
 import numpy as np
-from huggingface_hub import hf_hub_download
-
 import onnx
+from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 
 REPOSITORY = "timm/resnet50.a1_in1k"

@@ -2,9 +2,8 @@
 
 import cv2
 import numpy as np
-from pixels import LINE_HEIGHT, Array, to_line
-
 import onnx
+from pixels import LINE_HEIGHT, Array, to_line
 
 # How sure the angle classifier must be before a line is turned over.
 UPSIDE_DOWN = 0.9

@@ -3,10 +3,9 @@
 from pathlib import Path
 
 import numpy as np
-from stages import PALETTE
-
 import onnx
 from onnx import TensorProto, helper, numpy_helper
+from stages import PALETTE
 
 SHARPNESS = 4
 

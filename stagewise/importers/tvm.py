@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import onnx
 from google.protobuf.message import DecodeError
 from msgspec import Struct
-
-import onnx
 
 from ..executor.config.writer import format_pipeline
 from ..output_folder import PIPELINE_FILE, path_from

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx.helper import make_graph, make_node
 from support.backends import inspect, load
 from support.models import add_model, matmul_model, port, save_model
 
-from onnx.helper import make_graph, make_node
 from stagewise import ConfigError
 from stagewise.executor.backends import cache
 from stagewise.executor.backends.onnx import runtime

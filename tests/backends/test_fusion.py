@@ -4,10 +4,10 @@ import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from onnx import defs
 from support.backends import AllocatingCall, Loaded, floats, inspect
 from support.models import add_model, lookup_model, matmul_model, text_model, unary_model
 
-from onnx import defs
 from stagewise import InputError, ModuleError
 from stagewise.backends import TensorType
 from stagewise.executor.backends.fusion import NotFusable, fuse

@@ -2,11 +2,11 @@ import weakref
 
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 from support.backends import AllocatingCall, floats, inspect, load
 from support.models import add_model, lookup_model, matmul_model, text_model, unary_model
 
-import onnx
 from stagewise import ConfigError, InputError, ModuleError
 from stagewise.backends import Resources, TensorType
 from stagewise.executor.backends.onnx import runtime

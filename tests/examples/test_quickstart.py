@@ -3,10 +3,10 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import pytest
 from support.examples import CONFIGS
 
-import onnx
 import stagewise
 
 FOLDER = CONFIGS / "quickstart"

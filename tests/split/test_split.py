@@ -1,14 +1,14 @@
 import itertools
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 import yaml
+from onnx import helper
 from support.models import port, save_model, text_model
 
-import onnx
 import stagewise
-from onnx import helper
 from stagewise.cli import main
 from stagewise.split.model import Model
 

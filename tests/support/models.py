@@ -4,7 +4,6 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-
 import onnx
 from onnx import helper, numpy_helper
 

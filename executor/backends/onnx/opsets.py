@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 
 import numpy as np
-
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper, numpy_helper
 
 from .protos import graphs_in

@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
-from google.protobuf.message import DecodeError
-
 import onnx
+from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
 
 from ....scheduler.errors import ConfigError, InputError
