@@ -96,12 +96,16 @@ def prepare(args: argparse.Namespace) -> None:
         raise
 
 
-def measure(args: argparse.Namespace) -> None:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
-    # Else the client would fault in fresh pages for every large reply.
+def keep_heap() -> None:
+    """Else the client would fault in fresh pages for every large reply."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(M_MMAP_THRESHOLD, 32 << 20)
         mallopt(M_TRIM_THRESHOLD, 256 << 20)
+
+
+def measure(args: argparse.Namespace) -> None:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
+    keep_heap()
     results = Results(args.results)
     results.begin()
     site = Site(args.peers.resolve(), args.prepared, args.client == "grpcio")

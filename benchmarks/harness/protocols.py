@@ -40,7 +40,9 @@ class Script:
 
 
 def encode_body(workload: Workload, request: Array) -> bytes:
-    return request[0].encode() if request.dtype == object else request.tobytes()
+    if request.dtype != object:
+        return request.tobytes()
+    return request.item() if request.ndim == 0 else request[0].encode()
 
 
 def decode_body(reply: bytes) -> Array:
@@ -51,7 +53,7 @@ def encode_inference(workload: Workload, request: Array, *, text_shape: tuple[in
     message, body = inference.ModelInferRequest(), encode_body(workload, request)
     message.model_name = workload.folder.name
     if request.dtype == object:
-        message.inputs.add(name=workload.input, datatype="BYTES", shape=text_shape)
+        message.inputs.add(name=workload.input, datatype="BYTES", shape=text_shape if request.ndim else ())
         body = len(body).to_bytes(4, "little") + body
     else:
         message.inputs.add(name=workload.input, datatype="FP32", shape=request.shape)
@@ -59,8 +61,19 @@ def encode_inference(workload: Workload, request: Array, *, text_shape: tuple[in
     return message.SerializeToString()
 
 
+def decode_lines(raw: bytes) -> Array:
+    lines = []
+    while raw:
+        end = 4 + int.from_bytes(raw[:4], "little")
+        lines.append(raw[4:end].decode())
+        raw = raw[end:]
+    return np.array(lines, object)
+
+
 def decode_inference(reply: bytes) -> Array:
     message = inference.ModelInferResponse.FromString(reply)
+    if lines := [n for n, output in enumerate(message.outputs) if output.name == "text"]:
+        return decode_lines(message.raw_output_contents[lines[0]])
     if [output.datatype for output in message.outputs] != ["FP32"]:
         raise WrongAnswer(f"expected one FP32 output, and got {message.outputs}")
     array = np.frombuffer(message.raw_output_contents[0], np.float32)

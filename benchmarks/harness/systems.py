@@ -38,6 +38,8 @@ class Launch:
         self.site, self.workload, self.setup = site, workload, setup
         self.folder = Path(tempfile.mkdtemp(prefix="", dir=site.scratch))
         self.port = free_port()
+        # Whose examples are run.
+        self.checkout = ROOT
         peer = system.environment
         self.python = site.peers / peer / "bin/python" if peer else Path(sys.executable)
         # Settings in the caller's shell would make this something other than the defaults.
@@ -84,13 +86,13 @@ class System:
 
 
 def start_stagewise(launch: Launch, *, wire: Wire, split: bool = False) -> Running:
-    path = pipeline_file(launch.workload.folder, split=split)
+    path = pipeline_file(launch.workload.folder, launch.checkout, split=split)
     address = ["--host", "127.0.0.1", "--port", launch.port]
     return launch.server(launch.module("stagewise", "serve", path, *address), wire)
 
 
 def start_api(launch: Launch, *, split: bool = False) -> Running:
-    path = pipeline_file(launch.workload.folder, split=split)
+    path = pipeline_file(launch.workload.folder, launch.checkout, split=split)
     return launch.library(launch.module("peers.stagewise_api", path))
 
 

@@ -42,10 +42,10 @@ def write_workload(name: str, folder: Path) -> None:
     write_split(pipeline_file(folder), folder / "split.yaml")
 
 
-def pipeline_file(folder: Path, *, split: bool = False) -> Path:
+def pipeline_file(folder: Path, checkout: Path = ROOT, *, split: bool = False) -> Path:
     if split:
         return folder / "split.yaml"
-    example = ROOT / "configs" / folder.name
+    example = checkout / "configs" / folder.name
     return (example if folder.name in ("embed", "ocr") else folder) / "pipeline.yaml"
 
 
