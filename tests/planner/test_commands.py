@@ -1,15 +1,12 @@
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
 from msgspec.structs import replace
-from support.examples import CONFIGS
 from support.models import add_model
 
-import stagewise
 from stagewise.cli import main
 from stagewise.executor.config.loader import load_graph
 from stagewise.tuning.placements import Group, Placements, modules_to_place
@@ -167,14 +164,6 @@ def test_a_rewritten_file_means_the_same_from_another_folder(write, tmp_path, mo
     for old, new in zip(before.leaves(), after.leaves(), strict=True):
         assert new.spec.target == f"{home}/stages.py:echo"
         assert replace(new.spec, folder=old.spec.folder, target=old.spec.target) == old.spec
-
-
-def test_a_file_that_an_earlier_tune_wrote_still_runs():
-    request = {"pixels": [[250, 10, 10], [0, 20, 90]]}
-    with stagewise.Pipeline(CONFIGS / "quickstart" / "pipeline.yaml", mode="serial") as pipeline:
-        expected = pipeline.infer(request)["name"].tolist()
-    with stagewise.Pipeline(Path(__file__).parent / "frozen" / "quickstart.yaml") as pipeline:
-        assert pipeline.infer(request)["name"].tolist() == expected
 
 
 def test_a_rewritten_file_finds_the_files_of_a_remote_module(tmp_path):
