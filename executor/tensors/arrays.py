@@ -1,5 +1,6 @@
 """Turns what callers and modules hand over into NumPy arrays of a known type."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,6 +29,8 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
 DTYPE_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 # The kinds of Python literal that convert to each kind of dtype without losing their meaning.
 _LITERAL_KINDS = {"b": "b", "i": "biu", "u": "biu", "f": "biuf", "V": "biuf", "c": "biufc"}
+_SCALARS = {bool, int, float, complex, str, bytes}
+_NUMPY_MAX_RANK = 64
 
 
 def dtype_name(array: Array, expected: str | None = None) -> str:
@@ -92,7 +95,7 @@ def _conform_tensor(value: object, port: TensorType, label: str) -> Array:
     elif isinstance(value, np.generic) or hasattr(value, "__array__"):
         array = _from_array(value, label)
     else:
-        array = _from_literal(value, port.dtype, label)
+        array = _from_literal(_plain(value, label), port.dtype, label)
     if port.dtype is not None and (dtype := dtype_name(array, port.dtype)) != port.dtype:
         raise InputError(f"{label} must be {port.dtype}, but is {dtype}")
     if array.ndim > MAX_RANK:
@@ -114,7 +117,42 @@ def _fits(shape: tuple[int, ...], declared: tuple[int | str, ...]) -> bool:
     return True
 
 
+def _plain(value: Any, label: str, depth: int = 0) -> Any:
+    """`value` with plain arrays for all that NumPy would convert wrongly, or not at all."""
+    if isinstance(value, list | tuple):
+        if depth >= _NUMPY_MAX_RANK:
+            raise InputError(f"{label} is not a tensor: its lists are nested too deeply")
+        if _SCALARS.issuperset(map(type, value)):
+            return value
+        return [_plain(item, label, depth + 1) for item in value]
+    if type(value) is ndarray or isinstance(value, np.generic) or not hasattr(value, "__array__"):
+        return value
+    try:
+        array = _from_torch(value) if _is_torch(value) else np.asanyarray(value)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{label} is not a tensor: {error}") from None
+    if type(array) is not ndarray and isinstance(array, np.ma.MaskedArray):
+        raise InputError(
+            f"{label} {'holds' if depth else 'is'} a masked array, whose mask would be lost; "
+            "use its filled(), or pass its data and its mask as two tensors"
+        )
+    return array
+
+
+def _is_torch(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _from_torch(tensor: Any) -> Any:
+    torch = sys.modules["torch"]
+    if tensor.dtype == torch.bfloat16:
+        bits = tensor.detach().resolve_neg().view(torch.int16)
+        return bits.numpy(force=True).view(ml_dtypes.bfloat16)
+    return tensor.numpy(force=True)
+
+
 def _from_array(value: object, label: str) -> Array:
+    value = _plain(value, label)
     try:
         array = np.asarray(value)
     except (TypeError, ValueError, RuntimeError) as error:

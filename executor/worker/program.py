@@ -1,5 +1,6 @@
 """A stage, compiled for one choice of outputs: where each step reads and writes."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 from ...scheduler.plan import Stage, Step
@@ -25,6 +26,8 @@ class Instruction:
     step: Step
     instance: Instance
     reads: tuple[tuple[str, int], ...]
+    # The inputs that others may read too, and that this step could write to.
+    guarded: tuple[str, ...]
     results: tuple[Result, ...]
     ports: tuple[str, ...]
     # The outputs that leave the stage: each port's position in the stage's `writes`.
@@ -49,6 +52,7 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
     cells |= {(source,): cell for cell, source in enumerate(writes, start=len(slots))}
     kept = {writes[position]: position for position in keep}
     running = {id(step) for step in stage.steps_for(set(kept))}
+    private = _private_sources(stage, instances) - {(source,) for source in kept}
     read_later: set[int] = set()
     instructions: list[Instruction] = []
     results_by_source: dict[str, Result] = {}
@@ -61,6 +65,11 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
             reads = tuple((slot.port, cell) for cell, slot in enumerate(slots))
         else:
             reads = tuple((port, cells[binding]) for port, binding in module.inputs.items())
+        guarded = tuple(
+            port
+            for port, _ in reads
+            if not step.is_model and module.inputs.get(port) not in private
+        )
         results = []
         for port, source in step.outputs.items():
             cell = cells[source,]
@@ -80,6 +89,7 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
                 step=step,
                 instance=instances[position],
                 reads=reads,
+                guarded=guarded,
                 results=tuple(results),
                 ports=tuple(result.port for result in results),
                 leaving={port: kept[s] for port, s in step.outputs.items() if s in kept},
@@ -90,3 +100,16 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
     return Program(
         tuple(reversed(instructions)), (None,) * len(writes), outputs, len(stage.steps) > 1
     )
+
+
+def _private_sources(stage: Stage, instances: list[Instance]) -> set[tuple[str, ...]]:
+    """The bindings to values that the stage makes in memory of their own, for a single reader."""
+    readers = Counter(binding for step in stage.steps for binding in step.module.inputs.values())
+    return {
+        (source,)
+        for step, instance in zip(stage.steps, instances, strict=True)
+        # What another kind gives up is not copied, and may be its input or its weights.
+        if step.is_model or not instance.gives_up_outputs
+        for source in step.outputs.values()
+        if readers[source,] == 1
+    }

@@ -25,6 +25,7 @@ from ..tensors.arrays import Array, Data, conform, is_numeric_array
 from ..tensors.packing import unpack
 from .context import TaskContext
 from .failures import describe_failure
+from .guard import check_unchanged, copy_inputs
 from .joining import JoinedCalls, NotSeparable
 from .program import Instruction, Program, compile_stage
 from .setup import Setup
@@ -113,12 +114,17 @@ class Runner:
                 if program.has_several_steps:
                     context.before_step(instruction.position)
                 transfer.outputs, transfer.leaving = instruction.ports, instruction.leaving
+                inputs = _inputs_of(instruction, cells)
+                copies = copy_inputs(inputs, instruction.guarded) if instruction.guarded else None
                 began = monotonic()
                 try:
-                    results = instruction.instance.run(_inputs_of(instruction, cells), transfer)
+                    results = instruction.instance.run(inputs, transfer)
                 finally:
                     report.compute_s += monotonic() - began
                     context.after_step()
+                if copies:
+                    check_unchanged(copies)
+                del inputs, copies
                 _take_results(instruction, results, cells)
             if joined is None:
                 report.results = [transfer.pack_row(program.kept, cells)]

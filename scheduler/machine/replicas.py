@@ -35,6 +35,13 @@ def load_limit_s(worker: WorkerState) -> float:
     return max(_LEAST_START_LIMIT_S, _START_LIMIT_FACTOR * (worker.slowest_start_s or 0.0))
 
 
+def _explain(cause: str, tasks: list[Task]) -> str:
+    """Shared inputs are mapped read-only, so a write to one looks like any other crash."""
+    if "SIGSEGV" in cause and any(not s.is_model for t in tasks for s in t.stage.stage.steps):
+        return f"{cause} (if it writes to an input, which is read-only, it must copy it first)"
+    return cause
+
+
 class Replicas:
     def __init__(self, shared: Shared, flow: Flow, tasks: Tasks) -> None:
         self._shared = shared
@@ -152,7 +159,7 @@ class Replicas:
         stage = task.stage
         steps = stage.stage.steps
         module = steps[death.step if death.step < len(steps) else 0].parts[0]
-        text = f"the process of module {module!r} {death.cause}"
+        text = f"the process of module {module!r} {_explain(death.cause, [task])}"
         stage.counters.failed += 1
         for call in task.calls:
             call.deaths += 1
@@ -166,7 +173,7 @@ class Replicas:
             self._flow.finish(call.frame.request, ModuleError(f"{text}; {reason}", module))
 
     def _report_lost_state(self, stage: StageState, cause: str, tasks: list[Task]) -> None:
-        name = stage.head.name
+        name, cause = stage.head.name, _explain(cause, tasks)
         text = f"the process of stateful module {name!r} {cause}, and its state is lost"
         waiting = [call.frame.request for task in tasks for call in task.calls]
         waiting += _requests_queued_at(stage)

@@ -120,11 +120,24 @@ def test_bad_targets(tmp_path, target, message):
         ("None", ("a",), "is `return` missing"),
         ("1, 2", ("a",), "2 values, but declares 1"),
         ("1", ("a", "b"), "one int, but declares 2"),
+        ("named(b=2, a=1)", ("a", "b"), {"a": 1, "b": 2}),
+        ("named(c=3, b=2, a=1)", ("a", "b"), {"a": 1, "b": 2}),
+        ("named(b=2, a=1)", ("a",), {"a": 1}),
+        ("named(b=2)", {"a": TensorType(optional=True), "b": TensorType()}, {"a": None, "b": 2}),
+        ("named(p=1, q=2)", ("a", "b"), {"a": 1, "b": 2}),
+        ("named(a=1, q=2)", ("a", "b"), {"a": 1, "b": 2}),
+        ("named(b=2, q=1)", ("a", "b"), "without its output 'a'; it has: b, q"),
+        ("os.terminal_size((80, 24))", ("lines", "columns"), {"lines": 24, "columns": 80}),
         ("{'scor': 1}", ("score",), "without its output 'score'.*'scor' misspelt"),
     ],
 )
 def test_results_get_names(tmp_path, result, outputs, expected):
-    loaded = module(tmp_path, f"def f(): return {result}", outputs)
+    source = f"""
+        import collections, os
+        def named(**fields): return collections.namedtuple("Result", fields)(**fields)
+        def f(): return {result}
+    """
+    loaded = module(tmp_path, source, outputs)
     if isinstance(expected, dict):
         assert loaded() == expected
     else:

@@ -107,6 +107,74 @@ def test_inputs_are_read_only(bench, mode):
 
 
 @in_both_modes
+@pytest.mark.local_only
+def test_native_code_that_writes_to_an_input_is_told_to_copy(bench, mode):
+    # With side effects, a call that ends its process is not tried again.
+    once = {"side_effects": True}
+    modules = {
+        "direct": module("overwrite_from_c", worker="w", **once),
+        "items": module("overwrite_items_from_c", {"x": "inputs.xs"}, worker="w", **once),
+    }
+    for name in modules:
+        pipeline = bench.start(
+            {name: modules[name]},
+            {"y": f"{name}.y", "x": modules[name]["inputs"]["x"]},
+            workers={"w": {}},
+            mode=mode,
+        )
+        for x in (np.ones(1, np.uint8), LARGE[0], LARGE):
+            with pytest.raises(stagewise.ModuleError, match=f"'{name}'.*copy it first"):
+                pipeline.infer({"x": x} if name == "direct" else {"xs": [x, x]})
+
+
+@in_both_modes
+def test_native_code_cannot_change_what_a_later_step_reads(bench, mode):
+    modules = {
+        "made": module("scale", worker="w"),
+        "writer": module("overwrite_from_c", {"x": "made.y"}, worker="w"),
+        "reader": module("total", {"x": "made.y", "after": "writer.y"}, worker="w"),
+    }
+    pipeline = bench.start(modules, workers={"w": {}}, mode=mode)
+    for x in (LARGE[0], LARGE):
+        with pytest.raises(stagewise.ModuleError, match=r"'writer'.*copy it first"):
+            pipeline.infer({"x": x})
+
+
+class Lazy:
+    """As a variable of a netCDF file."""
+
+    def __array__(self, dtype=None, copy=None):
+        return MASKED
+
+
+MASKED = np.ma.masked_less([1.0, -1.0], 0)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [MASKED, [MASKED], [[1.0, 2.0], MASKED], ([MASKED.data], [MASKED]), list(MASKED), Lazy()],
+    ids=["alone", "sequence", "after a literal", "nested", "its elements", "behind __array__"],
+)
+def test_a_masked_input_is_refused(echo, value):
+    with pytest.raises(stagewise.InputError, match=r"input 'x'.* a masked array"):
+        echo.infer({"x": value})
+
+
+@pytest.mark.local_only
+def test_a_masked_output_is_refused(bench):
+    pipeline = bench.start({"m": module("masked")}, mode="serial")
+    with pytest.raises(stagewise.ModuleError, match=r"'m'.*output 'y' is a masked array"):
+        pipeline.infer({"x": [1, -1]})
+
+
+def test_a_list_that_holds_itself_is_refused(echo):
+    endless = [1]
+    endless.append(endless)
+    with pytest.raises(stagewise.InputError, match="nested too deeply"):
+        echo.infer({"x": endless})
+
+
+@in_both_modes
 @pytest.mark.parametrize("keeper_worker", ["w", {}], ids=["same task", "another process"])
 def test_an_array_that_a_module_keeps_never_changes(bench, mode, keeper_worker):
     modules = {

@@ -89,6 +89,8 @@ def test_lists_are_converted_and_absent_outputs_left_out(scale):
     [
         ({"x": np.zeros(2)}, {}),
         ({"x": [[1]]}, {}),
+        ({"x": np.ma.masked_less(np.float32([1, -1]), 0)}, {}),
+        ({"x": [1.0, np.ma.masked]}, {}),
         ({"x": ["a"]}, {}),
         ({"x": [1], "note": "\ud800"}, {}),
         ({"xx": [1]}, {}),

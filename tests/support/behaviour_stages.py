@@ -93,6 +93,18 @@ def overwrite_from_c(x):
     return x
 
 
+def overwrite_items_from_c(x):
+    return overwrite_from_c(x[-1])
+
+
+def masked(x):
+    return np.ma.masked_less(x, 0)
+
+
+def total(x, after):
+    return x.sum()
+
+
 class Keeper:
     """Returns the first input it ever saw, which it keeps without a copy."""
 

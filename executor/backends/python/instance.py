@@ -52,7 +52,9 @@ class PythonInstance(Instance):
         if not names:
             return {}
         if isinstance(result, Mapping):
-            return self._from_mapping(result, call)
+            return self._from_mapping(result, call, "a dict")
+        if isinstance(result, tuple) and (fields := self._named_fields(result)):
+            return self._from_mapping(fields, call, "a named tuple")
         if len(names) > 1:
             return self._from_tuple(result)
         port = self._outputs[names[0]]
@@ -89,15 +91,25 @@ class PythonInstance(Instance):
         self._loop = self._loop or _Loop()
         return self._loop.run(result)
 
-    def _from_mapping(self, result: Mapping[Any, Any], call: Call) -> dict[str, Any]:
+    def _from_mapping(self, result: Mapping[Any, Any], call: Call, what: str) -> dict[str, Any]:
         outputs = {name: result.get(name) for name in self._names}
         for name in call.outputs:
             if name not in result and not self._outputs[name].optional:
                 keys = [str(key) for key in result]
-                text = f"a dict without its output {name!r}; it has: {', '.join(keys) or 'nothing'}"
+                text = f"{what} without its output {name!r}; it has: {', '.join(keys) or 'nothing'}"
                 guess = closest(name, [key for key in keys if key not in outputs])
                 raise self._error(f"{text}; is {guess!r} misspelt?" if guess else text)
         return outputs
+
+    def _named_fields(self, result: tuple[Any, ...]) -> dict[str, Any] | None:
+        """A named tuple by its fields, unless they say nothing against taking it by position."""
+        # Those made in C, such as torch's, have only `__match_args__`.
+        fields = getattr(result, "_fields", None) or getattr(result, "__match_args__", ())
+        places = [(at, field) for at, field in enumerate(fields) if field in self._outputs]
+        is_in_order = len(result) == len(self._names) > len(places) and all(
+            self._names[at] == field for at, field in places
+        )
+        return dict(zip(fields, result, strict=False)) if places and not is_in_order else None
 
     def _from_tuple(self, result: object) -> dict[str, Any]:
         names = self._names
