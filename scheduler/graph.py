@@ -46,6 +46,8 @@ class ModuleSpec(Struct, frozen=True):
     outputs: dict[str, TensorType] = {}
     # A call must not be made twice. Also true of every stateful module.
     side_effects: bool = False
+    # False if the outputs' types only describe them: a call may give any tensor, or none.
+    check_outputs: bool = True
 
 
 class Traits(Struct, frozen=True, omit_defaults=True):

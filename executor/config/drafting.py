@@ -8,6 +8,8 @@ from functools import cache
 from itertools import count
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...scheduler.errors import ConfigError
 from ...scheduler.graph import INPUTS, ModuleSpec, Worker
 from ...scheduler.linking.draft import Draft, DraftModule
@@ -114,6 +116,11 @@ class Drafter:
             file.report.error(key_path, f"{name!r} cannot name a module", advice, key=True)
         kind, target = self._kind(file, entry, key_path, path)
         outputs = entries.read_ports(file, entry.outputs, (*key_path, "outputs"))
+        if not entry.check_outputs:
+            if kind == _PIPELINE:
+                text = "`check_outputs` belongs on the modules inside a nested pipeline"
+                file.report.error((*key_path, "check_outputs"), text, key=True)
+            outputs = {port: replace(each, optional=True) for port, each in outputs.items()}
         stateful = entry.stateful or bool(outer and outer.stateful)
         side_effects = entry.side_effects or stateful or bool(outer and outer.side_effects)
         spec = ModuleSpec(
@@ -127,6 +134,7 @@ class Drafter:
             tuple(entry.inputs),
             outputs if file.report.is_sound((*key_path, "outputs")) else {},
             side_effects,
+            check_outputs=entry.check_outputs,
         )
         negated = _NEGATED.match(entry.when or "")
         outer_timeout_s = outer.timeout_s if outer else None

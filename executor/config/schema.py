@@ -92,6 +92,9 @@ class Module(Entry, kw_only=True):
     outputs: Annotated[
         list[Name] | dict[str, Tensor], _about("The module's outputs, in order, or their types.")
     ] = []
+    check_outputs: Annotated[
+        bool, _about("`false` lets a call leave out outputs, or stray from their declared types.")
+    ] = True
     args: Annotated[dict[str, Any], _about("Keyword arguments for a Python module.")] = {}
     files: Annotated[dict[str, Name], _about("Files or folders, passed as local paths.")] = {}
     options: Annotated[

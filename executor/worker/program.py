@@ -76,6 +76,8 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
             if source in kept or cell in read_later:
                 is_trusted = step.is_model and port not in module.spec.outputs
                 port_type, label = module.signature.outputs[port], f"output {port!r}"
+                if not module.spec.check_outputs:
+                    port_type = TensorType(sequence=port_type.sequence, optional=port_type.optional)
                 takes_any = not (port_type.dtype or port_type.sequence) and port_type.shape is None
                 result = Result(
                     port, port_type, label, cell, is_trusted, cell in read_later, takes_any

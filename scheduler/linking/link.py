@@ -216,7 +216,8 @@ class _Linker:
             sources = self._sources.resolve(binding, ("outputs", name), f"output {name!r}")
             bindings[name] = _binding(sources)
             types[name] = self._type_of(sources)
-            if types[name].optional and not self._draft.prefix:
+            is_intended = _is_unchecked(bindings[name], self._modules)
+            if types[name].optional and not self._draft.prefix and not is_intended:
                 self._report.warn(
                     ("outputs", name),
                     f"output {name!r} can be absent, and is then left out of the result; "
@@ -291,6 +292,16 @@ class _Linker:
 
 def _is_unread(module: DraftModule | None) -> bool:
     return module is not None and module.signature is None and module.body is None
+
+
+def _is_unchecked(binding: Binding, modules: Mapping[str, Module]) -> bool:
+    """Whether the binding's last source comes from a module with `check_outputs: false`."""
+    name, port = split_source(binding[-1]) if binding else ("", "")
+    if (module := modules.get(name)) is None:
+        return False
+    if module.body:
+        return _is_unchecked(module.body.outputs.get(port, ()), module.body.modules)
+    return not module.spec.check_outputs
 
 
 def _binding(sources: list[Source]) -> Binding:

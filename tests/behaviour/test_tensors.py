@@ -192,3 +192,16 @@ def test_an_output_is_checked_against_its_declaration(bench):
     pipeline = bench.start({"m": module("identity", outputs=declared)}, mode="serial")
     with pytest.raises(stagewise.ModuleError, match=r"'m'.*'y' must be float32, but is int64"):
         pipeline.infer({"x": [1]})
+
+
+@in_both_modes
+def test_unchecked_outputs_may_stray_or_be_left_out(bench, mode):
+    declared = {name: {"dtype": "float32", "shape": [2]} for name in "yz"}
+    (bench.folder / "stray.py").write_text("def stray(x):\n    return {'y': x}\n")
+    stray = module("", python="stray.py:stray", outputs=declared, check_outputs=False)
+    pipeline = bench.start({"a": stray}, {"y": "a.y", "z": "a.z"}, mode=mode)
+    assert pipeline.describe()["outputs"]["y"]["dtype"] == "float32"
+    for name in ("strings", "50 MB"):
+        outputs = pipeline.infer({"x": TENSORS[name]})
+        assert list(outputs) == ["y"]
+        np.testing.assert_array_equal(outputs["y"], TENSORS[name], strict=True)

@@ -63,7 +63,8 @@ class PythonBackend(Backend):
             if port not in given
         }
         if called_with.takes_any:
-            inputs |= {port: TensorType() for port in spec.inputs if port not in inputs}
+            other = TensorType(optional=getattr(target, "inputs_are_optional", False) is True)
+            inputs |= {port: other for port in spec.inputs if port not in inputs}
         accepts_params = callable(getattr(target, "set_params", None))
         snapshot = folder.snapshot(_directory_of(spec), module).encode()
         return Signature(
