@@ -79,7 +79,7 @@ class Backend(ABC):
     # that wait instead of computing.
     concurrency: ClassVar[int] = 1
 
-    # The next two, `relocate` and `on_cpu` serve the built-in kinds, and may change.
+    # The next two, and the methods after `load`, serve the built-in kinds, and may change.
     traits: ClassVar[Traits] = Traits()
     # The keys of a mapping `target` that are text, even where they look like numbers.
     text_keys: ClassVar[tuple[str, ...]] = ()
@@ -95,6 +95,10 @@ class Backend(ABC):
     @abstractmethod
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         """Makes the module ready to run. Called once in each replica."""
+
+    def warnings_for(self, spec: ModuleSpec) -> list[str]:
+        """What is probably a mistake in a spec that `locate` has returned."""
+        return []
 
     def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
         """The spec with each of its paths passed through `move`."""

@@ -221,7 +221,10 @@ class Drafter:
         if file.report.is_damaged((*module.key_path, "inputs")):
             return
         try:
-            module.spec = registry.find_backend(module.spec.kind).locate(module.spec)
+            backend = registry.find_backend(module.spec.kind)
+            module.spec = backend.locate(module.spec)
+            for warning in backend.warnings_for(module.spec):
+                file.report.warn(module.key_path, f"module {module.name!r}: {warning}")
         except Exception as error:
             key_path = (*module.key_path, module.spec.kind)
             file.report.error(key_path, f"module {module.name!r}: {self._describe(error)}")

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from ..executor.backends.onnx.session_keys import LIBRARIES
 from ..executor.backends.remote.settings import FILE_KEYS
 from ..executor.config import document
 from ..executor.config.scalars import BadValue, Variables, is_null, is_one_variable, resolve
@@ -64,6 +65,10 @@ class PipelineFile:
             for kind in ("onnx", "pipeline"):
                 if module.get(kind):
                     module[kind] = self._moved(module[kind])
+            session = module.get("onnx") and (module.get("options") or {}).get("session")
+            if session and (paths := session.get(LIBRARIES)):
+                paths = paths if isinstance(paths, list) else [paths]
+                session[LIBRARIES] = [self._moved(path) for path in paths]
             if module.get("python"):
                 module["python"] = self._moved_python(module["python"])
             if isinstance(remote := module.get("remote"), dict):

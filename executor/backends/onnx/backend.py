@@ -20,7 +20,7 @@ from .lone import LoneCaller
 from .model_file import ModelFile, check_file, external_locations
 from .ports import refine
 from .runtime import reason_of
-from .settings import CPU, read_settings
+from .settings import describe_unknown_keys, read_settings, with_libraries
 
 
 class OnnxBackend(Backend):
@@ -33,12 +33,15 @@ class OnnxBackend(Backend):
             raise ConfigError(
                 "an ONNX module takes no `args` or `files`; its settings are `options`"
             )
-        read_settings(spec.options)
+        options = with_libraries(spec.options, lambda path: resolve_file(path, spec.folder))
         path = resolve_file(spec.target, spec.folder)
         check_file(path)
         if spec.target.startswith(HUB_PREFIX):
             fetch_siblings(spec.target, external_locations(path, Cache()))
-        return replace(spec, target=path)
+        return replace(spec, target=path, options=options)
+
+    def warnings_for(self, spec: ModuleSpec) -> list[str]:
+        return describe_unknown_keys(read_settings(spec.options))
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
         compiler = compiler_for(spec, resources, Cache())
@@ -50,10 +53,11 @@ class OnnxBackend(Backend):
         return OnnxInstance(spec.name, signature, file_of(spec, signature), compiler, {})
 
     def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
-        return replace(spec, target=move("model", spec.target))
+        options = with_libraries(spec.options, lambda path: move("data", path))
+        return replace(spec, target=move("model", spec.target), options=options)
 
     def on_cpu(self, spec: ModuleSpec) -> ModuleSpec:
-        if all(name == CPU for name, _ in read_settings(spec.options).providers):
+        if read_settings(spec.options).is_on_cpu:
             return spec
         return replace(spec, options={k: v for k, v in spec.options.items() if k != "providers"})
 

@@ -20,7 +20,7 @@ from . import runtime
 from .model_file import SMALL_MODEL_BYTES, ModelFile
 from .ports import read_signature
 from .runtime import Session
-from .settings import CPU, Settings
+from .settings import Settings
 
 # Raise it when the same model would be cached differently: its signature, or a fused graph.
 _FORMAT = 2
@@ -29,7 +29,6 @@ _MODEL = "model.onnx"
 _OPTIMIZER_ENTRIES = (
     "ep.",
     "session.disable_prepacking",
-    "session.graph_optimization_level",
     "session.load_model_format",
     "session.optimized_model",
     "session.save_",
@@ -44,17 +43,20 @@ class Compiler:
     def __init__(self, settings: Settings, threads: int, cache: Cache) -> None:
         runtime.check_providers(settings)
         self.cache = cache
-        self._settings = settings
+        self.settings = settings
         self._threads = threads
-        # Other providers compile nodes into a form that cannot be saved.
-        self._on_cpu = all(name == CPU for name, _ in settings.providers)
-        self._can_save = self._on_cpu and not any(
-            key.startswith(_OPTIMIZER_ENTRIES) for key in settings.session
+        self._can_save = (
+            # Other providers compile nodes into a form that cannot be saved.
+            settings.is_on_cpu
+            # What a custom operator computed from constants would outlive a change of its code.
+            and not settings.libraries
+            and "optimized_model_filepath" not in settings.attributes
+            and not any(key.startswith(_OPTIMIZER_ENTRIES) for key in settings.entries)
         )
 
     def signature(self, file: ModelFile) -> Signature:
         """Also fills the cache, so that replicas find the model ready."""
-        if file.size < SMALL_MODEL_BYTES:
+        if file.size < SMALL_MODEL_BYTES or self.settings.libraries:
             return read_signature(self.open(file), file)
         key = self._key("signature", file.digest)
         signature = self.cache.recall(key, Signature)
@@ -85,7 +87,7 @@ class Compiler:
             return self.open_draft(protos.write(model, folder))
 
     def open_draft(self, model: Path | bytes, save_to: Path | None = None) -> Session:
-        return runtime.open_session(model, self._settings, self._threads, save_to=save_to)
+        return runtime.open_session(model, self.settings, self._threads, save_to=save_to)
 
     def cached(self, digest: str, size: int, build: Build) -> Session:
         """The session that `build` makes, where `digest` stands for all that it reads."""
@@ -108,12 +110,14 @@ class Compiler:
 
     def reopen(self, digest: str, threads: int) -> Session | None:
         """Another session on a model that is in the cache, for cores that are otherwise idle."""
-        settings = replace(self._settings, session=_SPIN_DURING_A_CALL | self._settings.session)
+        if not self._can_save or "intra_op_num_threads" in self.settings.attributes:
+            return None
+        settings = replace(self.settings, entries=_SPIN_DURING_A_CALL | self.settings.entries)
         wider = Compiler(settings, threads, self.cache)
-        return wider._open_entry(self._key("model", digest)) if self._can_save else None
+        return wider._open_entry(self._key("model", digest))
 
     def _key(self, what: str, digest: str) -> str:
-        return key_of(what, _FORMAT, digest, self._settings, runtime.machine())
+        return key_of(what, _FORMAT, digest, self.settings, runtime.machine())
 
     def _fill(self, key: str, build: Build) -> None:
         with suppress(ConfigError, OSError), self.cache.scratch() as folder:
@@ -125,7 +129,7 @@ class Compiler:
         if entry := self.cache.find(key):
             try:
                 return runtime.open_session(
-                    entry / _MODEL, self._settings, self._threads, optimized=True
+                    entry / _MODEL, self.settings, self._threads, optimized=True
                 )
             except ConfigError:
                 self.cache.discard(key)
@@ -147,7 +151,7 @@ class Compiler:
         try:
             return runtime.open_session(
                 file.data or file.source,
-                self._settings,
+                self.settings,
                 self._threads,
                 ort_format=file.ort_format,
                 save_to=save_to,

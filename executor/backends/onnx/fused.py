@@ -45,7 +45,8 @@ class FusedBackend(Backend):
             name: replace(part, spec=OnnxBackend().relocate(part.spec, part.signature, move))
             for name, part in recipe.parts.items()
         }
-        return replace(spec, target=msgspec.to_builtins(replace(recipe, parts=parts)))
+        target = msgspec.to_builtins(replace(recipe, parts=parts))
+        return replace(spec, target=target, options=next(iter(parts.values())).spec.options)
 
 
 class FusedInstance(Instance):

@@ -13,6 +13,7 @@ from .protos import graphs_in
 from .recipe import Recipe
 
 _QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
+_RANDOM = ("Random", "Multinomial", "Bernoulli", "Dropout")
 
 
 def check(recipe: Recipe, models: Mapping[str, ModelProto]) -> None:
@@ -21,6 +22,12 @@ def check(recipe: Recipe, models: Mapping[str, ModelProto]) -> None:
         name: {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
         for name, model in models.items()
     }
+    for name, model in models.items():
+        if _has_own_random_sequence(model):
+            raise ConfigError(
+                f"module {name!r} has a random operator with a seed or in a subgraph, "
+                "and one graph could repeat its numbers"
+            )
     # Two roundings in a row become one, and what lies between two becomes an integer kernel.
     quantized = [name for name, used in operators.items() if used & _QUANTIZERS]
     if len(quantized) > 1:
@@ -46,6 +53,18 @@ def check(recipe: Recipe, models: Mapping[str, ModelProto]) -> None:
             raise ConfigError(
                 f"{source!r} may be an integer quotient, and one graph could round it differently"
             )
+
+
+def _has_own_random_sequence(model: ModelProto) -> bool:
+    """A seed restarts in each session of a fused module. With none, an operator's sequence follows
+    from its position in its graph, so two modules' subgraphs could draw the same numbers.
+    """
+    return any(
+        is_subgraph or any(attribute.name == "seed" for attribute in node.attribute)
+        for is_subgraph, graph in enumerate(graphs_in(model.graph))
+        for node in graph.node
+        if node.op_type.startswith(_RANDOM)
+    )
 
 
 def _casts_to_float16(model: ModelProto) -> bool:

@@ -3,15 +3,18 @@
 import os
 import platform
 import re
-from collections.abc import Mapping
-from contextlib import suppress
+import secrets
+import sys
+import threading
+from contextlib import redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.signature import closest
-from .settings import Settings
+from .session_keys import ATTRIBUTES
+from .settings import NVIDIA, Settings
 
 # An onnxruntime.InferenceSession. The library ships no types.
 Session = Any
@@ -24,6 +27,8 @@ _DEFAULT_ENTRIES = {
 _FATAL_ONLY = 4
 _WEIGHTS = "weights.bin"
 _CPU_FACTS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
+# The seed is one for the process, and a session reads it while it opens.
+_SEED_LOCK = threading.Lock()
 
 
 @cache
@@ -51,7 +56,17 @@ def machine() -> tuple[str, ...]:
     return (*facts, platform.node())
 
 
+@cache
+def _preload_cuda() -> None:
+    """Loads CUDA and cuDNN from NVIDIA's pip packages, where the system's loader does not look."""
+    # It prints its complaints, and standard output is for results.
+    with redirect_stdout(sys.stderr):
+        library().preload_dlls()
+
+
 def check_providers(settings: Settings) -> None:
+    if any(name in NVIDIA for name, _ in settings.providers):
+        _preload_cuda()
     available = library().get_available_providers()
     for name, _ in settings.providers:
         if name not in available:
@@ -79,20 +94,31 @@ def open_session(
     check_providers(settings)
     runtime = library()
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = threads
-    options.inter_op_num_threads = 1
+    # The second pool exists only with `execution_mode: ORT_PARALLEL`.
+    options.intra_op_num_threads = options.inter_op_num_threads = threads
     # Errors reach the user as exceptions, so the log would only repeat them.
     options.log_severity_level = _FATAL_ONLY
     entries = {**_DEFAULT_ENTRIES, "session.load_model_format": "ORT" if ort_format else "ONNX"}
+    attributes = dict(settings.attributes)
     if optimized:
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        attributes["graph_optimization_level"] = "ORT_DISABLE_ALL"
     if save_to:
         options.optimized_model_filepath = str(save_to)
         entries["session.optimized_model_external_initializers_file_name"] = _WEIGHTS
         entries["session.save_external_prepacked_constant_initializers"] = "1"
     try:
-        _configure(options, entries | settings.session)
-        session = runtime.InferenceSession(model, options, settings.providers, enable_fallback=0)
+        for key, text in (entries | settings.entries).items():
+            options.add_session_config_entry(key, text)
+        for name, value in attributes.items():
+            _set_attribute(options, name, value)
+        for path in settings.libraries:
+            options.register_custom_ops_library(path)
+        with _SEED_LOCK:
+            # Or the random operators of every session in this process would draw the same numbers.
+            runtime.set_seed(secrets.randbits(32))
+            session = runtime.InferenceSession(
+                model, options, settings.providers, enable_fallback=0
+            )
     except Exception as error:  # Its exceptions have no common base.
         raise ConfigError(reason_of(error)) from None
     session.disable_fallback()
@@ -102,11 +128,10 @@ def open_session(
     return session
 
 
-def _configure(options: Any, entries: Mapping[str, str]) -> None:
-    for key, value in entries.items():
-        options.add_session_config_entry(key, value)
-    if (level := entries.get("session.log_severity_level")) is not None:
-        options.log_severity_level = int(level)
+def _set_attribute(options: Any, name: str, value: bool | int | str) -> None:
+    if isinstance(ATTRIBUTES[name], dict):
+        value = getattr(type(getattr(options, name)), str(value))
+    setattr(options, name, value)
 
 
 def reason_of(error: Exception) -> str:

@@ -1,17 +1,28 @@
 """Reads an ONNX module's `options`, without importing ONNX Runtime."""
 
 import re
+from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.signature import closest
+from .session_keys import ATTRIBUTES, ENTRIES, LIBRARIES, OPEN_FAMILIES
 
 CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
-_NVIDIA = (_CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
+NVIDIA = (_CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
 _KEYS = ("providers", "session")
+# These take a bool as "True". Other providers, and configuration entries, compare it with "1".
+_BOOLS_AS_WORDS = (
+    "TensorrtExecutionProvider",
+    "DmlExecutionProvider",
+    "OpenVINOExecutionProvider",
+)
+_BOOLS = {"1": True, "true": True, "0": False, "false": False}
+# As CUDA, TensorRT, TensorRT RTX and ROCm spell it.
+_GRAPH_CAPTURE = re.compile(r"enable_(cuda|hip)_graph$|_cuda_graph_enable$")
 
 
 class Settings(Struct, frozen=True):
@@ -19,7 +30,14 @@ class Settings(Struct, frozen=True):
 
     # In order of preference, each with its own settings.
     providers: tuple[tuple[str, dict[str, str]], ...]
-    session: dict[str, str]
+    # Of SessionOptions: its configuration entries, its attributes, and custom operator libraries.
+    entries: dict[str, str]
+    attributes: dict[str, bool | int | str]
+    libraries: tuple[str, ...]
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return all(name == CPU for name, _ in self.providers)
 
 
 def read_settings(options: dict[str, Any], device: str = "cpu") -> Settings:
@@ -34,8 +52,65 @@ def read_settings(options: dict[str, Any], device: str = "cpu") -> Settings:
     if not isinstance(listed, list | tuple):
         raise ConfigError(f"`options.providers` must be a list, not {listed!r}")
     providers = dict(map(_read_provider, listed))
-    session = _read_entries(options.get("session", {}), "`options.session`")
-    return Settings(tuple(_on_device(providers, device).items()), session)
+    session, libraries = options.get("session", {}), []
+    if isinstance(session, dict) and LIBRARIES in session:
+        session = dict(session)
+        libraries = _read_libraries(session.pop(LIBRARIES))
+    entries, attributes = {}, {}
+    for key, text in _read_entries(session, "`options.session`").items():
+        if (name := key.removeprefix("session.")) in ATTRIBUTES:
+            attributes[name] = _read_attribute(name, text)
+        else:
+            entries[key] = text
+    on_device = tuple(_on_device(providers, device).items())
+    return Settings(on_device, entries, attributes, tuple(libraries))
+
+
+def with_libraries(options: dict[str, Any], change: Callable[[str], str]) -> dict[str, Any]:
+    """The options, with the path of each custom operator library passed through `change`."""
+    if not (paths := read_settings(options).libraries):
+        return options
+    return options | {"session": options["session"] | {LIBRARIES: list(map(change, paths))}}
+
+
+def describe_unknown_keys(settings: Settings) -> list[str]:
+    warnings = []
+    for key in settings.entries:
+        if key not in ENTRIES and not key.startswith(OPEN_FAMILIES):
+            text = f"{key!r} in `options.session` is no known option of ONNX Runtime"
+            guess = closest(key, (*ATTRIBUTES, LIBRARIES, *ENTRIES))
+            advice = f"; did you mean {guess!r}?" if guess else ""
+            warnings.append(f"{text}, which ignores those it does not know{advice}")
+    return warnings
+
+
+def _read_libraries(value: object) -> list[str]:
+    paths = list(value) if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(path, str) for path in paths):
+        raise ConfigError(f"`{LIBRARIES}` must be a path or a list of paths, not {value!r}")
+    return paths
+
+
+def _read_attribute(name: str, text: str) -> bool | int | str:
+    """An enum's member is given by its name."""
+    kind = ATTRIBUTES[name]
+    if isinstance(kind, dict):
+        for member, number in kind.items():
+            short = member.removeprefix("ORT_")
+            if text.upper() in (member, short, short.removeprefix("ENABLE_"), str(number)):
+                return member
+        wanted = f"one of {', '.join(kind)}"
+    elif kind is bool:
+        if text.lower() in _BOOLS:
+            return _BOOLS[text.lower()]
+        wanted = "true or false"
+    elif kind is int:
+        if re.fullmatch(r"-1|[0-9]{1,4}", text):
+            return int(text)
+        wanted = "a whole number below 10,000"
+    else:
+        return text
+    raise ConfigError(f"{name!r} in `options.session` must be {wanted}, not {text!r}")
 
 
 def _read_provider(item: object) -> tuple[str, dict[str, str]]:
@@ -45,18 +120,26 @@ def _read_provider(item: object) -> tuple[str, dict[str, str]]:
         case str(name):
             return name, {}
         case [str(name), entries]:
-            return name, _read_entries(entries or {}, f"the settings of {name}")
+            label = f"the settings of {name}"
+            return name, _read_entries(entries or {}, label, bools_as_words=name in _BOOLS_AS_WORDS)
     raise ConfigError(f"a provider must be NAME or NAME: {{SETTING: VALUE}}, not {item!r}")
 
 
-def _read_entries(entries: object, label: str) -> dict[str, str]:
+def _read_entries(entries: object, label: str, *, bools_as_words: bool = False) -> dict[str, str]:
     if not isinstance(entries, dict):
         raise ConfigError(f"{label} must be a mapping, not {entries!r}")
     for key, value in entries.items():
         if not isinstance(value, str | int | float):
             raise ConfigError(f"{key!r} in {label} must be text or a number, not {value!r}")
-    # ONNX Runtime compares with "1", and would take "True" for off.
-    return {str(key): str(int(v) if isinstance(v, bool) else v) for key, v in entries.items()}
+        if _GRAPH_CAPTURE.search(str(key)) and _BOOLS.get(str(value).lower(), True):
+            raise ConfigError(
+                f"{key!r} in {label} is not supported: a captured graph replays on the buffers of "
+                "the call that it recorded, and each call here brings its own"
+            )
+    return {
+        str(key): str(int(value) if isinstance(value, bool) and not bools_as_words else value)
+        for key, value in entries.items()
+    }
 
 
 def _on_device(providers: dict[str, dict[str, str]], device: str) -> dict[str, dict[str, str]]:
@@ -66,13 +149,13 @@ def _on_device(providers: dict[str, dict[str, str]], device: str) -> dict[str, d
         raise ConfigError(f"device {device!r} must be cpu or cuda:N")
     number = match[1] or "0"
     providers = providers or {_CUDA: {}}
-    if next(iter(providers)) not in _NVIDIA:
+    if next(iter(providers)) not in NVIDIA:
         raise ConfigError(
             f"the worker's device is {device}, but `options.providers` starts with "
             f"{next(iter(providers))}, which does not run there"
         )
     for name, entries in providers.items():
-        if name in _NVIDIA and entries.setdefault("device_id", number) != number:
+        if name in NVIDIA and entries.setdefault("device_id", number) != number:
             raise ConfigError(
                 f"the worker's device is {device}, but {name} has device_id {entries['device_id']}"
             )
