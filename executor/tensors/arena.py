@@ -4,10 +4,10 @@ It lies outside `/dev/shm`, whose size Docker limits, and the kernel frees it wh
 process that has it ends, however that happens.
 """
 
+import ctypes
 import mmap
 import os
 import tempfile
-from contextlib import suppress
 
 import numpy as np
 
@@ -16,15 +16,25 @@ from .arrays import Array
 
 # Buffers are aligned to their capacity, so one that fits in a window lies in just one.
 _WINDOW = 1 << 28
+# Called directly, because conda-forge's and uv's Pythons are built without `os.memfd_create`.
+_LIBC = ctypes.CDLL(None)
+_MFD_CLOEXEC = 1
+_PUNCH_HOLE_AND_KEEP_SIZE = 3
 
 
 def nameless_file(size: int) -> int:
-    if hasattr(os, "memfd_create"):
-        descriptor = os.memfd_create("stagewise")
-    else:
+    """The descriptor of `size` zero bytes: in memory if the system can, else on disk."""
+    descriptor = -1
+    if hasattr(_LIBC, "memfd_create"):
+        descriptor = _LIBC.memfd_create(b"stagewise", _MFD_CLOEXEC)
+    if descriptor < 0:
         with tempfile.TemporaryFile() as file:
             descriptor = os.dup(file.fileno())
-    os.ftruncate(descriptor, size)
+    try:
+        os.ftruncate(descriptor, size)
+    except OSError:
+        os.close(descriptor)
+        raise
     return descriptor
 
 
@@ -46,11 +56,10 @@ class Arena:
         return view if size is None else view[:size]
 
     def discard(self, buffer: int) -> None:
-        if hasattr(mmap, "MADV_REMOVE"):
-            window, start = self._window(buffer, mmap.ACCESS_WRITE)
-            # Some sandboxes refuse; the pages then stay until the buffer's place is used again.
-            with suppress(OSError):
-                window.madvise(mmap.MADV_REMOVE, start, capacity_of(buffer))
+        """Frees the buffer's pages. If a sandbox refuses, the next buffer there reuses them."""
+        if hasattr(_LIBC, "fallocate"):
+            place = map(ctypes.c_int64, (offset_of(buffer), capacity_of(buffer)))
+            _LIBC.fallocate(self.descriptor, _PUNCH_HOLE_AND_KEEP_SIZE, *place)
 
     def close(self) -> None:
         """Views that are still in use stay valid."""

@@ -7,7 +7,7 @@ offset a multiple of that, so its id can hold both. Only pages that are written 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
-ADDRESS_SPACE = 1 << 44
+ADDRESS_SPACE = 1 << 43  # A file on ext4 must be smaller than twice this.
 IDLE_S = 10.0
 _SMALLEST_EXPONENT = 16
 _EXPONENT_MASK = 0xFF
