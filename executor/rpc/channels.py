@@ -1,10 +1,12 @@
 """gRPC channels and credentials, set up alike for the client, the server and remote modules."""
 
+import ipaddress
 import os
 import re
 import ssl
 from collections.abc import Iterable
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import grpc
 
@@ -40,10 +42,31 @@ def open_channel(
     if re.match("(https?|grpcs?)://", target) or not target:
         raise ConfigError(f"a target is HOST:PORT, not {target!r}")
     limit = ("grpc.max_receive_message_length", message_limit(max_message_mb))
-    settings = [*_CHANNEL_OPTIONS, limit, *options]
+    settings = [*_CHANNEL_OPTIONS, limit, *proxy_options(target), *options]
     if credentials is None:
         return grpc.insecure_channel(target, settings)
     return grpc.secure_channel(target, credentials, settings)
+
+
+def proxy_options(target: str) -> tuple[Option, ...]:
+    """gRPC hands even a loopback target to `http_proxy`, for which it means another machine."""
+    addresses = re.sub(r"^(dns|ipv4|ipv6):(//[^/]*)?/?", "", target)
+    is_local = target.startswith(("unix:", "unix-abstract:")) or all(
+        map(_is_this_machine, addresses.split(","))
+    )
+    return (("grpc.enable_http_proxy", 0),) if is_local else ()
+
+
+def _is_this_machine(address: str) -> bool:
+    try:
+        host = urlsplit(f"//{address}").hostname or address
+        if f".{host}".removesuffix(".").endswith(".localhost"):
+            return True
+        ip = ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    ip = getattr(ip, "ipv4_mapped", None) or ip
+    return ip.is_loopback or ip.is_unspecified
 
 
 def channel_credentials(

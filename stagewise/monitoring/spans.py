@@ -4,6 +4,7 @@ import os
 import time
 from collections import OrderedDict
 from importlib.metadata import version
+from typing import Any
 
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
@@ -14,10 +15,12 @@ from opentelemetry.trace import SpanKind, StatusCode, set_span_in_context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from ..executor.engine.observer import RequestRecord, TaskRecord
+from ..executor.rpc.channels import proxy_options
 from ..scheduler.errors import ConfigError
 from .background import BackgroundObserver, Record
 
 _PROTOCOL_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL", "OTEL_EXPORTER_OTLP_PROTOCOL")
+_ENDPOINT_VARIABLES = ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "OTEL_EXPORTER_OTLP_ENDPOINT")
 _MOST_TASKS = 256
 # Tasks that outlive their request would otherwise pile up.
 _MOST_REQUESTS = 10_000
@@ -32,10 +35,13 @@ class Spans(BackgroundObserver):
         protocol = next(filter(None, map(os.getenv, _PROTOCOL_VARIABLES)), "grpc")
         if protocol != "grpc":
             raise ConfigError(f"--otel sends OTLP over grpc, but the protocol is set to {protocol}")
+        endpoint = next(filter(None, map(os.getenv, _ENDPOINT_VARIABLES)), "localhost")
+        options: Any = proxy_options(endpoint.split("://")[-1])  # The exporter's type is wrong.
         named = Resource.create({SERVICE_NAME: "stagewise"}).merge(OTELResourceDetector().detect())
         try:
             self._provider = TracerProvider(resource=named, shutdown_on_exit=False)
-            self._provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+            exporter = OTLPSpanExporter(channel_options=options)
+            self._provider.add_span_processor(BatchSpanProcessor(exporter))
         except ValueError as error:
             raise ConfigError(f"an OTEL_* variable is wrong: {error}") from None
         self._tracer = self._provider.get_tracer("stagewise", version("stagewise"))

@@ -29,6 +29,8 @@ def variables_in(text):
 def health_check(port):
     command = [sys.executable, DOCKER / "healthcheck.py"]
     environment = {**os.environ, "STAGEWISE_HTTP_PORT": str(port)}
+    # A request through a proxy would name a whole URL, which the tests' server does not know.
+    environment |= {"http_proxy": f"http://127.0.0.1:{port}", "no_proxy": ""}
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 

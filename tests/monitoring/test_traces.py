@@ -147,6 +147,8 @@ def story(tmp_path_factory):
     port = receiver.add_insecure_port("127.0.0.1:0")
     receiver.start()
     env = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{port}"}
+    # The collector is no proxy, so spans that were sent through one would be lost.
+    env |= {"grpc_proxy": f"http://127.0.0.1:{port}", "no_grpc_proxy": ""}
     env |= {"STAGEWISE_OTEL": "1", "STAGEWISE_LOG_FORMAT": "json", "STAGEWISE_LOG_LEVEL": "debug"}
     with Server(write_chain(tmp_path_factory.mktemp("story")), env=env) as server:
         with triton.InferenceServerClient(server.target) as client:
