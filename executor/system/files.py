@@ -1,6 +1,8 @@
 """Finds the files that a pipeline names, on this machine or on the Hugging Face Hub."""
 
+import glob
 import os
+import re
 from collections.abc import Callable, Iterable
 from urllib.parse import unquote
 
@@ -8,6 +10,10 @@ from ...scheduler.errors import ConfigError
 from ...scheduler.signature import closest
 
 HUB_PREFIX = "hf://"
+# A revision ends at the first slash, unless it is a whole git reference such as refs/pr/1.
+_HUB_FILE = re.compile(
+    r"hf://(?P<repository>[^/]+/[^/@]+)(@(?P<revision>refs/[^/]+/[^/]+|[^/]*))?(?P<path>/.*|)"
+)
 
 
 class MissingFile(ConfigError):
@@ -76,33 +82,51 @@ def names_in(folder: str) -> list[str]:
 
 
 def _download(text: str) -> str:
-    owner, _, rest = text.removeprefix(HUB_PREFIX).partition("/")
-    pinned, _, path = rest.partition("/")
-    name, _, revision = pinned.partition("@")
-    if not owner or not name or ".." in path.split("/"):
+    parts = _HUB_FILE.fullmatch(text)
+    if not parts or ".." in parts["path"].split("/"):
         raise ConfigError(
             f"{text!r} must look like hf://OWNER/REPO/PATH or OWNER/REPO@REVISION/PATH"
         )
+    revision = unquote(parts["revision"] or "") or None
     try:
-        return _fetch(f"{owner}/{name}", unquote(revision) or None, path.strip("/"))
+        return _fetch(parts["repository"], revision, parts["path"].strip("/"))
     except ImportError:
         raise ConfigError(f"{text!r} needs huggingface_hub: pip install huggingface_hub") from None
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
-        reason = " ".join(str(error).split()) or type(error).__name__
-        raise ConfigError(f"cannot fetch {text!r}: {reason}") from None
+        raise ConfigError(f"cannot fetch {text!r}: {_reason_of(error, revision)}") from None
 
 
 def _fetch(repository: str, revision: str | None, path: str) -> str:
     from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     if not path:
         return snapshot_download(repository, revision=revision)
     try:
         return hf_hub_download(repository, path, revision=revision)
-    except EntryNotFoundError:
+    except EntryNotFoundError as error:
         # It may be a folder.
-        root = snapshot_download(repository, revision=revision, allow_patterns=f"{path}/*")
-        if not os.path.isdir(folder := os.path.join(root, path)):
-            raise FileNotFoundError(f"{repository} has no file or folder {path!r}") from None
-        return folder
+        pattern = f"{glob.escape(path)}/*"
+        root = snapshot_download(repository, revision=revision, allow_patterns=pattern)
+        if os.path.isdir(folder := os.path.join(root, path)):
+            return folder
+        if isinstance(error, LocalEntryNotFoundError):  # The Hub has not said that it is missing.
+            raise
+        raise FileNotFoundError(f"{repository} has no file or folder {path!r}") from None
+
+
+def _reason_of(error: Exception, revision: str | None) -> str:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"there is no revision {revision!r}; write a slash in a branch's name as %2F"
+    if isinstance(error, errors.LocalEntryNotFoundError | errors.OfflineModeIsEnabled):
+        uncached = f"it is not in the cache ({constants.HF_HUB_CACHE})"
+        if constants.HF_HUB_OFFLINE:
+            return f"{uncached}, and offline mode (HF_HUB_OFFLINE) forbids a download"
+        return f"{uncached}, and the request to the Hub failed: {_line(error.__cause__ or error)}"
+    return _line(error)
+
+
+def _line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
