@@ -13,6 +13,7 @@ from typing import Any
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.signature import closest
+from .builds import clash
 from .session_keys import ATTRIBUTES
 from .settings import NVIDIA, Settings
 
@@ -35,10 +36,15 @@ _SEED_LOCK = threading.Lock()
 def library() -> Any:
     # Read once, at import.
     telemetry_is_off = os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1"
-    import onnxruntime
+    try:
+        import onnxruntime
 
+        # Fails if an uninstall has left an empty folder, which Python imports all the same.
+        from onnxruntime import disable_telemetry_events
+    except (ImportError, AttributeError) as error:
+        raise ConfigError(f"cannot import ONNX Runtime: {error}{clash(is_broken=True)}") from None
     if telemetry_is_off:
-        onnxruntime.disable_telemetry_events()
+        disable_telemetry_events()
     return onnxruntime
 
 
@@ -71,7 +77,9 @@ def check_providers(settings: Settings) -> None:
     for name, _ in settings.providers:
         if name not in available:
             text = f"{name} is not available; this ONNX Runtime has: {', '.join(available)}"
-            if name.startswith(("CUDA", "Tensorrt")):
+            if cure := clash():
+                text += cure
+            elif name.startswith(("CUDA", "Tensorrt")):
                 text += "; a CUDA device needs onnxruntime-gpu in place of onnxruntime"
             elif guess := closest(name, available):
                 text += f"; did you mean {guess!r}?"
@@ -124,7 +132,8 @@ def open_session(
     session.disable_fallback()
     for name, _ in settings.providers:
         if name not in session.get_providers():
-            raise ConfigError(f"{name} did not start: its device or its libraries are missing")
+            text = f"{name} did not start: its device or its libraries are missing"
+            raise ConfigError(text + clash())
     return session
 
 
