@@ -1,7 +1,18 @@
 """A pipeline-parallel executor for multi-model inference."""
 
+import os
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
+
+# In a clone, Python finds this folder first, and the rest of the package lies beside it, not in it.
+# An installed copy is preferred, since that is what workers and the `stagewise` command run.
+if not os.path.isdir(f"{__path__[0]}/scheduler"):
+    __path__ = [
+        folder
+        for folder in (os.path.abspath(os.path.join(entry, __name__)) for entry in sys.path)
+        if os.path.isdir(f"{folder}/scheduler") and os.path.isfile(f"{folder}/__init__.py")
+    ][:1] or [__path__[0], os.path.dirname(__path__[0])]
 
 from .scheduler.errors import (
     AuthError,

@@ -9,16 +9,25 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
+def load_tokenizer(path: str, max_length: int) -> Any:
+    """Without padding: the file asks for 128 tokens, however short the text."""
+    tokenizer: Any = tokenizers.Tokenizer.from_file(path)
+    if tokenizers.__version__.startswith("0."):  # What `transformers` installs.
+        tokenizer.no_padding()
+        tokenizer.enable_truncation(max_length)
+        return tokenizer
+    # Tokenizing is a sliver of the work: a pool of threads would only take the model's cores.
+    tokenizers.set_max_threads(1)
+    tokenizer.padding = None
+    tokenizer.truncation = tokenizers.Truncation(max_length)
+    return tokenizer.compile()
+
+
 class Tokenize:
     """Texts to token ids, attention mask and type ids, each padded to the longest text."""
 
     def __init__(self, vocabulary: str, max_length: int) -> None:
-        # Tokenizing is a sliver of the work: a pool of threads would only take the model's cores.
-        tokenizers.set_max_threads(1)
-        tokenizer = tokenizers.Tokenizer.from_file(vocabulary)
-        tokenizer.padding = None  # The file asks for 128 tokens, however short the text.
-        tokenizer.truncation = tokenizers.Truncation(max_length)
-        self._tokenizer = tokenizer.compile()
+        self._tokenizer = load_tokenizer(vocabulary, max_length)
 
     def __call__(self, text: Array) -> tuple[Array, Array, Array]:
         rows = [self._tokenizer.encode(sentence).ids for sentence in text]

@@ -1,15 +1,14 @@
-"""Installs Stagewise as a user would, with no extras, and runs it away from the checkout."""
+"""Installs Stagewise as a user would, with no extras, and runs it inside and outside a clone."""
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 import venv
 import zipfile
 
 import pytest
 from support.examples import CONFIGS, ROOT
+from support.installs import copy_checkout, run
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -20,19 +19,14 @@ INSTALLED_AS = {
     "scheduler": "stagewise/scheduler",
 }
 SCRIPT = """
+import sys
 import stagewise
 
-print(stagewise.__file__)
-with stagewise.Pipeline("pipeline.yaml") as pipeline:
+with stagewise.Pipeline(sys.argv[1], mode="parallel") as pipeline:
+    print(stagewise.executor.__file__)
     print(pipeline.infer({"pixels": [[0, 20, 90]]})["name"][0])
+    assert all(worker["pids"] for worker in pipeline.stats()["workers"].values())
 """
-
-
-def run(*command, cwd):
-    environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    return done.stdout
 
 
 @pytest.fixture(scope="module")
@@ -72,11 +66,16 @@ def install_and_run(requirement, environment, folder):
     for name in ("executor", "proto", "scheduler"):
         (folder / f"{name}.py").write_text("raise SystemExit('a file of the user was imported')")
 
-    location, name = run(python, "script.py", cwd=folder).splitlines()
-    assert location.startswith(str(environment))
-    assert name == "dark blue"
-    command = ["run", "pipeline.yaml", "--json", "-i", "pixels=[[250, 10, 10]]"]
-    assert json.loads(run(environment / "bin/stagewise", *command, cwd=folder))["name"] == ["red"]
+    config, clone = folder / "pipeline.yaml", copy_checkout(folder / "clone")
+    command = ["run", config, "--json", "-i", "pixels=[[250, 10, 10]]"]
+    for cwd, script, program in [
+        (folder, ["script.py"], [environment / "bin/stagewise"]),
+        (clone, ["-c", SCRIPT], [python, "-m", "stagewise"]),
+    ]:
+        location, name = run(python, *script, config, cwd=cwd).splitlines()
+        assert location.startswith(str(environment))
+        assert name == "dark blue"
+        assert json.loads(run(*program, *command, cwd=cwd))["name"] == ["red"]
 
 
 def test_the_wheel_holds_every_source_file_under_one_name(source, wheel):
@@ -97,3 +96,9 @@ def test_a_pipeline_runs_from_the_wheel(wheel, environment, tmp_path):
 @pytest.mark.skipif(not (shutil.which("git") and (ROOT / ".git").exists()), reason="not a clone")
 def test_a_pipeline_runs_from_the_git_url(environment, tmp_path):
     install_and_run(f"git+{ROOT.as_uri()}", environment, tmp_path)
+
+
+def test_a_clone_that_is_not_installed_is_one_package(source):
+    script = "import stagewise.scheduler.errors as errors; print(errors.__file__)"
+    found = run(sys.executable, "-S", "-B", "-c", script, cwd=source)
+    assert found == f"{source}/scheduler/errors.py\n"

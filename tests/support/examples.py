@@ -1,5 +1,6 @@
 """Where the examples are, and what their answers are compared with."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +14,15 @@ class PlainEncoder:
 
     def __init__(self):
         import onnxruntime
+        import tokenizers
         from huggingface_hub import hf_hub_download
-        from tokenizers import Tokenizer, Truncation
 
         repository = "Xenova/all-MiniLM-L6-v2"
-        tokenizer = Tokenizer.from_file(hf_hub_download(repository, "tokenizer.json"))
-        tokenizer.padding = None
-        tokenizer.truncation = Truncation(256)
-        self._tokenizer = tokenizer.compile()
+        description = json.loads(Path(hf_hub_download(repository, "tokenizer.json")).read_bytes())
+        description["padding"] = None
+        description["truncation"]["max_length"] = 256
+        tokenizer = tokenizers.Tokenizer.from_str(json.dumps(description))
+        self._tokenizer = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads = 1
         model = hf_hub_download(repository, "onnx/model.onnx")
