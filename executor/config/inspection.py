@@ -16,6 +16,7 @@ from ...scheduler.graph import ModuleSpec, Worker
 from ...scheduler.signature import Signature
 from ..backends import registry
 from ..backends.base import Resources
+from ..system.import_path import inherited_path
 
 # A signature, or what went wrong.
 Answer = Signature | str
@@ -96,7 +97,7 @@ class _Inspector:
 
     def _start(self) -> "subprocess.Popen[bytes]":
         env = {**os.environ, **self._env}
-        paths = [self._env.get("PYTHONPATH"), *(os.path.abspath(path) for path in sys.path)]
+        paths = [self._env.get("PYTHONPATH"), *map(os.path.abspath, inherited_path())]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         self._connection, theirs = Pipe()
         with theirs:

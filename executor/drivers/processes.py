@@ -19,6 +19,7 @@ from ..engine.loops import is_background
 from ..engine.request import Request
 from ..system.budget import usable_cpus
 from ..system.framing import READ_BYTES, FrameReader, frame
+from ..system.import_path import inherited_path
 from ..tensors.arena import Arena
 from ..worker.setup import Launch, Setup
 from .base import BUSY_CLOSE_S, CLOSE_S, Driver
@@ -55,7 +56,7 @@ class _Link:
         self._unsent = bytearray()
         self.ended = threading.Event()
         loop.call_soon_threadsafe(listener.add, self._socket.fileno(), self._read)
-        self.write(frame(Launch(setup, [str(entry) for entry in sys.path])))
+        self.write(frame(Launch(setup, inherited_path())))
         self.child = Child(setup.worker, theirs.detach(), arena.descriptor, self._on_end)
 
     def write(self, data: bytes) -> None:

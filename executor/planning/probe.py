@@ -16,6 +16,7 @@ import msgspec
 from ...scheduler.graph import Module, Worker
 from ..drivers.child import environment_for
 from ..system.framing import READ_BYTES, FrameReader, frame
+from ..system.import_path import inherited_path
 from .messages import Answer, Fuse, Fused, Question
 
 # A child of the probe may hold its socket open, so silence does not show that it lives.
@@ -87,7 +88,7 @@ class Probe:
         raise ProbeLost(cause)
 
     def _start(self) -> "subprocess.Popen[bytes]":
-        paths = os.pathsep.join(map(os.path.abspath, sys.path))
+        paths = os.pathsep.join(map(os.path.abspath, inherited_path()))
         with ExitStack() as theirs:
             self._channel, channel = socket.socketpair()
             self._cleanup.enter_context(self._channel)

@@ -8,6 +8,7 @@ from support.backends import inspect, load
 
 from stagewise import ConfigError, ModuleError
 from stagewise.backends import TensorType
+from stagewise.executor.system.import_path import inherited_path
 
 
 def write(folder, **files):
@@ -155,12 +156,14 @@ def test_each_folder_has_its_own_neighbours(tmp_path):
             from . import helpers as relative
             return [helpers.VALUE, lazy.inner.VALUE, inner.VALUE, relative.VALUE]
     """
-    path_before = list(sys.path)
+    path_before = inherited_path()
     loaded = []
     for value in (1, 2):
         files = {"helpers": f"VALUE = {value}", "lazy/inner": "from helpers import VALUE"}
         loaded.append(module(write(tmp_path / str(value), **files), stages))
     assert [each()["y"] for each in loaded] == [[1] * 4, [2] * 4]
+    for each in loaded:
+        each.instance.close()
     assert sys.path == path_before and "helpers" not in sys.modules
 
 
@@ -214,6 +217,15 @@ def test_dataclasses_packages_and_odd_file_names(tmp_path):
     for target in ("my-stages.v2.py:Scale", "pkg.ops:Scale", "pkg/ops.py:Scale"):
         assert load("python", target, tmp_path, outputs=["y"], args={"by": 3})(x=2) == {"y": 6}
     assert load("python", "textwrap:dedent", tmp_path, outputs=["y"])(text=" a") == {"y": "a"}
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from 3.14 on")
+def test_annotations_are_never_evaluated(tmp_path):
+    for source in (
+        "def f(x: Missing, k: 1 / 0 = 2) -> missing.Type: return x * k",
+        "class f:\n def __init__(s, k: Missing = 2): ...\n def __call__(s, x: Missing): return 6",
+    ):
+        assert module(tmp_path, source)(x=3) == {"y": 6}
 
 
 def test_async_functions_run_on_one_loop_even_under_another(tmp_path):

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 import traceback
 from collections.abc import Callable
 from inspect import Parameter
@@ -18,9 +19,16 @@ from ..base import Backend, Instance, Move, Resources
 from ..devices import check_device, module_device, share_with_threads
 from .imports import Folder, public_text
 from .instance import PythonInstance
+from .names import owner_of
 from .snapshot import Snapshot
 
 _PACKAGE_FOLDER = os.path.dirname(__file__)
+# An annotation may name something that is imported only for a type checker.
+_UNEVALUATED: dict[str, Any] = {}
+if sys.version_info >= (3, 14):
+    from annotationlib import Format
+
+    _UNEVALUATED["annotation_format"] = Format.STRING
 
 
 class PythonBackend(Backend):
@@ -49,7 +57,8 @@ class PythonBackend(Backend):
             problems = built_with.unknown(spec) + built_with.missing(given)
             given = {}
         else:
-            called_with = _Parameters(name, target)
+            is_network = _calls_forward(type(target))
+            called_with = _Parameters(name, target.forward if is_network else target)
             problems = called_with.unknown(spec) + [
                 f"{port!r} is both an input and in `{_section(port, spec)}`"
                 for port in spec.inputs
@@ -80,7 +89,8 @@ class PythonBackend(Backend):
         if not inspect.isclass(target):
             return PythonInstance(spec.name, signature, folder, target, given, device, owned=False)
         try:
-            built = _on(device, lambda: target(**given))
+            with folder:
+                built = _on(device, lambda: target(**given))
         except (Exception, SystemExit) as error:
             raise ConfigError(f"cannot build {target.__name__}: {_describe(error)}") from error
         return PythonInstance(spec.name, signature, folder, built, {}, device, owned=True)
@@ -104,7 +114,7 @@ class _Parameters:
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"{label} is a generator; a module returns its outputs")
         try:
-            parameters = list(inspect.signature(function).parameters.values())
+            parameters = list(inspect.signature(function, **_UNEVALUATED).parameters.values())
         except (TypeError, ValueError):  # Compiled code need not say.
             parameters = [Parameter("keywords", Parameter.VAR_KEYWORD)]
         if skip_self and parameters and parameters[0].kind < Parameter.VAR_POSITIONAL:
@@ -142,13 +152,22 @@ class _Parameters:
 
 
 def _call_parameters(name: str, cls: type) -> _Parameters:
-    method = next(
-        (vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)), None
-    )
+    called = "forward" if _calls_forward(cls) else "__call__"
+    method = next((vars(base)[called] for base in cls.__mro__ if called in vars(base)), None)
     if method is None:
         raise ConfigError(f"class {name} has no __call__ method to take its inputs")
     function = method.__func__ if isinstance(method, staticmethod | classmethod) else method
-    return _Parameters(f"{name}.__call__", function, skip_self=not isinstance(method, staticmethod))
+    return _Parameters(f"{name}.{called}", function, skip_self=not isinstance(method, staticmethod))
+
+
+def _calls_forward(cls: type) -> bool:
+    """Whether it is a torch module, whose `__call__` hands anything on to its own `forward`."""
+    base = getattr(sys.modules.get("torch.nn"), "Module", None)
+    if base is None or not issubclass(cls, base) or cls.__call__ is not base.__call__:
+        return False
+    # Otherwise each object gets its own, as in TorchScript.
+    forward = inspect.getattr_static(cls, "forward")
+    return inspect.isfunction(forward) and forward is not base.forward
 
 
 def _section(name: str, spec: ModuleSpec) -> str:
@@ -223,7 +242,7 @@ def _describe(error: BaseException) -> str:
         if not frame.f_code.co_filename.startswith((_PACKAGE_FOLDER, "<"))
         and not str(frame.f_globals.get("__name__")).startswith("importlib")
     ]
-    own = [(frame, line) for frame, line in frames if Folder.owns(frame)]
+    own = [(frame, line) for frame, line in frames if owner_of(frame)]
     text = public_text(f"{type(error).__name__}: {error}")
     if not frames:
         return text

@@ -1,46 +1,57 @@
 """Imports a pipeline's own Python files, apart from every other pipeline's.
 
-A folder's files become the modules of a private package, and run with an `__import__` that looks
-in that folder first. So `import helpers` finds the neighbour, at the top of a file or inside a
-function, while `sys.path` stays as it was and no name in `sys.modules` is shadowed.
+A folder's files are kept as the modules of a private package, and run with an `__import__` that
+looks in that folder first. So an `import` statement always finds the right neighbour, in the
+version that was loaded. They bear their real names, under which `names.py` shows them to the rest
+of the process. Only a file that is named like a library keeps its private name.
 """
 
 import builtins
 import importlib
-import importlib.abc
-import importlib.machinery
 import importlib.util
-import inspect
 import io
 import itertools
 import linecache
 import os
 import sys
-import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from importlib.machinery import FileFinder, ModuleSpec, PathFinder, SourceFileLoader
+from importlib.machinery import (
+    EXTENSION_SUFFIXES,
+    ExtensionFileLoader,
+    FileFinder,
+    ModuleSpec,
+    PathFinder,
+    SourceFileLoader,
+)
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
 
 from ....scheduler.errors import ConfigError
 from ...system.files import changed_since_load
-from .snapshot import Snapshot, files_named_in
+from ...system.import_path import inherited_path
+from .names import Owner, is_library, lock, table
+from .snapshot import Snapshot, files_named_in, imported_names
 
 _PREFIX = "_stagewise_folder_"
 _numbers = itertools.count()
-_lock = threading.RLock()
 _by_package: dict[str, "Folder"] = {}
 _by_path: dict[str, "Folder"] = {}
 
 
-class Folder:
+class _Neighbour(NamedTuple):
+    # What its name would import without the folder.
+    other: ModuleSpec | None
+    hides_library: bool
+
+
+class Folder(Owner):
     """One import of a folder's files, shared until its users leave or one of the files changes."""
 
     def __init__(self, path: str) -> None:
-        self.path = path
+        super().__init__(path)
         self.package = f"{_PREFIX}{next(_numbers)}"
         self.builtins = {**vars(builtins), "__import__": self._import}
         # What is here is never read from disk again.
@@ -48,8 +59,10 @@ class Folder:
         # Any other file must be older than this.
         self._loaded_ns: int | None = None
         self._named_in: dict[str, set[str]] = {}
-        self._is_neighbour: dict[str, bool] = {}
-        self._users = 0
+        self._listed: set[str] = set()
+        self._neighbours: dict[str, _Neighbour | None] = {}
+        # The private name of each module that was looked for and found, by its real name.
+        self._found: dict[str, str] = {}
         spec = ModuleSpec(self.package, None, is_package=True)
         spec.submodule_search_locations = [path]
         sys.modules[self.package] = importlib.util.module_from_spec(spec)
@@ -62,42 +75,71 @@ class Folder:
         original = snapshot if snapshot and snapshot.folder == path else None
         path = original.real_folder if original else os.path.realpath(path)
         kept = {os.path.join(path, n): s for n, s in snapshot.sources.items()} if snapshot else {}
-        with _lock:
-            if _PrivateFinder not in sys.meta_path:
-                sys.meta_path.insert(0, _PrivateFinder)
-                sys.meta_path.append(_PlainNameFinder)
+        with lock:
+            if _Finder not in sys.meta_path:
+                sys.meta_path.insert(0, _Finder)
             folder = _by_path.get(path)
             if folder is None or (folder._differs_from(kept) if snapshot else folder._was_edited()):
-                if folder and not folder._users:
+                if folder and not folder.users:
                     folder._forget()
                 folder = _by_path[path] = Folder(path)
             folder.sources |= kept
             folder._loaded_ns = original.taken_ns if original else None
-            folder._is_neighbour.clear()
-            _PlainNameFinder.forget()
+            folder._list()
             return folder
 
-    @staticmethod
-    def owns(frame: FrameType) -> "Folder | None":
-        """The folder whose code the frame runs."""
-        return _by_package.get(str(frame.f_globals.get("__name__")).partition(".")[0])
-
     def import_file(self, filename: str) -> ModuleType:
-        return importlib.import_module(f"{self.package}.{_escape(filename.removesuffix('.py'))}")
+        with self:
+            return importlib.import_module(
+                f"{self.package}.{_escape(filename.removesuffix('.py'))}"
+            )
 
     def import_name(self, name: str) -> ModuleType:
         """A neighbour of that name, or else the installed module."""
-        local = self.has(name.partition(".")[0])
-        return importlib.import_module(f"{self.package}.{name}" if local else name)
+        local = self._neighbour(name.partition(".")[0])
+        with self:
+            return importlib.import_module(f"{self.package}.{name}" if local else name)
 
-    def has(self, name: str) -> bool:
-        known = self._is_neighbour.get(name)
-        if known is None:
-            spec = _find(self, name, self.path) if name != "stagewise" else None
-            # A folder of data called `onnx` or `tokenizers` must not hide the library.
-            known = spec is not None and (spec.loader is not None or not _is_installed(name))
-            self._is_neighbour[name] = known
-        return known
+    def claims(self, name: str) -> bool:
+        return name in self._listed and bool(it := self._neighbour(name)) and not it.hides_library
+
+    def contested(self) -> set[str]:
+        imported = filter(table.is_foreign, self._listed & sys.modules.keys())
+        importable = (name for name, it in self._neighbours.copy().items() if it and it.other)
+        return set(filter(self.claims, (*imported, *importable)))
+
+    def hides_a_library(self) -> bool:
+        neighbours = self._neighbours.copy().items()
+        return any(it and it.hides_library and name in self._found for name, it in neighbours)
+
+    def modules(self) -> dict[str, ModuleType]:
+        modules = {}
+        for name, private in self._found.copy().items():
+            if (module := sys.modules.get(private)) and self.claims(name.partition(".")[0]):
+                modules[name] = module
+                if getattr(module, "__name__", None) == private:
+                    module.__name__ = name
+                    module.__package__ = str(module.__package__).partition(".")[2]
+        return modules
+
+    def find(self, name: str, directories: Sequence[str]) -> ModuleSpec | None:
+        """The module of this real name, under its private one."""
+        private = f"{self.package}.{name}"
+        specs = [spec for each in directories if (spec := _find(self, private, each))]
+        if not specs:
+            return None
+        spec = next((spec for spec in specs if spec.loader), specs[0])
+        if isinstance(spec.loader, ExtensionFileLoader):
+            self._check_unchanged(spec.loader.path)
+        elif spec.loader is None:
+            # A package with no __init__.py is made of all the folders of its name.
+            if (neighbour := self._neighbours.get(name)) and neighbour.other:
+                specs.append(neighbour.other)
+            parts = [part for each in specs for part in each.submodule_search_locations or ()]
+            spec.submodule_search_locations = parts
+        self._found[name] = private
+        table.settled = None
+        return spec
 
     def snapshot(self, named: str, module: ModuleType) -> Snapshot:
         """The sources of `module`, and of the neighbours that it imports, now or in a call."""
@@ -117,29 +159,58 @@ class Folder:
     def read(self, path: str) -> bytes:
         if path not in self.sources:
             source = Path(path).read_bytes()
-            self.check_unchanged(path)
+            self._check_unchanged(path)
             self.sources[path] = source
         return self.sources[path]
 
-    def check_unchanged(self, path: str) -> None:
+    def _check_unchanged(self, path: str) -> None:
         # Not an ImportError, which a module may take for a library that it can do without.
         if self._loaded_ns and os.stat(path).st_ctime_ns > self._loaded_ns:
             raise ConfigError(changed_since_load(path))
 
-    def enter(self) -> None:
-        """Before its code runs: a plain name in `sys.modules` may stand for another's neighbour."""
-        if _PlainNameFinder.aliases:
-            _PlainNameFinder.forget(but=self)
-
     def acquire(self) -> None:
-        with _lock:
-            self._users += 1
+        with lock:
+            self.users += 1
+            table.update(entered=self)
 
     def release(self) -> None:
-        with _lock:
-            self._users -= 1
-            if not self._users:
+        with lock:
+            self.users -= 1
+            if not self.users:
                 self._forget()
+
+    def _list(self) -> None:
+        files = [os.path.relpath(path, self.path) for path in self.sources.copy()]
+        with suppress(OSError):
+            files += os.listdir(self.path)
+        names = (file.partition(os.sep)[0].partition(".") for file in files)
+        self._listed = {
+            name
+            for name, _, suffix in names
+            if (not suffix or suffix.endswith(("py", "so"))) and not name.startswith("__")
+        }
+        self._neighbours.clear()
+        table.settled = None
+
+    def _neighbour(self, name: str) -> _Neighbour | None:
+        if name not in self._neighbours:
+            self._neighbours[name] = self._look_for(name) if name != "stagewise" else None
+        return self._neighbours[name]
+
+    def _look_for(self, name: str) -> _Neighbour | None:
+        if (spec := _find(self, name, self.path)) is None:
+            return None
+        if (other := _find_elsewhere(name, self.path)) is None:
+            return _Neighbour(None, hides_library=False)
+        hides = other.origin in ("built-in", "frozen") or any(map(is_library, _places_of(other)))
+        if spec.loader is None and (hides or other.loader):
+            return None  # A folder of data called `onnx` or `tokenizers` must not hide the library.
+        if not hides and spec.origin == (path := os.path.join(self.path, f"{name}.py")):
+            # A file that imports its own name wraps a library, wherever that is installed.
+            with suppress(OSError):
+                source = self.sources.get(path) or Path(path).read_bytes()
+                hides = name in imported_names(source, path)
+        return _Neighbour(other, hides)
 
     def _forget(self) -> None:
         _by_package.pop(self.package, None)
@@ -148,12 +219,13 @@ class Folder:
         for name in list(sys.modules):
             if name.partition(".")[0] == self.package:
                 del sys.modules[name]
-        _PlainNameFinder.forget()
+        table.update()
 
     @staticmethod
     def _files_of(module: ModuleType) -> list[str]:
         """Its own file, and those of the packages above it."""
-        names = itertools.accumulate(module.__name__.split("."), "{}.{}".format)
+        name = getattr(getattr(module, "__spec__", None), "name", "")
+        names = itertools.accumulate(name.split("."), "{}.{}".format)
         return [getattr(sys.modules.get(name), "__file__", "") for name in names]
 
     def _differs_from(self, sources: Mapping[str, bytes]) -> bool:
@@ -170,18 +242,28 @@ class Folder:
     def _import(
         self,
         name: str,
-        globals: Mapping[str, object] | None = None,
+        globals: Mapping[str, Any] | None = None,
         locals: Mapping[str, object] | None = None,
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
-        top = name.partition(".")[0]
-        if level or not self.has(top):
-            return builtins.__import__(name, globals, locals, fromlist, level)
+        top, spec = name.partition(".")[0], (globals or {}).get("__spec__")
+        if level and spec:
+            with self:
+                return builtins.__import__(name, {"__package__": spec.parent}, {}, fromlist, level)
         private = f"{self.package}.{top}"
-        if globals and globals.get("__name__") == private and _wraps_library(globals, top):
-            return builtins.__import__(name, globals, locals, fromlist)
-        module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
+        neighbour = None if level else self._neighbour(top)
+        # A file that imports its own name, as whisper.py may, means the installed one.
+        if neighbour and neighbour.other and spec and spec.name == private != spec.parent:
+            neighbour = None
+        if neighbour is None:
+            if not level and top in table.shown and not table.is_foreign(top):
+                with self:
+                    if top in table.shown:
+                        raise ModuleNotFoundError(f"No module named {top!r}", name=top)
+            return builtins.__import__(name, globals, locals, fromlist, level)
+        with self:
+            module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
         return module if fromlist else sys.modules[private]
 
 
@@ -192,16 +274,27 @@ def public_text(text: str) -> str:
     return text
 
 
-def _wraps_library(namespace: Mapping[str, object], name: str) -> bool:
-    """Whether a file that imports its own name, as whisper.py may, means the installed one."""
-    return "__path__" not in namespace and _is_installed(name)
+def _places_of(spec: ModuleSpec) -> list[str]:
+    return list(spec.submodule_search_locations or [spec.origin or ""])
 
 
-def _is_installed(name: str) -> bool:
+def _find_elsewhere(name: str, folder: str) -> ModuleSpec | None:
+    path = [entry for entry in inherited_path() if os.path.realpath(entry) != folder]
     for finder in sys.meta_path:
-        if finder is not _PlainNameFinder and (spec := finder.find_spec(name, None)):
-            return spec.loader is not None or finder is PathFinder
-    return False
+        if finder is PathFinder:
+            specs = [spec for entry in path if (spec := PathFinder.find_spec(name, [entry]))]
+            spec = next((spec for spec in specs if spec.loader), None)
+            if specs and not spec:
+                # As a plain list: importlib's own would follow `sys.path`, and so find the folder.
+                spec = ModuleSpec(name, None, is_package=True)
+                parts = (os.path.join(entry, name) for entry in path)
+                spec.submodule_search_locations = list(filter(os.path.isdir, parts))
+        else:
+            spec = None if finder is _Finder else finder.find_spec(name, None)
+        # An editable install may lead to the folder itself.
+        if spec and os.path.dirname(os.path.realpath(_places_of(spec)[0])) != folder:
+            return spec
+    return None
 
 
 def _escape(stem: str) -> str:
@@ -213,10 +306,6 @@ def _find(folder: Folder, name: str, directory: str) -> ModuleSpec | None:
     def loader(name: str, path: str) -> _SourceLoader:
         return _SourceLoader(name, path, folder)
 
-    def extension_loader(name: str, path: str) -> importlib.machinery.ExtensionFileLoader:
-        folder.check_unchanged(path)
-        return importlib.machinery.ExtensionFileLoader(name, path)
-
     last = name.rpartition(".")[2]
     stem = os.path.join(directory, last.replace("/", "."))
     for path in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
@@ -224,7 +313,7 @@ def _find(folder: Folder, name: str, directory: str) -> ModuleSpec | None:
             return importlib.util.spec_from_file_location(name, path, loader=loader(name, path))
     # A new finder each time, since one remembers the listing of its folder.
     loaders: list[Any] = [
-        (extension_loader, importlib.machinery.EXTENSION_SUFFIXES),
+        (ExtensionFileLoader, EXTENSION_SUFFIXES),
         (loader, [".py"]),
     ]
     if any(path.startswith(stem + os.sep) for path in folder.sources.copy()):
@@ -252,56 +341,45 @@ class _SourceLoader(SourceFileLoader):
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = self._folder.builtins
-        super().exec_module(module)
+        private = module.__name__
+        table.update()
+        name, shown = module.__name__, table.shown.get(module.__name__)
+        try:
+            super().exec_module(module)
+            # A module may put another object in its own place.
+            if shown is module and sys.modules.get(name) is not table.shown.get(name):
+                sys.modules[private] = table.shown[name] = sys.modules[name]
+        finally:
+            table.settled = None
 
 
-class _PrivateFinder:
-    """Finds the modules of the private packages."""
+class _Finder:
+    """Finds the modules of the private packages, and neighbours that are asked for by name."""
 
     @staticmethod
     def find_spec(
         name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if folder := _by_package.get(name.partition(".")[0]):
-            for directory in path or ():
-                if spec := _find(folder, name, directory):
-                    return spec
-        return None
+        top, _, rest = name.partition(".")
+        if folder := _by_package.get(top):
+            return folder.find(rest, path or ())
+        # `importlib.import_module` and `torch.load` go round a folder's `__import__`.
+        if not any(folder.claims(top) for folder in list(_by_package.values())):
+            return None
+        asker = table.asker(name)
+        if not isinstance(asker, Folder) or not (found := asker.find(name, path or [asker.path])):
+            return None
+        spec = ModuleSpec(name, _ByName(name, found.origin or "", asker), origin=found.origin)
+        spec.submodule_search_locations = found.submodule_search_locations
+        return spec
 
 
-class _PlainNameFinder(importlib.abc.Loader):
-    """The last resort, for imports that a library makes on a file's behalf.
-
-    `importlib.import_module("helpers")` and `torch.load` go round `__import__`. The nearest caller
-    that belongs to a folder says whose `helpers` is meant.
-    """
-
-    aliases: dict[str, ModuleType] = {}  # noqa: RUF012 - as global as sys.modules
-
-    @classmethod
-    def find_spec(
-        cls, name: str, path: Sequence[str] | None, target: ModuleType | None = None
-    ) -> ModuleSpec | None:
-        frame = inspect.currentframe() if path is None else None
-        while frame:
-            if folder := Folder.owns(frame):
-                if not folder.has(name):
-                    return None
-                return ModuleSpec(name, cls(), loader_state=folder)
-            frame = frame.f_back
-        return None
+class _ByName(_SourceLoader):
+    """Gives the folder's module in place of a second one."""
 
     def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__
-        name = module.__name__
-        sys.modules[name] = self.aliases[name] = module.__spec__.loader_state.import_name(name)
-
-    @classmethod
-    def forget(cls, but: Folder | None = None) -> None:
-        for alias, module in cls.aliases.copy().items():
-            if but and module.__name__.partition(".")[0] == but.package:
-                continue
-            cls.aliases.pop(alias, None)
-            if sys.modules.get(alias) is module:
-                for name in [name for name in list(sys.modules) if name.partition(".")[0] == alias]:
-                    del sys.modules[name]
+        if sys.modules.get(self.name) is module:
+            del sys.modules[self.name]
+        found = self._folder.import_name(self.name)
+        with lock:
+            sys.modules[self.name] = table.shown.setdefault(self.name, found)

@@ -42,10 +42,10 @@ class PythonInstance(Instance):
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
         if module_device.get(None) is not self._device:
             module_device.set(self._device)
-        self._folder.enter()
-        result = self._function(**inputs, **self._keywords)
-        if type(result) is CoroutineType:
-            result = self._finish(result)
+        with self._folder:
+            result = self._function(**inputs, **self._keywords)
+            if type(result) is CoroutineType:
+                result = self._finish(result)
         names = self._names
         if type(result) is ndarray and len(names) == 1:
             return {names[0]: result}
@@ -73,13 +73,15 @@ class PythonInstance(Instance):
             raise InputError(f"module {self._name!r} has no set_params method")
         module_device.set(self._device)
         # Its exceptions pass as they are: an InputError would promise that nothing has changed.
-        self._finish(method(dict(params)))
+        with self._folder:
+            self._finish(method(dict(params)))
 
     def close(self) -> None:
         module_device.set(self._device)
         try:
             if self._owned and (method := getattr(self._function, "close", None)):
-                self._finish(method())
+                with self._folder:
+                    self._finish(method())
         finally:
             self._folder.release()
             if self._loop:

@@ -38,6 +38,11 @@ def files_named_in(source: bytes, path: str, root: str) -> set[str]:
     return {file for file in found if file.startswith(root) and os.path.isfile(file)}
 
 
+def imported_names(source: bytes, path: str) -> set[str]:
+    """The top-level names that the source may import."""
+    return {name.partition(".")[0] for start, name in _imports(source, path, "") if not start}
+
+
 def _imports(source: bytes, path: str, root: str) -> Iterator[tuple[str, str]]:
     """Each dotted name, with the folder that it starts from."""
     try:

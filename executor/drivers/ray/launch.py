@@ -1,6 +1,5 @@
 """Brings one replica's actor from nothing to loaded. It blocks, so each gets a thread."""
 
-import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from ray.exceptions import GetTimeoutError
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.machine.messages import Ready, StartFailed
+from ...system.import_path import inherited_path
 from ...worker.setup import Launch, Setup
 from ..child import environment_for
 from .actor import CONTROL, StagewiseReplica
@@ -81,7 +81,7 @@ class Launcher:
         if "GPU" in self._job.needs and setup.worker.device != "cpu":
             # Ray chooses the card, and hides the others.
             setup = replace(setup, worker=replace(setup.worker, device="cuda:0"))
-        launch = msgpack.encode(Launch(setup, [str(entry) for entry in sys.path]))
+        launch = msgpack.encode(Launch(setup, inherited_path()))
         on_loading()
         reply = self._result(self.actor.load.remote(launch))
         outcome: Ready | StartFailed = msgpack.decode(reply, type=Ready | StartFailed)
