@@ -4,7 +4,7 @@ INSTALL := "$(BIN)/pip" install --quiet --constraint constraints.txt --editable
 MYPY := .ci/typecheck "$(BIN)/mypy" --config-file ../pyproject.toml
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test lint format bench image-test docker-lint constraints
+.PHONY: help demo test test-torch lint format bench image-test docker-lint constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 13
@@ -14,6 +14,9 @@ demo: .venv/.examples ## Serve the embed example and rank sentences against a qu
 
 test: lint ## Run every check and test
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --durations 10 $(ARGS)
+
+test-torch: .venv/torch/.installed ## Test modules that use torch, in an environment of their own
+	.venv/torch/bin/pytest tests/torch $(ARGS)
 
 lint: .venv/.dev ## Check style, types, import rules and generated stubs
 	"$(BIN)/ruff" check
@@ -51,6 +54,11 @@ constraints: ## Pin every dependency again, at the newest versions that fit toge
 .venv/.dev: pyproject.toml constraints.txt | .venv/bin/pip
 	$(INSTALL) ".[examples,dev]"
 	@touch .venv/.examples $@
+
+.venv/torch/.installed: pyproject.toml constraints.txt | .venv/bin/pip
+	"$(BIN)/python" -m venv .venv/torch
+	.venv/torch/bin/pip install --quiet --constraint constraints.txt --editable . pytest pytest-timeout torch==2.13.0
+	@touch $@
 
 .venv/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'

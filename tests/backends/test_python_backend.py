@@ -222,7 +222,7 @@ def test_dataclasses_packages_and_odd_file_names(tmp_path):
 @pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are deferred from 3.14 on")
 def test_annotations_are_never_evaluated(tmp_path):
     for source in (
-        "def f(x: Missing, k: 1 / 0 = 2) -> missing.Type: return x * k",
+        "def f(x: Missing, k: Missing[int] = 2) -> missing.Type: return x * k",
         "class f:\n def __init__(s, k: Missing = 2): ...\n def __call__(s, x: Missing): return 6",
     ):
         assert module(tmp_path, source)(x=3) == {"y": 6}

@@ -101,7 +101,8 @@ class Folder(Owner):
             return importlib.import_module(f"{self.package}.{name}" if local else name)
 
     def claims(self, name: str) -> bool:
-        return name in self._listed and bool(it := self._neighbour(name)) and not it.hides_library
+        neighbour = self._neighbour(name) if name in self._listed else None
+        return neighbour is not None and not neighbour.hides_library
 
     def contested(self) -> set[str]:
         imported = filter(table.is_foreign, self._listed & sys.modules.keys())
