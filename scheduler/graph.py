@@ -99,6 +99,8 @@ class Module(Struct, frozen=True):
     # FILE:LINE:COLUMN, for errors found after loading.
     location: str = ""
     traits: Traits = Traits()
+    # Its worker's device, for code that does not see the worker: serial mode, and the fuser.
+    device: str | None = None
 
     @property
     def name(self) -> str:

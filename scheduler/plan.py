@@ -18,8 +18,6 @@ class Step(Struct, frozen=True):
     outputs: dict[str, str]
     # The modules of the pipeline file that this step runs.
     parts: tuple[str, ...]
-    # In serial mode, the device of the worker that the file gave the module.
-    device: str | None = None
 
     @classmethod
     def of(cls, module: Module) -> "Step":

@@ -7,6 +7,7 @@ import msgspec
 from ...scheduler.errors import ConfigError
 from ...scheduler.graph import Binding, Module, ModuleSpec
 from .base import Resources
+from .onnx.fused import check_joinable
 from .onnx.ports import stranded_bfloat16
 from .onnx.recipe import Part, Recipe
 from .onnx.settings import read_settings
@@ -27,6 +28,7 @@ def fuse(modules: Sequence[Module], outputs: Sequence[str], folder: str) -> Modu
     Its inputs are named by the outside sources they read, and its outputs by `outputs`, the
     sources that others read. Its parameters are named MODULE.INITIALIZER. The fused model goes in
     the compile cache, or in `folder` if that is read-only. This loads ONNX Runtime and the models.
+    The first module's `device` is that of them all.
     """
     for module in modules:
         _check_module(module, modules[0])
@@ -48,8 +50,12 @@ def fuse(modules: Sequence[Module], outputs: Sequence[str], folder: str) -> Modu
     )
     signature = recipe.module_signature()
     try:
-        # Proves that ONNX Runtime takes the graph, and leaves it in the cache for the replicas.
-        find_backend(FUSED_KIND).load(spec, signature, Resources()).close()
+        if read_settings(spec.options, first.device or "cpu").is_on_cpu:
+            # Proves that ONNX Runtime takes the graph, and leaves it in the cache for the replicas.
+            find_backend(FUSED_KIND).load(spec, signature, Resources()).close()
+        else:
+            # Only a replica has the device, in its worker's `env` or on its node, to try it on.
+            check_joinable(recipe)
     except ConfigError as error:
         raise NotFusable(str(error)) from None
     inputs: dict[str, Binding] = {source: (source,) for source in signature.inputs}

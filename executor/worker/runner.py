@@ -20,6 +20,7 @@ from ...scheduler.machine.messages import (
 from ...scheduler.plan import Step
 from ...scheduler.values import TensorList, Value
 from ..backends.base import Instance, Resources
+from ..backends.devices import fatal_cuda_error
 from ..backends.registry import find_backend
 from ..tensors.arrays import Array, Data, conform, is_numeric_array
 from ..tensors.packing import unpack
@@ -51,7 +52,7 @@ class Runner:
             for number, stage in self._setup.stages.items():
                 for step in stage.steps:
                     name, module = step.parts[0], step.module
-                    resources = Resources(worker.threads or 1, step.device or worker.device)
+                    resources = Resources(worker.threads or 1, module.device or worker.device)
                     backend = find_backend(module.spec.kind)
                     instance = backend.load(module.spec, module.signature, resources)
                     self._instances.setdefault(number, []).append(instance)
@@ -138,6 +139,10 @@ class Runner:
             report.failure = describe_failure(instruction.step.parts[0], InputError(str(error)))
         except BaseException as error:
             report.failure = describe_failure(instruction.step.parts[0], error)
+            if status := fatal_cuda_error():
+                report.failure.text += f"\nafter CUDA error {status}, the process must be restarted"
+                if SystemExit in context.fatal:
+                    raise SystemExit(report.failure.text) from None
 
 
 def _join_inputs(

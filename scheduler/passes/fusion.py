@@ -17,13 +17,14 @@ Fuser = Callable[[Sequence[Module], Sequence[str]], Module | str]
 
 def fuse_models(plan: Plan, fuser: Fuser) -> Plan:
     reasons: list[str] = []
-    root = plan.root.rewrite(lambda block: _Fusion(block, fuser, reasons).rewritten())
+    root = plan.root.rewrite(lambda block: _Fusion(block, plan, fuser, reasons).rewritten())
     return replace(plan, root=root).noting(*dict.fromkeys(reasons))
 
 
 class _Fusion:
-    def __init__(self, block: Block, fuser: Fuser, reasons: list[str]) -> None:
+    def __init__(self, block: Block, plan: Plan, fuser: Fuser, reasons: list[str]) -> None:
         self._block = block
+        self._workers = plan.workers
         self._fuser = fuser
         self._reasons = reasons
         modules = [step.module for stage in block.stages for step in stage.steps]
@@ -65,21 +66,23 @@ class _Fusion:
 
     def _try(self, run: Sequence[Step]) -> Step | str:
         modules, head = [step.module for step in run], run[0]
-        if any(step.device != head.device for step in run):
+        if any(module.device != head.module.device for module in modules):
             return "they are on different devices"
         inside = Counter(source for module in modules for source in module.reads)
         outputs = [s for module in modules for s in module.writes if self._readers[s] > inside[s]]
         if obstacle := self._needless_work(modules, outputs):
             return obstacle
         # The stage's condition is checked before its task is sent, whatever its first step is.
-        fused = self._fuser([replace(head.module, when=None), *modules[1:]], outputs)
+        first = replace(head.module, when=None)
+        if first.device is None and first.worker in self._workers:
+            first = replace(first, device=self._workers[first.worker].device)
+        fused = self._fuser([first, *modules[1:]], outputs)
         if isinstance(fused, str):
             return fused
         return Step(
-            replace(fused, when=head.module.when, traits=head.module.traits),
+            replace(fused, when=head.module.when, traits=first.traits, device=head.module.device),
             {source: source for source in outputs},
             tuple(module.name for module in modules),
-            head.device,
         )
 
     def _needless_work(self, modules: list[Module], outputs: list[str]) -> str | None:

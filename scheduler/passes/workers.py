@@ -58,7 +58,7 @@ def place_in_caller(plan: Plan, cores: int) -> Plan:
         if stage.body:
             return stage
         device = plan.workers[stage.worker].device if stage.worker else None
-        steps = tuple(replace(step, device=device) for step in stage.steps)
+        steps = tuple(replace(s, module=replace(s.module, device=device)) for s in stage.steps)
         return Stage(steps, SERIAL_WORKER)
 
     root = plan.root.rewrite(lambda block: replace(block, stages=tuple(map(move, block.stages))))

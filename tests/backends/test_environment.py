@@ -14,6 +14,7 @@ DRIVER = """
 #include <stdlib.h>
 int cuInit(unsigned flags) { int n = atoi(getenv("GPUS")); return n > 0 ? 0 : n ? 803 : 100; }
 int cuDeviceGetCount(int *count) { *count = atoi(getenv("GPUS")); return 0; }
+int cuCtxSynchronize(void) { return getenv("CUDA_STATUS") ? atoi(getenv("CUDA_STATUS")) : 0; }
 """
 STAGES = """
 import os
@@ -27,6 +28,12 @@ class Where:
         self.device = stagewise.current_device()
     async def __call__(self, x):
         return [self.device, stagewise.current_device()]
+def fails_with(x):
+    if x or "CUDA_STATUS" in os.environ:
+        if x == 700:
+            os.environ["CUDA_STATUS"] = "700"
+        raise RuntimeError("CUBLAS_STATUS_EXECUTION_FAILED")
+    return os.getpid()
 def on_a_thread(x):
     return ThreadPoolExecutor().submit(stagewise.current_device).result()
 """
@@ -85,6 +92,25 @@ def test_so_do_its_threads(bench, driver):
     worker = {"device": "cuda:1", "env": {"LD_LIBRARY_PATH": driver, "GPUS": 2}}
     with stagewise.Pipeline(write(bench, "on_a_thread", m=worker)) as pipeline:
         assert pipeline.infer({"x": 0})["m"] == "cuda:1"
+
+
+def test_only_a_fatal_cuda_error_takes_its_replica_out_of_service(bench, driver):
+    worker = {"device": "cuda:0", "env": {"LD_LIBRARY_PATH": driver, "GPUS": 1}}
+    with stagewise.Pipeline(write(bench, "fails_with", m=worker)) as pipeline:
+        first = pipeline.infer({"x": 0})["m"]
+        with pytest.raises(stagewise.ModuleError, match="CUBLAS_STATUS_EXECUTION_FAILED"):
+            pipeline.infer({"x": 1})
+        assert pipeline.infer({"x": 0})["m"] == first
+        with pytest.raises(stagewise.ModuleError):
+            pipeline.infer({"x": 700})
+        assert pipeline.infer({"x": 0})["m"] != first
+
+
+def test_in_serial_mode_a_fatal_cuda_error_says_what_to_do(bench, driver):
+    env = {**os.environ, "LD_LIBRARY_PATH": driver, "GPUS": "1", "CUDA_STATUS": "700"}
+    done = run(write(bench, "fails_with", m={"device": "cuda:0"}), "serial", env)
+    assert "ModuleError: module 'm' raised" in done.stderr
+    assert "after CUDA error 700, the process must be restarted" in done.stderr
 
 
 @pytest.mark.parametrize(("mode", "imports"), [("parallel", 2), ("serial", 1)])

@@ -162,6 +162,7 @@ def test_a_library_follows_its_module_to_a_node(bench, scaling):
         backend = find_backend(module.spec.kind)
         moved = backend.relocate(module.spec, module.signature, lambda _, path: f"/node{path}")
         assert read_settings(moved.options).libraries == (f"/node{bench.folder}/scale.so",)
+        assert f"/node{bench.folder}/scale.onnx" in str(moved.target)
 
 
 def test_a_file_that_tune_writes_elsewhere_finds_the_library(bench, scaling):

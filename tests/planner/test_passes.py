@@ -99,6 +99,19 @@ def fused(plan, refuse=lambda names: None):
     return fuse_models(plan, fuser)
 
 
+def test_the_fuser_is_told_the_device_and_the_plan_leaves_it_to_the_worker():
+    devices = []
+
+    def fuser(modules, outputs):
+        devices.append(modules[0].device)
+        return modules[0]
+
+    modules = chain("ab", kind="onnx", worker="gpu")
+    plan = merge_stages(plan_of(*modules, workers={"gpu": Worker(device="cuda:1")}))
+    (stage,) = fuse_models(plan, fuser).root.stages
+    assert devices == ["cuda:1"] and stage.head.device is None
+
+
 def steps_of(plan):
     return ["".join(step.parts) for stage in plan.root.walk() for step in stage.steps]
 

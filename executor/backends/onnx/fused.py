@@ -2,9 +2,12 @@
 
 Part by part is how a call runs when an input is absent, when only some parts are needed, and when
 the one session has failed. So such calls, and all errors, are just what they are without fusion.
+It is also how every call runs on a device that takes the parts but refuses the whole.
 """
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -21,8 +24,11 @@ from ..cache import Cache, key_of
 from .backend import OnnxBackend, OnnxInstance, compiler_for, file_of
 from .caller import Caller
 from .lone import LoneCaller
+from .model_file import ModelFile
 from .recipe import Recipe, fits, shape_output
 from .runtime import Session
+
+_log = logging.getLogger("stagewise")
 
 _Params = Mapping[str, Mapping[str, Array]]
 _REMEMBERED_SUBSETS = 256
@@ -71,16 +77,24 @@ class FusedInstance(Instance):
         ]
         digest = key_of(facts, recipe.outputs, self._signature, self._check_names)
         size = sum(file.size for file in self._files.values())
-        session = self._compiler.cached(digest, size, lambda path: self._build({}, path))
-        self._caller = Caller(session, self._signature)
         self._lone = LoneCaller(self._compiler, digest, self._signature)
+        self._caller: Caller | None = None
+        try:
+            session = self._compiler.cached(digest, size, lambda path: self._build({}, path))
+        except ConfigError as error:
+            if self._compiler.settings.is_on_cpu:
+                raise
+            self._parts = {name: self._open_part(name, {}) for name in self._live_parts}
+            _log.warning("%r runs module by module: as one graph, %s", spec.name, error)
+        else:
+            self._caller = Caller(session, self._signature)
 
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
         names = call.outputs or self._recipe.outputs
         whole = self._needs_all_parts.get(names)
         if whole is None:
             whole = self._learn_subset(names)
-        if whole and len(inputs) == self._input_count:
+        if whole and self._caller and len(inputs) == self._input_count:
             caller = (call.lone_threads and self._lone.get(call.lone_threads)) or self._caller
             try:
                 outputs = caller.run(inputs, names + self._check_names, call)
@@ -100,35 +114,31 @@ class FusedInstance(Instance):
                 raise InputError(f"{key!r} names none of the modules {', '.join(self._files)}")
             merged.setdefault(name, {})[initializer] = deepcopy(value)
         try:
-            for name in changed.difference(self._live_parts):
-                self._compiler.open_with(self._files[name], merged[name], name)
-            session = self._build(merged, None)
+            unfused = changed.difference(self._live_parts) if self._caller else changed
+            parts = {name: self._open_part(name, merged[name]) for name in unfused}
+            caller = self._caller and Caller(self._build(merged, None), self._signature)
         except ConfigError as error:
             modules = ", ".join(map(repr, sorted(changed)))
             raise InputError(f"module {modules} cannot take the parameters: {error}") from None
-        self._caller, self._params = Caller(session, self._signature), merged
+        self._caller, self._params = caller, merged
         self._lone.close()
         for name in changed:
             self._parts.pop(name, None)
+        if not caller:
+            self._parts |= parts
 
     def close(self) -> None:
-        vars(self).pop("_caller", None)
+        self._caller = None
         self._lone.close()
         self._parts.clear()
 
     def _build(self, params: _Params, save_to: Path | None) -> Session:
-        from .merge import write_merged
-
         files = {
             name: self._files[name].readable(self._cache, keep=save_to is None)
             for name in self._live_parts
         }
-        try:
-            with self._cache.scratch() as folder:
-                draft = write_merged(self._recipe, files, params, folder)
-                session = self._compiler.open_draft(draft, save_to)
-        except OSError as error:
-            raise ConfigError(f"cannot write the fused model: {error}") from None
+        with _merged(self._recipe, files, params, self._cache) as draft:
+            session = self._compiler.open_draft(draft, save_to)
         for file in files.values():
             file.check_unchanged(self._cache)
         return session
@@ -167,13 +177,39 @@ class FusedInstance(Instance):
 
     def _part(self, name: str) -> OnnxInstance:
         if name not in self._parts:
-            signature, params = self._recipe.parts[name].signature, self._params.get(name, {})
             try:
-                part = OnnxInstance(name, signature, self._files[name], self._compiler, params)
+                self._parts[name] = self._open_part(name, self._params.get(name, {}))
             except ConfigError as error:
                 raise ModuleError(f"module {name!r} failed: {error}", name) from None
-            self._parts[name] = part
         return self._parts[name]
+
+    def _open_part(self, name: str, params: Mapping[str, Array]) -> OnnxInstance:
+        signature = self._recipe.parts[name].signature
+        return OnnxInstance(name, signature, self._files[name], self._compiler, params)
+
+
+def check_joinable(recipe: Recipe) -> None:
+    """Raises ConfigError if the parts cannot be written as one graph. It opens no session."""
+    cache = Cache(recipe.spare_folder)
+    files = {
+        name: file_of(part.spec, part.signature).readable(cache, keep=False)
+        for name, part in recipe.parts.items()
+    }
+    with _merged(recipe, files, {}, cache):
+        pass
+
+
+@contextmanager
+def _merged(
+    recipe: Recipe, files: Mapping[str, ModelFile], params: _Params, cache: Cache
+) -> Iterator[Path]:
+    from .merge import write_merged
+
+    try:
+        with cache.scratch() as folder:
+            yield write_merged(recipe, files, params, folder)
+    except OSError as error:
+        raise ConfigError(f"cannot write the fused model: {error}") from None
 
 
 def _check_declared(value: object, kind: TensorType, module: str, port: str) -> None:

@@ -84,7 +84,7 @@ def describe_unknown_keys(settings: Settings) -> list[str]:
     return warnings
 
 
-def _read_libraries(value: object) -> list[str]:
+def _read_libraries(value: Any) -> list[str]:
     paths = list(value) if isinstance(value, list | tuple) else [value]
     if not all(isinstance(path, str) for path in paths):
         raise ConfigError(f"`{LIBRARIES}` must be a path or a list of paths, not {value!r}")
