@@ -13,7 +13,7 @@ from .protos import graphs_in
 from .recipe import Recipe
 
 _QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
-_RANDOM = ("Random", "Multinomial", "Bernoulli", "Dropout")
+_RANDOM = ("Random", "Multinomial", "Bernoulli")
 
 
 def check(recipe: Recipe, models: Mapping[str, ModelProto]) -> None:
@@ -63,7 +63,8 @@ def _has_own_random_sequence(model: ModelProto) -> bool:
         is_subgraph or any(attribute.name == "seed" for attribute in node.attribute)
         for is_subgraph, graph in enumerate(graphs_in(model.graph))
         for node in graph.node
-        if node.op_type.startswith(_RANDOM)
+        # Dropout is random only in training mode, which is its third input.
+        if node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and any(node.input[2:]))
     )
 
 
