@@ -75,6 +75,7 @@ def _module(module: Module, readers: Mapping[str, list[str]]) -> Json:
             "max_size": batch.max_size,
             "max_wait_ms": batch.max_wait_s * 1000,
             "pad": list(batch.pad),
+            "shared": list(batch.shared),
         },
         "timeout_ms": module.timeout_s and module.timeout_s * 1000,
         "side_effects": module.side_effects,
@@ -133,7 +134,8 @@ def _format_settings(module: Mapping[str, Any]) -> Iterator[str]:
     if "for_each" in module:
         yield f"for each {' and '.join(module['for_each'])}"
     if "batch" in module:
-        yield f"batches of up to {module['batch']['max_size']}"
+        shared = " and ".join(module["batch"].get("shared", ()))
+        yield f"batches of up to {module['batch']['max_size']}{shared and f' that share {shared}'}"
     if "timeout_ms" in module:
         yield f"timeout {module['timeout_ms']:g} ms"
     if "side_effects" in module:

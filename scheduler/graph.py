@@ -48,6 +48,8 @@ class ModuleSpec(Struct, frozen=True):
     side_effects: bool = False
     # False if the outputs' types only describe them: a call may give any tensor, or none.
     check_outputs: bool = True
+    # The inputs that `batch` joins on axis 0, unless they are scalars. Empty with no batching.
+    joined: tuple[str, ...] = ()
 
 
 class Traits(Struct, frozen=True, omit_defaults=True):
@@ -69,6 +71,8 @@ class Batch(Struct, frozen=True):
     max_wait_s: float = 0.0
     # The filler for each input that may be padded.
     pad: dict[str, Any] = {}
+    # Inputs that are passed whole. Calls are joined only where they are equal.
+    shared: tuple[str, ...] = ()
 
 
 class Condition(Struct, frozen=True):
@@ -101,6 +105,8 @@ class Module(Struct, frozen=True):
     traits: Traits = Traits()
     # Its worker's device, for code that does not see the worker: serial mode, and the fuser.
     device: str | None = None
+    # What readers want of each output, for when `for_each` has no items to give it a type.
+    wanted: dict[str, TensorType] = {}
 
     @property
     def name(self) -> str:

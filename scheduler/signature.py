@@ -45,6 +45,15 @@ class TensorType(Struct, frozen=True, omit_defaults=True):
         return f"sequence of {text}" if self.sequence else text
 
 
+class RowProof(Struct, frozen=True, omit_defaults=True):
+    """What a backend has found out about its outputs, for a batch of `ModuleSpec.joined`."""
+
+    # Outputs not shown to have each input row's result at that row of axis 0, with the reason.
+    unproved: dict[str, str] = {}
+    # Outputs whose values in one row depend on other rows, with the reason.
+    mixed: dict[str, str] = {}
+
+
 class Signature(Struct, frozen=True, omit_defaults=True):
     """A module's ports, in their order."""
 
@@ -55,6 +64,8 @@ class Signature(Struct, frozen=True, omit_defaults=True):
     accepts_params: bool = False
     # The backend's own record of what it inspected, so that a later replica loads the same.
     snapshot: bytes = b""
+    # None if the backend cannot look inside a module. Its `batch` is then taken at its word.
+    rows: RowProof | None = None
 
 
 def format_shape(shape: Iterable[int | str]) -> str:

@@ -104,7 +104,7 @@ def read_batch(file: SourceFile, entry: schema.Batch | None, key_path: KeyPath) 
             pad[port] = filler
         else:
             file.decoder.refuse((*key_path, "pad", port), "must be one number, bool or text")
-    return Batch(entry.max_size, entry.max_wait_ms / 1000, pad)
+    return Batch(entry.max_size, entry.max_wait_ms / 1000, pad, read_binding(entry.shared))
 
 
 def read_limits(entry: schema.Limits | None) -> Limits:

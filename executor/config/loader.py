@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ...scheduler.errors import ConfigError
 from ...scheduler.graph import Graph, Mode, ModuleSpec, Worker
+from ...scheduler.linking.batch_settings import settle_batches
 from ...scheduler.linking.inputs import infer_inputs
 from ...scheduler.linking.link import link
 from ...scheduler.linking.report import Findings
@@ -32,6 +33,7 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
     entry = root_file.entry
     mode = mode or entry.mode
 
+    settle_batches(root)
     _inspect(drafter, mode, on_cluster=mode == "parallel" and entry.cluster is not None)
     for draft, file in drafter.drafts:
         infer_inputs(draft)

@@ -71,6 +71,9 @@ class Batch(Entry, kw_only=True):
         float, Meta(ge=0, le=_MAX_MS), _about("How long a call may wait for others.")
     ] = 0.0
     pad: Annotated[dict[str, Any], _about("The filler for each input that may be padded.")] = {}
+    shared: Annotated[
+        Name | list[Name], _about("Inputs that are passed whole, and equal in joined calls.")
+    ] = []
 
 
 class Module(Entry, kw_only=True):

@@ -1,64 +1,119 @@
 """Joins the calls of a batch on axis 0, and cuts the results apart again."""
 
+import logging
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
 from ...scheduler.graph import Module
 from ..tensors.arrays import Array, Data
 
+_log = logging.getLogger("stagewise")
+
 
 class NotSeparable(Exception):
     """A result does not show which part belongs to which call."""
 
 
-class JoinedCalls:
-    """Calls that the scheduler found compatible: no sequences, equal scalars, the same absences."""
+class Joiner:
+    """Joins one module's calls in a replica, and remembers what its results have shown."""
 
-    def __init__(self, module: Module, calls: list[dict[str, Array]]) -> None:
+    def __init__(self, module: Module) -> None:
         assert module.batch is not None
-        self._module = module
-        self._rows: list[int] = []
-        # For each padded axis name, every call's true size. None where the name is ambiguous.
-        self._sizes: dict[str, list[int] | None] = {}
-        self._padded_sizes: set[int] = set()
-        self.inputs: dict[str, Array] = {}
-        for port, first in calls[0].items():
-            parts = [call[port] for call in calls]
-            if first.ndim == 0:
-                joined = first
-            else:
-                self._rows = [len(part) for part in parts]
-                is_ragged = any(part.shape[1:] != first.shape[1:] for part in parts)
-                joined = self._pad(port, parts, module.batch.pad) if is_ragged else np.concat(parts)
-                joined.flags.writeable = False
-            self.inputs[port] = joined
+        self.module = module
+        self.batch = module.batch
+        # False once an output has lacked a row for each input row. When the numbers agree after
+        # that, it may be by chance.
+        self.keeps_rows = True
+        # By output and axis: a size that it had, and the shortest input that gave it. If a longer
+        # input gives the same, the axis does not follow the length.
+        self.seen_sizes: dict[tuple[str, int], tuple[int, int]] = {}
 
-    def _pad(self, port: str, parts: list[Array], fillers: Mapping[str, object]) -> Array:
-        others = [max(sizes) for sizes in zip(*(part.shape[1:] for part in parts), strict=True)]
-        filler, dtype = fillers[port], parts[0].dtype
-        if isinstance(filler, str) and any(isinstance(x, bytes) for p in parts for x in p.flat[:1]):
-            filler = filler.encode()
-        joined = np.empty((sum(self._rows), *others), dtype)
-        joined.fill(filler)
-        row = 0
-        for part in parts:
-            joined[(slice(row, row + len(part)), *map(slice, part.shape[1:]))] = part
-            row += len(part)
-        names = self._module.signature.inputs[port].shape or ()
-        for axis, padded in enumerate(others, start=1):
-            sizes = [part.shape[axis] for part in parts]
-            if min(sizes) < padded:
-                self._padded_sizes.add(padded)
-                if axis < len(names) and isinstance(name := names[axis], str):
-                    is_clear = self._sizes.setdefault(name, sizes) == sizes
-                    self._sizes[name] = sizes if is_clear and names.count(name) == 1 else None
+    def misfits(self, calls: list[dict[str, Data]]) -> list[int]:
+        """The positions of the calls that cannot run with the first."""
+        first = calls[0]
+        whole = [port for port, data in first.items() if self.is_whole(port, data)]
+        misfits = [
+            position
+            for position, call in enumerate(calls[1:], start=1)
+            if not (self.keeps_rows and all(_equal(first[port], call[port]) for port in whole))
+        ]
+        # No call to a stateful module may overtake another.
+        return list(range(misfits[0], len(calls))) if misfits and self.module.stateful else misfits
+
+    def join(self, calls: list[dict[str, Data]]) -> "JoinedCalls":
+        return JoinedCalls(self, calls)
+
+    def is_whole(self, port: str, data: Data) -> bool:
+        return port in self.batch.shared or isinstance(data, list) or data.ndim == 0
+
+
+class JoinedCalls:
+    """Calls with the same absences, and equal values for the inputs that are passed whole."""
+
+    def __init__(self, joiner: Joiner, calls: list[dict[str, Any]]) -> None:
+        self._joiner = joiner
+        self._signature = joiner.module.signature
+        self.count = len(calls)
+        self._rows: list[int] = []
+        self._row_counts: set[int] = set()
+        # Every call's true size: on the input axes of each name, and on those that are padded.
+        self._named: dict[str, set[tuple[int, ...]]] = {}
+        self._padded: set[tuple[int, ...]] = set()
+        # Of the axes that may be padded.
+        self._longest = 0
+        self.inputs: dict[str, Data] = dict(calls[0])
+        for port, first in calls[0].items():
+            if not joiner.is_whole(port, first):
+                self.inputs[port] = self._join(port, [call[port] for call in calls])
+
+    def _join(self, port: str, parts: list[Array]) -> Array:
+        self._rows = [len(part) for part in parts]
+        self._row_counts.add(sum(self._rows))
+        names = self._signature.inputs[port].shape or ()
+        shape = [sum(self._rows)]
+        for axis in range(1, parts[0].ndim):
+            sizes = tuple(part.shape[axis] for part in parts)
+            shape.append(max(sizes))
+            name = names[axis] if len(names) == parts[0].ndim else -1
+            if min(sizes) < max(sizes):
+                self._padded.add(sizes)
+            if port in self._joiner.batch.pad and name != max(sizes):
+                self._longest = max(self._longest, *sizes)
+            if isinstance(name, str) and name != "?":
+                self._named.setdefault(name, set()).add(sizes)
+        if len(parts) == 1:
+            return parts[0]
+        is_ragged = any(part.shape[1:] != parts[0].shape[1:] for part in parts)
+        joined = _pad(parts, shape, self._joiner.batch.pad[port]) if is_ragged else np.concat(parts)
+        joined.flags.writeable = False
         return joined
+
+    def observe(self, results: Mapping[str, Data | None]) -> None:
+        """Learns from the results, those of a lone call too."""
+        joiner = self._joiner
+        # A call that could never be joined shows nothing about those that can.
+        if len(self._row_counts) != 1 or not (total := sum(self._rows)):
+            return
+        for port, result in results.items():
+            if result is None or isinstance(result, list):
+                continue
+            if result.shape[:1] != (total,) and joiner.keeps_rows and joiner.batch.max_size > 1:
+                joiner.keeps_rows = False
+                _log.warning(
+                    "module %r gave shape %s as %r for %d input rows, so it is no longer batched",
+                    *(joiner.module.name, list(result.shape), port, total),
+                )
+            for axis, size in enumerate(result.shape[1:], start=1) if joiner.batch.pad else ():
+                earlier, length = joiner.seen_sizes.get((port, axis), (None, 0))
+                if earlier != size or self._longest < length:
+                    joiner.seen_sizes[port, axis] = size, self._longest
 
     def separate(self, port: str, result: Data) -> list[Array]:
         total = sum(self._rows)
-        if isinstance(result, list) or result.shape[:1] != (total,):
-            raise NotSeparable(f"output {port!r} lacks a row for each of the {total} input rows")
+        if isinstance(result, list) or result.shape[:1] != (total,) or not self._joiner.keeps_rows:
+            raise NotSeparable(f"an output lacks a row for each of the {total} input rows")
         trims = [self._trim(port, result, axis) for axis in range(1, result.ndim)]
         parts, row = [], 0
         for call, rows in enumerate(self._rows):
@@ -67,17 +122,43 @@ class JoinedCalls:
             row += rows
         return parts
 
-    def _trim(self, port: str, result: Array, axis: int) -> list[int] | None:
-        """Each call's size on an axis that holds padding; None for one that holds none."""
-        shape = self._module.signature.outputs[port].shape
-        if not self._padded_sizes:
+    def _trim(self, port: str, result: Array, axis: int) -> tuple[int, ...] | None:
+        """Each call's size on an axis that may hold padding; None for one that holds none."""
+        if not self._padded:
             return None
-        if shape is not None and len(shape) == result.ndim:
-            name, size = shape[axis], result.shape[axis]
-            if isinstance(name, str) and name in self._sizes:
-                sizes = self._sizes[name]
-                if sizes and max(sizes) == size:
-                    return sizes
-            elif name == size or size not in self._padded_sizes:
+        shape, size = self._signature.outputs[port].shape, result.shape[axis]
+        name = shape[axis] if shape is not None and len(shape) == result.ndim else None
+        namesakes = self._named.get(name, set()) if isinstance(name, str) else set()
+        matches = [sizes for sizes in namesakes if max(sizes) == size]
+        if len(matches) == 1:
+            return matches[0]
+        if name == size:
+            return None
+        if self._padded.isdisjoint(namesakes):
+            if size not in map(max, self._padded):
+                if name is not None:
+                    return None
+            elif self._joiner.seen_sizes[port, axis][1] <= min(map(min, self._padded)):
                 return None
         raise NotSeparable(f"cannot tell the padding from the values in output {port!r}")
+
+
+def _pad(parts: list[Array], shape: list[int], filler: object) -> Array:
+    if isinstance(filler, str) and any(isinstance(x, bytes) for p in parts for x in p.flat[:1]):
+        filler = filler.encode()
+    joined = np.empty(shape, parts[0].dtype)
+    joined.fill(filler)
+    row = 0
+    for part in parts:
+        joined[(slice(row, row + len(part)), *map(slice, part.shape[1:]))] = part
+        row += len(part)
+    return joined
+
+
+def _equal(one: Data, other: Data) -> bool:
+    """Bit for bit: NaN equals itself, and 0.0 is not -0.0. The dtypes and shapes are equal."""
+    if isinstance(one, list) or isinstance(other, list):
+        return all(map(_equal, one, other))
+    if one.dtype == object:
+        return np.array_equal(one, other)
+    return np.array_equal(one.ravel().view(np.uint8), other.ravel().view(np.uint8))

@@ -27,7 +27,7 @@ from ..tensors.packing import unpack
 from .context import TaskContext
 from .failures import describe_failure
 from .guard import check_unchanged, copy_inputs
-from .joining import JoinedCalls, NotSeparable
+from .joining import JoinedCalls, Joiner, NotSeparable
 from .program import Instruction, Program, compile_stage
 from .setup import Setup
 from .transfer import Transfer
@@ -42,6 +42,9 @@ class Runner:
         self._context = context
         self._instances: dict[int, list[Instance]] = {}
         self._by_module: dict[str, tuple[Step, Instance]] = {}
+        self._joiners = {
+            number: Joiner(stage.head) for number, stage in setup.stages.items() if stage.head.batch
+        }
         self._program = lru_cache(maxsize=max(256, 4 * len(setup.stages)))(self._compile)
         # Buffers that were reported as pinned, and that no module looks at any longer.
         self.unpinned: deque[int] = deque()
@@ -104,10 +107,10 @@ class Runner:
         instruction = program.instructions[0]
         try:
             joined = None
-            if len(task.calls) == 1:
-                cells = transfer.unpack(task.calls[0])
+            if joiner := self._joiners.get(task.stage):
+                cells, joined = _join_inputs(task, instruction, joiner, transfer, report)
             else:
-                cells, joined = _join_inputs(task, instruction, transfer)
+                cells = transfer.unpack(task.calls[0])
             cells += program.blank_writes
             for instruction in program.instructions:
                 if context.is_revoked(task.task):
@@ -127,12 +130,12 @@ class Runner:
                     check_unchanged(copies)
                 del inputs, copies
                 _take_results(instruction, results, cells)
-            if joined is None:
-                report.results = [transfer.pack_row(program.kept, cells)]
+            if joined:
+                joined.observe({result.port: cells[result.cell] for _, result in program.kept})
+            if joined and joined.count > 1:
+                report.results = _separate_outputs(program, cells, joined, transfer)
             else:
-                report.results = _separate_outputs(
-                    program, cells, joined, len(task.calls), transfer
-                )
+                report.results = [transfer.pack_row(program.kept, cells)]
         except context.fatal:
             raise
         except NotSeparable as error:
@@ -146,11 +149,12 @@ class Runner:
 
 
 def _join_inputs(
-    task: RunTask, only: Instruction, transfer: Transfer
+    task: RunTask, only: Instruction, joiner: Joiner, transfer: Transfer, report: Report
 ) -> tuple[list[Data | None], JoinedCalls]:
     rows: list[list[Any]] = [transfer.unpack(row) for row in task.calls]
     calls = [{port: row[at] for port, at in only.reads if row[at] is not None} for row in rows]
-    joined = JoinedCalls(only.step.module, calls)
+    report.unjoined = joiner.misfits(calls)
+    joined = joiner.join([call for at, call in enumerate(calls) if at not in report.unjoined])
     return [joined.inputs.get(port) for port, _ in only.reads], joined
 
 
@@ -199,11 +203,11 @@ def _freeze_array(array: Array, is_ours: bool) -> Array:
 
 
 def _separate_outputs(
-    program: Program, cells: list[Data | None], joined: JoinedCalls, calls: int, transfer: Transfer
+    program: Program, cells: list[Data | None], joined: JoinedCalls, transfer: Transfer
 ) -> list[Row]:
-    rows: list[Row] = [[] for _ in range(calls)]
+    rows: list[Row] = [[] for _ in range(joined.count)]
     for output, result in program.kept:
-        parts: Sequence[Value | None] = [None] * calls
+        parts: Sequence[Value | None] = [None] * joined.count
         if (data := cells[result.cell]) is not None:
             packed = transfer.pack(output, joined.separate(result.port, data), result.type.dtype)
             assert isinstance(packed, TensorList)

@@ -1,59 +1,128 @@
 """Checks that a module's calls can be joined, and padded, as its `batch` asks."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from math import isfinite
 from typing import Any
 
-from ..graph import Module, source_of
-from ..signature import ITEM_SIZES, TEXT_DTYPES, Signature, TensorType
-from .report import KeyPath, Report, did_you_mean, listing
-from .tensor_types import FREE, is_fixed
+from ..graph import Module
+from ..signature import ITEM_SIZES, TEXT_DTYPES, Signature, TensorType, format_shape
+from .draft import Draft, DraftModule
+from .tensor_types import FREE, UNKNOWN, is_fixed
 
 # Exporters give this name to any axis, so two of them have nothing to do with each other.
 _ANY_AXIS = "?"
+# As an output's axis 0 this means the inputs' rows, whatever those are called.
+_BATCH_AXIS = "batch"
+_SHARE_ADVICE = "\nan input that is the same for all rows belongs in `batch: {shared: [INPUT]}`"
 _LARGEST = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028235e38}
 
 
-def obstacle_to_batching(module: Module, read: Collection[str]) -> str | None:
-    """Why calls cannot be joined on axis 0 and their results cut apart, if that is so."""
-    if module.batch is None or module.batch.max_size == 1:
-        return None
-    inputs = {port: module.signature.inputs[port] for port in module.inputs}
-    outputs = module.signature.outputs
-    read_outputs = {port: outputs[port] for port in outputs if source_of(module.name, port) in read}
-    for what, ports in (("input", inputs), ("output", read_outputs)):
+def check(pipeline: Draft, draft: DraftModule, module: Module, read: Collection[str]) -> bool:
+    """Reports what is wrong with the module's `batch`. False if it is to run without."""
+    if module.batch is None:
+        return True
+    report, key_path = draft.batch_from or (pipeline.report, (*draft.key_path, "batch"))
+    subject = f"module {module.name!r}"
+    if module.batch.max_size > 1:
+        file_names = _row_names(pipeline.inputs.values())
+        if obstacle := _obstacle(module, read) or _unproved(module, read, file_names):
+            message = f"{subject} cannot be batched: {obstacle}"
+            if draft.batch_from:
+                # A pipeline's `batch` is for those of its modules that can use it.
+                report.warn(key_path, message.replace("\n", "; "))
+            else:
+                report.error(key_path, message, key=True)
+            return False
+        if doubt := _other_rows(draft, module, read, file_names):
+            report.warn(key_path, f"{subject} is not batched: {doubt}")
+            return False
+        mixed = module.signature.rows.mixed if module.signature.rows else {}
+        for port in (port for port in read if port in mixed):
+            report.warn(
+                key_path,
+                f"{subject} is batched, so its output {port!r} depends on the other requests in "
+                f"the batch: {mixed[port]}",
+            )
+    for padded, message, advice in _padding_mistakes(module):
+        at = (*key_path, "pad") if padded is None else (*key_path, "pad", padded)
+        report.error(at, f"{subject} {message}", advice)
+    return True
+
+
+def _joined(module: Module) -> dict[str, TensorType]:
+    return {port: module.signature.inputs[port] for port in module.spec.joined}
+
+
+def _row_name(port: TensorType) -> str | None:
+    axis = port.shape[0] if port.shape else None
+    return axis if isinstance(axis, str) and axis != _ANY_AXIS else None
+
+
+def _row_names(ports: Iterable[TensorType]) -> set[str]:
+    return {name for port in ports if (name := _row_name(port))}
+
+
+def _obstacle(module: Module, read: Collection[str]) -> str | None:
+    """Why the ports' types keep calls from being joined on axis 0 and cut apart, if they do."""
+    inputs = _joined(module)
+    outputs = {port: module.signature.outputs[port] for port in read}
+    for what, ports in (("input", inputs), ("output", outputs)):
         for name, port in ports.items():
+            advice = _SHARE_ADVICE if what == "input" and len(inputs) > 1 else ""
             if port.sequence:
-                return f"{what} {name!r} is a sequence"
+                return f"{what} {name!r} is a sequence{advice}"
             if port.shape and is_fixed(port.shape[0]):
-                return f"{what} {name!r} ({port}) has a fixed size on axis 0"
+                return f"{what} {name!r} ({port}) has a fixed size on axis 0{advice}"
             if port.shape == () and what == "output":
                 return f"output {name!r} is a scalar, which cannot be shared out"
-    # Models call unrelated axes "?".
-    rows = {port.shape[0] for port in inputs.values() if port.shape} - {-1, "?"}
-    for name, port in read_outputs.items():
+    rows = _row_names(inputs.values())
+    for name, port in outputs.items():
         if rows.intersection((port.shape or ())[1:]):
             return f"output {name!r} ({port}) has the rows on another axis than 0"
     if all(port.shape == () for port in inputs.values()):
-        return "it has no input with an axis 0"
+        return "it has no input with an axis 0 to join"
     return None
 
 
-def check_pad_names(
-    pad: Collection[str], bound: Collection[str], name: str, key_path: KeyPath, report: Report
-) -> None:
-    for port in pad:
-        if port not in bound:
-            report.error(
-                (*key_path, port),
-                f"module {name!r} pads {port!r}, which is not one of its bound inputs",
-                f"it binds: {listing(bound)}",
-                did_you_mean(report.guess(port, bound)),
-                key=True,
+def _unproved(module: Module, read: Collection[str], file_names: set[str]) -> str | None:
+    """The first output whose rows are neither proved nor declared to be those of the inputs."""
+    proof, inputs = module.signature.rows, _joined(module)
+    names = {_BATCH_AXIS, *file_names, *_row_names(inputs.values())}
+    for name in read:
+        declared = _row_name(module.spec.outputs.get(name, UNKNOWN)) in names
+        if proof and name in proof.unproved and not declared:
+            others = (module.signature.outputs[name].shape or ())[1:]
+            shape = format_shape((_BATCH_AXIS, *(a if is_fixed(a) else FREE for a in others)))
+            return (
+                f"axis 0 of output {name!r} is not proved to be the batch: {proof.unproved[name]}\n"
+                "if each of its rows comes from that row of the inputs alone, declare that in the "
+                f"module: `outputs: {{{name!r}: {{shape: {shape}}}}}`"
+                f"{_SHARE_ADVICE if len(inputs) > 1 else ''}"
             )
+    return None
 
 
-def padding_mistakes(module: Module) -> Iterator[tuple[str | None, str, str]]:
+def _other_rows(
+    draft: DraftModule, module: Module, read: Collection[str], file_names: set[str]
+) -> str | None:
+    """The first output that is declared to have other rows than the inputs, where none is proved.
+
+    A name that an input has from the model before it is another author's, and shows nothing.
+    """
+    assert draft.signature is not None
+    own_names = file_names | _row_names(draft.signature.inputs.values())
+    rows = own_names & _row_names(_joined(module).values())
+    for name in read if rows and module.signature.rows is None else ():
+        axis = _row_name(module.signature.outputs[name])
+        if axis not in (None, _BATCH_AXIS, *rows):
+            return (
+                f"axis 0 of output {name!r} is {axis!r}, and that of its inputs is {min(rows)!r}; "
+                "give them one name if the output has a row for each input row"
+            )
+    return None
+
+
+def _padding_mistakes(module: Module) -> Iterator[tuple[str | None, str, str]]:
     """Each as the padded input it is about, if any; what is wrong; and what to do."""
     if module.batch is None or not module.batch.pad:
         return

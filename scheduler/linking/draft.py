@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..graph import Batch, Binding, ModuleSpec, Traits
+from ..graph import INPUTS, Batch, Binding, ModuleSpec, Traits, split_source
 from ..signature import Signature, TensorType
 from ..values import Value
 from .report import KeyPath, Report
@@ -23,6 +23,8 @@ class DraftModule:
     side_effects: bool = False
     stateful: bool = False
     batch: Batch | None = None
+    # Where `batch` was written, if that is on a pipeline around the module.
+    batch_from: tuple[Report, KeyPath] | None = None
     for_each: tuple[str, ...] = ()
     when: str | None = None
     when_expected: bool = True
@@ -31,6 +33,17 @@ class DraftModule:
     @property
     def name(self) -> str:
         return self.spec.name
+
+    def needs(self) -> dict[str, KeyPath]:
+        """The modules that this one reads, each with a place where it does."""
+        needs: dict[str, KeyPath] = {}
+        for port, binding in self.inputs.items():
+            for index, source in enumerate(binding):
+                needs.setdefault(split_source(source)[0], (*self.key_path, "inputs", port, index))
+        if self.when:
+            needs.setdefault(split_source(self.when)[0], (*self.key_path, "when"))
+        needs.pop(INPUTS, None)
+        return needs
 
 
 @dataclass

@@ -5,13 +5,11 @@ comes out means something only if nothing was reported.
 """
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
 from ..graph import (
     INPUTS,
-    Batch,
     Binding,
     Condition,
     Graph,
@@ -21,41 +19,29 @@ from ..graph import (
     split_source,
 )
 from ..signature import Signature, TensorType
-from . import batching, ports
+from . import batching, for_each, ports
 from .draft import Draft, DraftModule
 from .order import dependency_order
-from .report import KeyPath, Report, did_you_mean, listing
+from .report import KeyPath, did_you_mean, listing
 from .sources import Source, Sources
 from .tensor_types import UNKNOWN, common, filled, gathered, item_of, with_any_rows
 
 _MAX_CYCLE_SHOWN = 40
 
 
-class _Batching(NamedTuple):
-    """A `batch`, and where it was written: on the module, or on a pipeline around it."""
-
-    batch: Batch
-    report: Report
-    key_path: KeyPath
-
-
 def link(draft: Draft) -> Graph:
     """The graph of a draft whose signatures and input types are in place."""
-    return _Linker(draft, {}, None).link()
+    return for_each.with_wanted_types(_Linker(draft, {}).link())
 
 
 class _Linker:
-    def __init__(
-        self, draft: Draft, given: Mapping[str, TensorType], handed_down: _Batching | None
-    ) -> None:
+    def __init__(self, draft: Draft, given: Mapping[str, TensorType]) -> None:
         """`given` is what the including module binds, `optional` where it can be absent."""
         self._draft = draft
         self._report = draft.report
-        self._handed_down = handed_down
         inputs = {name: filled(t, given.get(name, UNKNOWN)) for name, t in draft.inputs.items()}
         self._sources = Sources(draft, inputs)
         self._modules: dict[str, Module] = {}
-        self._batchings: dict[str, _Batching] = {}
         self._absent = {
             source_of(INPUTS, name)
             for name, port in inputs.items()
@@ -76,8 +62,7 @@ class _Linker:
         for name in self._order():
             self._link_module(name, draft.modules[name])
         outputs, output_types = self._link_outputs()
-        self._check_batches()
-        self._warn_of_idle_modules()
+        self._check_modules()
         return Graph(
             draft.name,
             draft.inputs,
@@ -90,7 +75,7 @@ class _Linker:
 
     def _order(self) -> list[str]:
         modules = self._draft.modules
-        needs = {name: _needs(module) for name, module in modules.items()}
+        needs = {name: module.needs() for name, module in modules.items()}
         order, cycles = dependency_order(needs)
         for cycle in cycles:
             flow = [self._draft.prefix + name for name in (cycle[0], *reversed(cycle))]
@@ -113,14 +98,14 @@ class _Linker:
         wholes = {port: self._type_of(sources) for port, sources in bound.items()}
         ports.check_for_each(draft, wholes, self._report)
         when = self._link_condition(draft)
-        batch = self._choose_batch(draft)
         given = {port: item_of(t) if port in draft.for_each else t for port, t in wholes.items()}
-        if batch:
-            given = {port: with_any_rows(t) for port, t in given.items()}
+        if draft.batch:
+            shared = draft.batch.shared
+            given = {port: t if port in shared else with_any_rows(t) for port, t in given.items()}
 
         signature, body = draft.signature, None
         if draft.body:
-            body = _Linker(draft.body, given, batch).link()
+            body = _Linker(draft.body, given).link()
             if not draft.body.report.is_damaged(("outputs",)):
                 signature = Signature(body.inputs, body.output_types)
         if signature is None:
@@ -143,7 +128,7 @@ class _Linker:
             timeout_s=draft.timeout_s,
             side_effects=draft.side_effects or any(each.side_effects for each in inner),
             stateful=draft.stateful or any(each.stateful for each in inner),
-            batch=batch.batch if batch else None,
+            batch=draft.batch,
             for_each=tuple(dict.fromkeys(draft.for_each)),
             when=when,
             body=body,
@@ -151,8 +136,6 @@ class _Linker:
             traits=draft.traits,
         )
         self._modules[module.name] = module
-        if batch and not body:
-            self._batchings[module.name] = batch
         self._provide_outputs(name, module, draft.key_path, wholes)
 
     def _type_of(self, sources: list[Source]) -> TensorType:
@@ -166,29 +149,6 @@ class _Linker:
         (source,) = self._sources.resolve((draft.when,), (*draft.key_path, "when"), consumer)
         ports.check_condition(draft, source, self._report)
         return Condition((source.name,), draft.when_expected)
-
-    def _choose_batch(self, draft: DraftModule) -> _Batching | None:
-        """The module's own `batch`, or the one handed down, with `pad` in the module's terms."""
-        pad: dict[str, Any]
-        if draft.batch:
-            key_path = (*draft.key_path, "batch")
-            if not self._report.is_damaged((*draft.key_path, "inputs")):
-                at = (*key_path, "pad")
-                batching.check_pad_names(
-                    draft.batch.pad, draft.inputs, draft.name, at, self._report
-                )
-            pad = {port: value for port, value in draft.batch.pad.items() if port in draft.inputs}
-            return _Batching(replace(draft.batch, pad=pad), self._report, key_path)
-        if self._handed_down is None:
-            return None
-        outer = self._handed_down.batch
-        pad = {
-            port: outer.pad[name]
-            for port, binding in draft.inputs.items()
-            for owner, name in map(split_source, binding)
-            if owner == INPUTS and name in outer.pad
-        }
-        return self._handed_down._replace(batch=replace(outer, pad=pad))
 
     def _provide_outputs(
         self, name: str, module: Module, key_path: KeyPath, wholes: Mapping[str, TensorType]
@@ -225,26 +185,26 @@ class _Linker:
                 )
         return bindings, types
 
-    def _check_batches(self) -> None:
-        for name, (_, report, key_path) in self._batchings.items():
-            module = self._modules[name]
-            if obstacle := batching.obstacle_to_batching(module, self._sources.read):
-                message = f"module {name!r} cannot be batched: {obstacle}"
-                if report is self._report:
-                    report.error(key_path, message, key=True)
-                else:
-                    # A pipeline's `batch` is for those of its modules that can use it.
-                    report.warn(key_path, message)
-                    self._modules[name] = replace(module, batch=None)
-                continue
-            for port, message, advice in batching.padding_mistakes(module):
-                at = (*key_path, "pad") if port is None else (*key_path, "pad", port)
-                report.error(at, f"module {name!r} {message}", advice)
-
-    def _warn_of_idle_modules(self) -> None:
+    def _check_modules(self) -> None:
+        """The checks that need to know which outputs are read."""
         for draft in self._draft.modules.values():
-            module = self._modules.get(draft.name)
-            if module and not module.side_effects and self._sources.read.isdisjoint(module.writes):
+            if (module := self._modules.get(draft.name)) is None:
+                continue
+            read = [
+                port
+                for port in module.signature.outputs
+                if source_of(module.name, port) in self._sources.read
+            ]
+            if not module.body and not batching.check(self._draft, draft, module, read):
+                self._modules[draft.name] = replace(module, batch=None)
+            for port in for_each.filtered_outputs(module):
+                if port in read:
+                    self._report.warn(
+                        (*draft.key_path, "for_each"),
+                        f"module {module.name!r} drops the rows for which {port!r} is absent, so "
+                        "it may not line up with other outputs; a fallback for it keeps every row",
+                    )
+            if not read and not module.side_effects:
                 self._report.warn(
                     draft.key_path,
                     f"module {module.name!r} feeds nothing, so it never runs; "
@@ -306,15 +266,3 @@ def _is_unchecked(binding: Binding, modules: Mapping[str, Module]) -> bool:
 
 def _binding(sources: list[Source]) -> Binding:
     return tuple(dict.fromkeys(source.name for source in sources))
-
-
-def _needs(module: DraftModule) -> dict[str, KeyPath]:
-    """The modules that this one reads, each with a place where it does."""
-    needs: dict[str, KeyPath] = {}
-    for port, binding in module.inputs.items():
-        for index, source in enumerate(binding):
-            needs.setdefault(split_source(source)[0], (*module.key_path, "inputs", port, index))
-    if module.when:
-        needs.setdefault(split_source(module.when)[0], (*module.key_path, "when"))
-    needs.pop(INPUTS, None)
-    return needs

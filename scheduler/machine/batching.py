@@ -4,31 +4,32 @@ from itertools import islice
 from math import prod
 
 from ..graph import Batch
-from ..values import Inline, TensorList, Texts
+from ..values import Inline, TensorList, Texts, Value
 from .state import Call, StageState
 
 # How far into the queue to look, in batches, so that a long queue costs no more than a short one.
 _SCAN_BATCHES = 8
-# A padded batch's longest call may be `ratio * shortest + slack` long. Padding is wasted compute,
+# A padded input may grow to `ratio * its own length + slack`. Padding is wasted compute,
 # but someone who sets `max_wait_ms` has said that full batches are worth a price.
 _TIGHT_FIT = (1.15, 2)
 _LOOSE_FIT = (4.0, 8)
 
 
 def classify(call: Call, batch: Batch) -> None:
-    """Sets the call's key, rows and length. A call that cannot be joined keeps no key."""
+    """Sets the call's key, rows and lengths. A call that cannot be joined keeps no key."""
     stage = call.vertex.stage
     key: list[object] = [call.vertex.keep]
     rows = set()
+    padded = []
     for slot, value in zip(stage.slots, call.inputs, strict=True):
         if value is None:
             key.append(None)
+        elif slot.port in batch.shared:
+            key.append(_visible_part(value))
         elif isinstance(value, TensorList):
             return
         elif not value.shape:
-            if not isinstance(value, Inline | Texts):
-                return
-            key.append((value.dtype, value.data if isinstance(value, Inline) else value.items))
+            key.append(_visible_part(value))
         else:
             rows.add(value.shape[0])
             others = value.shape[1:]
@@ -38,10 +39,18 @@ def classify(call: Call, batch: Batch) -> None:
                     declared = (-1,) * len(value.shape)
                 pairs = list(zip(others, declared[1:], strict=True))
                 others = tuple(size if size == axis else -1 for size, axis in pairs)
-                call.length = max(call.length, prod(size for size, axis in pairs if size != axis))
+                padded.append(tuple(size for size, axis in pairs if size != axis))
             key.append((value.dtype, others))
     if len(rows) == 1 and 0 < (size := rows.pop()) <= batch.max_size:
         call.batch_key, call.rows = key, size
+        call.padded, call.length = tuple(padded), max(map(prod, padded), default=0)
+
+
+def _visible_part(value: Value) -> object:
+    """Of a value that is passed whole. The replica compares what lies in shared memory."""
+    if isinstance(value, TensorList):
+        return [_visible_part(item) for item in value.items]
+    return value if isinstance(value, Inline | Texts) else (value.dtype, value.shape)
 
 
 def choose(stage: StageState, batch: Batch, idle: int, now: float) -> list[Call] | float:
@@ -69,16 +78,29 @@ def choose(stage: StageState, batch: Batch, idle: int, now: float) -> list[Call]
     if batch.pad and not in_order:
         others.sort(key=lambda call: abs(call.length - head.length))
     ratio, slack = _LOOSE_FIT if batch.max_wait_s else _TIGHT_FIT
-    chosen, shortest, longest = [head], head.length, head.length
+    chosen, shapes = [head], {head.padded}
     for call in others:
-        low, high = min(shortest, call.length), max(longest, call.length)
-        if call.rows <= room and high <= ratio * low + slack:
+        # The lengths alone rule most calls out, and cost less than the shapes.
+        is_near = call.length <= ratio * head.length + slack and (
+            head.length <= ratio * call.length + slack
+        )
+        if call.rows <= room and is_near and _fit(shapes | {call.padded}, ratio, slack):
             chosen.append(call)
             room -= call.rows
-            shortest, longest = low, high
+            shapes.add(call.padded)
         elif in_order or room <= 0:
             break
     if idle > 1:
         for call in others:
             call.skips_wait = True
     return chosen
+
+
+def _fit(calls: set[tuple[tuple[int, ...], ...]], ratio: float, slack: int) -> bool:
+    """Whether each input of these calls, padded on all its axes, stays near its own size."""
+    for shapes in map(set, zip(*calls, strict=True)):
+        # An empty axis does not make the others free: outputs may have them without it.
+        padded = prod(max(1, *sizes) for sizes in zip(*shapes, strict=True))
+        if len(shapes) > 1 and padded > ratio * min(map(prod, shapes)) + slack:
+            return False
+    return True

@@ -50,6 +50,7 @@ def gather(vertex: Vertex, fan_out: FanOut) -> Row:
     gathered: Row = []
     for column, position in enumerate(vertex.keep):
         name, port = ports[position]
+        port = vertex.stage.head.wanted.get(name, port)
         values = [value for row in fan_out.results if (value := row[column]) is not None]
         try:
             absent = bool(fan_out.results) and not values

@@ -84,6 +84,8 @@ class Report(Message, tag=11):
     compute_s: float = 0.0
     copies: int = 0
     bytes_moved: int = 0
+    # The calls of a batch, by position, that the replica could not join and has not run.
+    unjoined: list[int] = []
 
 
 class NeedBuffer(Message, tag=12):

@@ -151,6 +151,8 @@ class Call(Struct, eq=False):
     # Calls with equal keys may be joined. None runs alone.
     batch_key: object = None
     rows: int = 1
+    # For each input that may be padded, the sizes of its variable axes; and the most elements.
+    padded: tuple[tuple[int, ...], ...] = ()
     length: int = 0
     # It has been passed over for the sake of an idle replica, and waits no longer.
     skips_wait: bool = False

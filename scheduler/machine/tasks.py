@@ -6,6 +6,7 @@ The rules:
 - Past the memory limit, only the oldest request may make more large tensors. It can always go on,
   so there is no deadlock.
 - A batch that fails is run again call by call, unless it has side effects.
+- Calls that a replica leaves out of a batch go back to the head of the queue.
 """
 
 from collections.abc import Collection
@@ -185,6 +186,11 @@ class Tasks:
         if report.pinned:
             shared.pool.retain(report.pinned)
             replica.pins += report.pinned
+        for position in reversed(report.unjoined) if task.calls else ():
+            call = task.calls.pop(position)
+            if task.stage.head.side_effects:
+                call.frame.request.acted_on_by.remove(task.stage.head.name)
+            self._flow.enqueue(call, first=True)
         if report.results is not None:
             self._learn(task.stage, report)
             for call, results in zip(task.calls, report.results):  # noqa: B905 - a keyword is slow

@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support.behaviour import in_both_modes, module
+from support.behaviour import MODES, in_both_modes, module
+from support.models import unary_model
 
 import stagewise
 
@@ -161,3 +162,30 @@ def test_gathered_results_move_on_through_shared_memory(bench):
     assert np.array_equal(pipeline.infer({"x": x})["y"], 3 * x)
     assert pipeline.stats()["memory"]["managed_bytes"] == 3 * x.nbytes
     assert pipeline.infer({"x": x[:0]})["y"].shape == (0, 1000)
+
+
+@in_both_modes
+@pytest.mark.parametrize("where", ["beside", "inside", "around"])
+def test_an_empty_output_takes_the_type_of_its_reader(bench, mode, where):
+    unary_model(bench.folder / "neg.onnx", "Neg", dtype="int64", shape=["n", 3])
+    each, reader = module("scale", for_each=["x"]), {"onnx": "neg.onnx", "inputs": {"x": "each.y"}}
+    if where == "inside":
+        bench.write({"each": each}, name="inner")
+        each = {"pipeline": "inner.yaml", "inputs": {"x": "inputs.x"}}
+    elif where == "around":
+        bench.write({"m": module("scale")}, name="inner")
+        each = {"pipeline": "inner.yaml", "inputs": {"x": "inputs.x"}, "for_each": ["x"]}
+    pipeline = bench.start({"each": each, "reader": reader}, mode=mode)
+    empty = pipeline.infer({"x": np.zeros((0, 3), np.int64)})["y"]
+    assert (empty.dtype, empty.shape) == (np.int64, (0, 3))
+    assert pipeline.infer({"x": [[1, 2, 3]]})["y"].tolist() == [[-2, -4, -6]]
+
+
+def test_a_nested_when_filters_rows_and_the_load_says_so(bench, caplog):
+    (bench.folder / "made.py").write_text("def positive(x): return x > 0")
+    test = module("") | {"python": "made.py:positive"}
+    bench.write({"test": test, "m": module("scale", when="test.y")}, name="inner")
+    each = {"pipeline": "inner.yaml", "inputs": {"x": "inputs.x"}, "for_each": ["x"]}
+    pipeline = bench.start({"each": each}, mode=MODES[-1])
+    assert pipeline.infer({"x": [1, -2, 3]})["y"].tolist() == [2, 6]
+    assert "module 'each' drops the rows" in caplog.text

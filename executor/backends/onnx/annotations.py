@@ -23,16 +23,21 @@ def shape_of(kind: TypeProto) -> Shape | None:
     )
 
 
+def drop_weights(model: ModelProto) -> None:
+    """Keeps only their types, for the tools of ONNX that copy a whole model."""
+    for tensor in tensors_in(model):
+        if len(tensor.raw_data) >= LARGE_TENSOR_BYTES:
+            tensor.ClearField("raw_data")
+            tensor.data_location = TensorProto.EXTERNAL
+
+
 def derive_output_shapes(model: ModelProto) -> dict[str, Shape | None]:
     """What follows from the inputs alone. Uses up `model`.
 
     An axis is a size, an input axis (by name, or "" if it has none), or -1 if it is not known.
     """
     graph = model.graph
-    for tensor in tensors_in(model):
-        if len(tensor.raw_data) >= LARGE_TENSOR_BYTES:
-            tensor.ClearField("raw_data")
-            tensor.data_location = TensorProto.EXTERNAL
+    drop_weights(model)
     for value in (*graph.output, *graph.value_info):
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")

@@ -18,7 +18,7 @@ from .caller import Caller, check_inputs
 from .compiler import Compiler
 from .lone import LoneCaller
 from .model_file import ModelFile, check_file, external_locations
-from .ports import refine
+from .ports import refine, with_row_proof
 from .runtime import reason_of
 from .settings import describe_unknown_keys, read_settings, with_libraries
 
@@ -46,7 +46,8 @@ class OnnxBackend(Backend):
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
         compiler = compiler_for(spec, resources, Cache())
         file = ModelFile.at(os.path.join(spec.folder, spec.target), compiler.cache)
-        return replace(refine(compiler.signature(file), spec.outputs), snapshot=file.snapshot())
+        signature = with_row_proof(compiler.signature(file), spec, file, compiler.cache)
+        return replace(refine(signature, spec.outputs), snapshot=file.snapshot())
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         compiler = compiler_for(spec, resources, Cache())

@@ -1,0 +1,148 @@
+"""What is known of a tensor in a batch, and a node as the operators' rules see it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from .sizes import ROWS, Shape, Size, counts_rows, product, quotient
+
+
+class Unproved(Exception):
+    """The rows cannot be followed through a node. The text goes after the node's name."""
+
+
+class Mixed(Unproved):
+    def __init__(self) -> None:
+        super().__init__("works across the rows of the batch")
+
+
+@dataclass(frozen=True, eq=False)
+class Fact:
+    """A tensor with an `axis` has there, for each row, what that row would give alone.
+
+    One without is the same in every batch, except where its `values` count the rows.
+    """
+
+    dtype: int = 0
+    shape: Shape | None = None
+    axis: int | None = None
+    # The axis may be a merger of [outer, rows, anything].
+    outer: Size = 1
+    # The elements of a small tensor, as Python numbers and `Product`s.
+    values: np.ndarray[Any, np.dtype[np.object_]] | None = None
+    # For a tensor of unknown rank, the input whose rank it has.
+    ranked_as: str = ""
+    # Why nothing is known, and why one row depends on others.
+    unproved: str = ""
+    mixed: str = ""
+
+    @property
+    def sizes(self) -> Shape:
+        if self.shape is None:
+            raise Unproved("reads a tensor whose rank is not known")
+        return self.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def elements(self) -> list[Any]:
+        if self.values is None:
+            raise Unproved("takes sizes or axes that are not known")
+        return list(self.values.flat)
+
+    @property
+    def holds_row_count(self) -> bool:
+        return self.values is not None and any(map(counts_rows, self.values.flat))
+
+    @property
+    def varies(self) -> bool:
+        """Whether it depends on the batch in any way."""
+        return self.axis is not None or bool(self.unproved) or self.holds_row_count
+
+    @property
+    def layout(self) -> tuple[Size, Size]:
+        """Equal for two tensors whose rows lie alike along their axes."""
+        assert self.axis is not None
+        return self.sizes[self.axis], self.outer
+
+    def with_shape(self, shape: Shape, axis: int | None) -> "Fact":
+        """A tensor whose rows lie along `axis` as they do along this one's."""
+        if self.axis is None or axis is None:
+            return Fact(shape=shape)
+        return Fact(0, (*shape[:axis], self.sizes[self.axis], *shape[axis + 1 :]), axis, self.outer)
+
+    def transposed(self, order: list[int]) -> "Fact":
+        axis = None if self.axis is None else order.index(self.axis)
+        return self.with_shape(tuple(self.sizes[each] for each in order), axis)
+
+    def reshaped(self, shape: Shape) -> "Fact":
+        """The same elements in the same order."""
+        result = uniform(shape)
+        if self.axis is None and result.axis is None:
+            return result
+        if self.axis is not None and result.axis is not None:
+            before = self.outer * product(self.sizes[: self.axis])
+            outer = quotient(before, product(shape[: result.axis]))
+            if outer is not None and quotient(shape[result.axis], outer * ROWS) is not None:
+                return replace(result, outer=outer)
+        raise Unproved("gives a shape in which no axis is the batch")
+
+
+def uniform(shape: Shape) -> Fact:
+    """A tensor whose elements are all the same."""
+    axes = [axis for axis, size in enumerate(shape) if counts_rows(size)]
+    if counts_rows(quotient(product(shape), ROWS)):
+        raise Unproved("has the batch on two axes")
+    return Fact(shape=shape, axis=axes[0] if axes else None)
+
+
+@dataclass
+class Node:
+    proto: NodeProto
+    opset: int
+    # None for an input that is left out.
+    inputs: list[Fact | None]
+    # What ONNX's own inference says of each output.
+    inferred: list[Fact]
+
+    def __getitem__(self, position: int) -> Fact:
+        if (fact := self.get(position)) is None:
+            raise Unproved("lacks an input")
+        return fact
+
+    def get(self, position: int) -> Fact | None:
+        return self.inputs[position] if position < len(self.inputs) else None
+
+    @property
+    def given(self) -> list[Fact]:
+        return [fact for fact in self.inputs if fact]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        found = (helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name)
+        return next(found, default)
+
+    def setting(self, name: str, position: int) -> list[Any]:
+        """A list that is an attribute in old opsets and an input in new ones. Empty if neither."""
+        fact = self.get(position)
+        return fact.elements if fact else list(self.attribute(name, ()))
+
+    def axes(self, position: int, rank: int) -> list[int]:
+        return [index(axis, rank) for axis in self.setting("axes", position)]
+
+    def axis(self, default: int) -> int:
+        return index(self.attribute("axis", default), self[0].rank)
+
+    def takes_rows_only_at(self, *positions: int) -> None:
+        for position, fact in enumerate(self.inputs):
+            if fact and fact.axis is not None and position not in positions:
+                raise Unproved(f"takes the batch as its input {position}")
+
+
+def index(axis: Size, rank: int) -> int:
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise Unproved("takes an axis that is not known")
+    return axis % rank

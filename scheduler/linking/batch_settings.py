@@ -1,0 +1,68 @@
+"""Gives each module the `batch` that applies to it: its own, or that of a pipeline around it."""
+
+from msgspec.structs import replace
+
+from ..graph import INPUTS, Batch, source_of, split_source
+from .draft import Draft, DraftModule
+from .order import dependency_order
+from .report import KeyPath, Report, did_you_mean, listing
+
+
+def settle_batches(
+    draft: Draft, given: Batch | None = None, given_at: tuple[Report, KeyPath] | None = None
+) -> None:
+    """Comes before inspection, since a backend is told which inputs are joined."""
+    # Sources, and modules with all their outputs, that follow from shared inputs alone.
+    shared = {source_of(INPUTS, name) for name in given.shared} if given else set()
+    order, _ = dependency_order({name: module.needs() for name, module in draft.modules.items()})
+    draft.report.begin_use()
+    for name in order:
+        module = draft.modules[name]
+        whole = tuple(
+            port
+            for port, binding in module.inputs.items()
+            if any(source in shared or split_source(source)[0] in shared for source in binding)
+        )
+        if is_constant := bool(whole) and len(whole) == len(module.inputs):
+            shared.add(name)
+        if module.batch:
+            module.batch = _with_bound_names(module, module.batch, draft.report)
+        elif given and not is_constant:
+            pad = {
+                port: given.pad[source]
+                for port, binding in module.inputs.items()
+                for owner, source in map(split_source, binding)
+                if owner == INPUTS and source in given.pad and port not in whole
+            }
+            module.batch = replace(given, pad=pad, shared=whole)
+            module.batch_from = given_at
+        if module.body:
+            at = module.batch_from or (draft.report, (*module.key_path, "batch"))
+            settle_batches(module.body, module.batch, at)
+        elif module.batch and module.batch.max_size > 1:
+            joined = tuple(port for port in module.inputs if port not in module.batch.shared)
+            module.spec = replace(module.spec, joined=joined)
+
+
+def _with_bound_names(module: DraftModule, batch: Batch, report: Report) -> Batch:
+    """Reports the names under `pad` and `shared` that cannot be there, and leaves them out."""
+    key_path, bound = (*module.key_path, "batch"), module.inputs
+    named: list[tuple[str, str, KeyPath]]
+    named = [("pads", port, (*key_path, "pad", port)) for port in batch.pad]
+    for index, port in enumerate(batch.shared):
+        named.append(("shares", port, (*key_path, "shared", index)))
+    for verb, port, at in named:
+        subject = f"module {module.name!r} {verb} {port!r}"
+        if port not in bound and not report.is_damaged((*module.key_path, "inputs")):
+            report.error(
+                at,
+                f"{subject}, which is not one of its bound inputs",
+                f"it binds: {listing(bound)}",
+                did_you_mean(report.guess(port, bound)),
+                key=True,
+            )
+        elif verb == "pads" and port in batch.shared:
+            report.error(at, f"{subject}, which is `shared` and so is passed whole", key=True)
+    shared = tuple(dict.fromkeys(port for port in batch.shared if port in bound))
+    pad = {port: filler for port, filler in batch.pad.items() if port in bound}
+    return replace(batch, pad=pad, shared=shared)
