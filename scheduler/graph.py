@@ -161,6 +161,8 @@ class Graph(Struct, frozen=True):
     warmup: tuple[dict[str, Value], ...] = ()
     ray_address: str | None = None
     warnings: tuple[str, ...] = ()
+    # Those of them that a load shows even to someone who has set up no logging.
+    serious_warnings: tuple[str, ...] = ()
     # What messages show in place of each variable's value.
     secrets: dict[str, str] = {}
 

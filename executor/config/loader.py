@@ -50,6 +50,7 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
         warmup=warmup,
         ray_address=entry.cluster.ray if entry.cluster else None,
         warnings=tuple(findings.warnings),
+        serious_warnings=tuple(text for text, serious in findings.warnings.items() if serious),
         secrets=variables.secrets,
     )
 

@@ -246,7 +246,8 @@ class Engine:
 
     def _start(self, graph: Graph) -> Version:
         for warning in graph.warnings:
-            _log.info("%s", warning)
+            level = logging.WARNING if warning in graph.serious_warnings else logging.INFO
+            _log.log(level, "%s", warning)
         on_record = self._record if self._observers else None
         return Version(graph, self._optimize, self._loop, self._finish, on_record)
 

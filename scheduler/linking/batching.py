@@ -34,7 +34,7 @@ def check(pipeline: Draft, draft: DraftModule, module: Module, read: Collection[
                 report.error(key_path, message, key=True)
             return False
         if doubt := _other_rows(draft, module, read, file_names):
-            report.warn(key_path, f"{subject} is not batched: {doubt}")
+            report.warn(key_path, f"{subject} is not batched: {doubt}", serious=True)
             return False
         mixed = module.signature.rows.mixed if module.signature.rows else {}
         for port in (port for port in read if port in mixed):
@@ -42,6 +42,7 @@ def check(pipeline: Draft, draft: DraftModule, module: Module, read: Collection[
                 key_path,
                 f"{subject} is batched, so its output {port!r} depends on the other requests in "
                 f"the batch: {mixed[port]}",
+                serious=True,
             )
     for padded, message, advice in _padding_mistakes(module):
         at = (*key_path, "pad") if padded is None else (*key_path, "pad", padded)
@@ -66,9 +67,10 @@ def _obstacle(module: Module, read: Collection[str]) -> str | None:
     """Why the ports' types keep calls from being joined on axis 0 and cut apart, if they do."""
     inputs = _joined(module)
     outputs = {port: module.signature.outputs[port] for port in read}
+    share = _SHARE_ADVICE if len(inputs) > 1 else ""
     for what, ports in (("input", inputs), ("output", outputs)):
         for name, port in ports.items():
-            advice = _SHARE_ADVICE if what == "input" and len(inputs) > 1 else ""
+            advice = share if what == "input" else ""
             if port.sequence:
                 return f"{what} {name!r} is a sequence{advice}"
             if port.shape and is_fixed(port.shape[0]):
@@ -78,7 +80,7 @@ def _obstacle(module: Module, read: Collection[str]) -> str | None:
     rows = _row_names(inputs.values())
     for name, port in outputs.items():
         if rows.intersection((port.shape or ())[1:]):
-            return f"output {name!r} ({port}) has the rows on another axis than 0"
+            return f"output {name!r} ({port}) has the rows on another axis than 0{share}"
     if all(port.shape == () for port in inputs.values()):
         return "it has no input with an axis 0 to join"
     return None

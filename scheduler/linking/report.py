@@ -34,7 +34,8 @@ class Findings:
 
     def __init__(self) -> None:
         self.errors: dict[tuple[Location, str], None] = {}
-        self.warnings: dict[str, None] = {}
+        # Each with whether it is about what callers get.
+        self.warnings: dict[str, bool] = {}
         self._wide_guesses_left = _MAX_WIDE_GUESSES
 
     def add(self, location: Location, message: str, *notes: str) -> None:
@@ -88,8 +89,9 @@ class Report:
             self._told.add(key_path)
             self.findings.add(self.locate(key_path, key=key), *map(self._redact, (message, *notes)))
 
-    def warn(self, key_path: KeyPath, message: str) -> None:
-        self.findings.warnings[f"{self.locate(key_path, key=True)}: {self._redact(message)}"] = None
+    def warn(self, key_path: KeyPath, message: str, *, serious: bool = False) -> None:
+        text = f"{self.locate(key_path, key=True)}: {self._redact(message)}"
+        self.findings.warnings[text] = serious
 
     def begin_use(self) -> None:
         """A file that is included twice has its mistakes told for the first use only."""

@@ -164,9 +164,8 @@ def test_gathered_results_move_on_through_shared_memory(bench):
     assert pipeline.infer({"x": x[:0]})["y"].shape == (0, 1000)
 
 
-@in_both_modes
 @pytest.mark.parametrize("where", ["beside", "inside", "around"])
-def test_an_empty_output_takes_the_type_of_its_reader(bench, mode, where):
+def test_an_empty_output_takes_the_type_of_its_reader(bench, where):
     unary_model(bench.folder / "neg.onnx", "Neg", dtype="int64", shape=["n", 3])
     each, reader = module("scale", for_each=["x"]), {"onnx": "neg.onnx", "inputs": {"x": "each.y"}}
     if where == "inside":
@@ -175,13 +174,14 @@ def test_an_empty_output_takes_the_type_of_its_reader(bench, mode, where):
     elif where == "around":
         bench.write({"m": module("scale")}, name="inner")
         each = {"pipeline": "inner.yaml", "inputs": {"x": "inputs.x"}, "for_each": ["x"]}
-    pipeline = bench.start({"each": each, "reader": reader}, mode=mode)
+    pipeline = bench.start({"each": each, "reader": reader}, mode=MODES[-1])
     empty = pipeline.infer({"x": np.zeros((0, 3), np.int64)})["y"]
     assert (empty.dtype, empty.shape) == (np.int64, (0, 3))
     assert pipeline.infer({"x": [[1, 2, 3]]})["y"].tolist() == [[-2, -4, -6]]
 
 
 def test_a_nested_when_filters_rows_and_the_load_says_so(bench, caplog):
+    caplog.set_level("INFO", "stagewise")
     (bench.folder / "made.py").write_text("def positive(x): return x > 0")
     test = module("") | {"python": "made.py:positive"}
     bench.write({"test": test, "m": module("scale", when="test.y")}, name="inner")

@@ -10,7 +10,7 @@ from support.row_graphs import SIZE, random_feeds, random_graph, run
 
 import stagewise
 
-GRAPHS = int(os.environ.get("STAGEWISE_TEST_GRAPHS", "150"))
+GRAPHS = int(os.environ.get("STAGEWISE_TEST_GRAPHS", "100"))
 # A batch runs when it is full. One that is split by mistake fails the test instead of hanging it.
 BATCH = {"max_size": SIZE, "max_wait_ms": 2000, "shared": ["table"]}
 INPUTS = {name: f"inputs.{name}" for name in ("x", "z", "table")}

@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from support.models import text_model
 
+from stagewise import Pipeline
 from stagewise.scheduler.describe import describe, format_description
 from stagewise.scheduler.graph import Batch
 
@@ -112,11 +113,13 @@ def test_rows_are_followed_into_a_models_own_functions(project, axis, loads):
         "y = com.microsoft.DynamicQuantizeMatMul(x, small, scale)",
     ],
 )
-def test_dynamic_quantization_gets_a_warning_only_when_batched(project, body):
+def test_dynamic_quantization_gets_a_warning_only_when_batched(project, caplog, body):
     graph = project.load(pipeline(project, body))
     (warning,) = graph.warnings
     assert "'y' depends on the other requests in the batch: " in warning
     assert "DynamicQuantize" in warning and graph.modules["m"].batch
+    Pipeline(project.folder / "main.yaml", mode="serial").stop()
+    assert [(each.levelname, each.message) for each in caplog.records] == [("WARNING", warning)]
     assert project.load(pipeline(project, body, batch="max_size: 1")).warnings == ()
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from stagewise.executor.backends.onnx.rows.proof import prove_rows
+
 # Every axis has this size, as the batch does, so that shapes alone cannot tell them apart.
 SIZE = 4
 CONSTANTS = """
@@ -96,11 +98,19 @@ def random_graph(random, path, feeds):
     """
     ranks, lines, result = {"x": feeds["x"].ndim, "z": feeds["z"].ndim}, [], None
     latest, length = "x", random.randint(1, 5)
+    # Few graphs would keep their rows by chance, so the proof under test steers most steps.
+    free_step = random.choice([length - 1, random.randrange(length), None])
     while len(lines) < length:
         name, other = f"t{len(lines)}", random.choice(list(ranks))
         line = _fill(random, random.choice(STEPS), name, (latest, other), ranks)
+        model = _model(_text([*lines, line], name, feeds))
+        doubt = prove_rows(onnx.load_from_string(model), feeds, ("x", "z")).unproved.get("y", "")
+        is_steered = free_step is None or len(lines) < free_step
+        is_lost = " node " in doubt or (doubt and len(lines) == length - 1)
+        if is_steered and is_lost and random.random() < 0.95:
+            continue
         try:
-            candidate = run(_model(_text([*lines, line], name, feeds)), feeds)
+            candidate = run(model, feeds)
         except Exception:  # The step does not fit these shapes.
             continue
         if 0 < candidate.ndim <= 4 and 0 < candidate.size <= 1024:
