@@ -6,7 +6,7 @@ from string import ascii_uppercase
 
 from .facts import Fact, Mixed, Node, Unproved, index
 from .shape_rules import Rule, along, broadcast, resized_along
-from .sizes import Size, product, unknown
+from .sizes import Shape, Size, product, unknown
 
 
 def _named(domain: str, names: str) -> list[str]:
@@ -187,6 +187,8 @@ def _recurrent(node: Node) -> list[Fact]:
     x, axis = node[0], 0 if node.attribute("layout") else 1
     directions = 2 if node.attribute("direction") == b"bidirectional" else 1
     length, hidden = x.sizes[1 - axis], node.attribute("hidden_size") or unknown()
+    every: Shape
+    last: Shape
     every, last = (length, directions, 1, hidden), (directions, 1, hidden)
     if axis == 0:
         every, last = (1, length, directions, hidden), (1, directions, hidden)

@@ -202,11 +202,9 @@ class _Walker:
         results = []
         for kind in (found.get(name, TypeProto()) for name in proto.output):
             shape = shape_of(kind)
-            ours = shape and tuple(
-                sizes.get(str(axis)) or unknown() if isinstance(axis, str) or axis < 0 else axis
-                for axis in shape
-            )
-            results.append(Fact(kind.tensor_type.elem_type, ours))
+            ours = (sizes.get(a, -1) if isinstance(a, str) else a for a in shape or ())
+            filled = tuple(unknown() if size == -1 else size for size in ours)
+            results.append(Fact(kind.tensor_type.elem_type, None if shape is None else filled))
         return results
 
 
@@ -229,8 +227,8 @@ def _either(one: Fact, other: Fact | None = None) -> Fact:
 def _type_of(fact: Fact, sizes: dict[str, Size]) -> TypeProto:
     """Adds the names that it gives to unknown sizes to `sizes`."""
     sizes |= {repr(size): size for size in fact.shape or () if isinstance(size, Product)}
-    shape = fact.shape and [size if isinstance(size, int) else repr(size) for size in fact.shape]
-    return helper.make_tensor_type_proto(fact.dtype, shape)
+    shape = [size if isinstance(size, int) else repr(size) for size in fact.shape or ()]
+    return helper.make_tensor_type_proto(fact.dtype, None if fact.shape is None else shape)
 
 
 def _tensor_of(fact: Fact) -> TensorProto | None:

@@ -128,8 +128,9 @@ def _slice(node: Node) -> Fact:
         if counts_rows(end):
             raise Unproved("takes as many elements as the batch has rows")
         axes.append(axis)
-        if isinstance(size, int) and all(isinstance(each, int) for each in (start, end, step)):
-            shape[axis] = len(range(size)[slice(start, end, step)])
+        bounds = [each for each in (start, end, step) if isinstance(each, int)]
+        if isinstance(size, int) and len(bounds) == 3:
+            shape[axis] = len(range(size)[slice(*bounds)])
         elif from_start and x.axis is None and not isinstance(end, int):
             # A table of positions, which must be as long as the input.
             shape[axis] = end
