@@ -4,10 +4,10 @@ INSTALL := "$(BIN)/pip" install --quiet --constraint constraints.txt --editable
 MYPY := .ci/typecheck "$(BIN)/mypy" --config-file ../pyproject.toml
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-torch lint format bench image-test docker-lint constraints
+.PHONY: help demo test test-installs test-torch lint format bench image-test docker-lint constraints
 
 help: ## List the targets
-	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 13
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
 
 demo: .venv/.examples ## Serve the embed example and rank sentences against a query
 	"$(BIN)/python" configs/embed/demo.py
@@ -17,6 +17,9 @@ test: lint ## Run every check and test
 
 test-torch: .venv/torch/.installed ## Test modules that use torch, in an environment of their own
 	.venv/torch/bin/pytest tests/torch $(ARGS)
+
+test-installs: .venv/.dev ## Test the README's commands, the lower bounds and the newest Python
+	"$(BIN)/pytest" --numprocesses 2 --dist load --durations 3 -ra tests/packaging/check_environments.py $(ARGS)
 
 lint: .venv/.dev ## Check style, types, import rules and generated stubs
 	"$(BIN)/ruff" check
