@@ -182,6 +182,17 @@ def test_calls_that_overlap_each_get_their_own(tmp_path, monkeypatch, loaded, ho
     assert [hosts, *(result.result() for result in results)] == [5, [1] * 3, [2] * 3]
 
 
+def test_a_package_that_another_running_folder_imported_first(tmp_path, loaded):
+    source = """
+        import importlib
+        def f(x): return [importlib.import_module("plain.net").Net.value, *x()]
+    """
+    outer, inner = (
+        loaded(write(tmp_path / str(n), n, FILES | {"ops": source}), "ops.py:f") for n in (1, 2)
+    )
+    assert outer(lambda: inner(list)) == [1, 2]
+
+
 @in_both_modes
 def test_one_pipeline_never_finds_the_files_of_another(bench, mode):
     write(bench.folder / "a")

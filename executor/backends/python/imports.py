@@ -37,6 +37,7 @@ from .snapshot import Snapshot, files_named_in, imported_names
 
 _PREFIX = "_stagewise_folder_"
 _numbers = itertools.count()
+_stamps = itertools.count(1)
 _by_package: dict[str, "Folder"] = {}
 _by_path: dict[str, "Folder"] = {}
 
@@ -63,6 +64,11 @@ class Folder(Owner):
         self._neighbours: dict[str, _Neighbour | None] = {}
         # The private name of each module that was looked for and found, by its real name.
         self._found: dict[str, str] = {}
+        # The names of neighbours that can be imported from another place too.
+        self._elsewhere: set[str] = set()
+        # Kept, since a replica may go from one folder to another at every call.
+        self._modules: tuple[int, dict[str, ModuleType]] = -1, {}
+        self._changes = 0
         spec = ModuleSpec(self.package, None, is_package=True)
         spec.submodule_search_locations = [path]
         sys.modules[self.package] = importlib.util.module_from_spec(spec)
@@ -105,23 +111,31 @@ class Folder(Owner):
         return neighbour is not None and not neighbour.hides_library
 
     def contested(self) -> set[str]:
-        imported = filter(table.is_foreign, self._listed & sys.modules.keys())
-        importable = (name for name, it in self._neighbours.copy().items() if it and it.other)
-        return set(filter(self.claims, (*imported, *importable)))
+        imported = (self._listed & sys.modules.keys()) - table.shown.keys()
+        return set(filter(self.claims, (*imported, *table.displaced, *self._elsewhere)))
 
     def hides_a_library(self) -> bool:
-        neighbours = self._neighbours.copy().items()
-        return any(it and it.hides_library and name in self._found for name, it in neighbours)
+        return any(name in self._found and not self.claims(name) for name in tuple(self._elsewhere))
 
     def modules(self) -> dict[str, ModuleType]:
-        modules = {}
-        for name, private in self._found.copy().items():
-            if (module := sys.modules.get(private)) and self.claims(name.partition(".")[0]):
+        changes, modules = self._modules
+        if changes == self._changes:
+            return modules
+        changes, found, modules = self._changes, self._found.copy(), {}
+        for name, private in found.items():
+            if (module := sys.modules.get(private)) is None:
+                changes = -1  # Its import may be about to begin.
+            elif self.claims(name.partition(".")[0]):
                 modules[name] = module
                 if getattr(module, "__name__", None) == private:
                     module.__name__ = name
                     module.__package__ = str(module.__package__).partition(".")[2]
+        self._modules = changes, modules
         return modules
+
+    def note_change(self) -> None:
+        self._changes = next(_stamps)
+        table.settled = None
 
     def find(self, name: str, directories: Sequence[str]) -> ModuleSpec | None:
         """The module of this real name, under its private one."""
@@ -139,7 +153,7 @@ class Folder(Owner):
             parts = [part for each in specs for part in each.submodule_search_locations or ()]
             spec.submodule_search_locations = parts
         self._found[name] = private
-        table.settled = None
+        self.note_change()
         return spec
 
     def snapshot(self, named: str, module: ModuleType) -> Snapshot:
@@ -191,7 +205,8 @@ class Folder(Owner):
             if (not suffix or suffix.endswith(("py", "so"))) and not name.startswith("__")
         }
         self._neighbours.clear()
-        table.settled = None
+        self._elsewhere.clear()
+        self.note_change()
 
     def _neighbour(self, name: str) -> _Neighbour | None:
         if name not in self._neighbours:
@@ -211,6 +226,7 @@ class Folder(Owner):
             with suppress(OSError):
                 source = self.sources.get(path) or Path(path).read_bytes()
                 hides = name in imported_names(source, path)
+        self._elsewhere.add(name)
         return _Neighbour(other, hides)
 
     def _forget(self) -> None:
@@ -343,6 +359,7 @@ class _SourceLoader(SourceFileLoader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__builtins__"] = self._folder.builtins
         private = module.__name__
+        self._folder.note_change()
         table.update()
         name, shown = module.__name__, table.shown.get(module.__name__)
         try:
@@ -351,7 +368,7 @@ class _SourceLoader(SourceFileLoader):
             if shown is module and sys.modules.get(name) is not table.shown.get(name):
                 sys.modules[private] = table.shown[name] = sys.modules[name]
         finally:
-            table.settled = None
+            self._folder.note_change()
 
 
 class _Finder:
@@ -379,8 +396,11 @@ class _ByName(_SourceLoader):
     """Gives the folder's module in place of a second one."""
 
     def exec_module(self, module: ModuleType) -> None:
-        if sys.modules.get(self.name) is module:
-            del sys.modules[self.name]
+        # importlib's blank module must not pass for one of the host's.
+        with lock:
+            for modules in (sys.modules, table.displaced):
+                if modules.get(self.name) is module:
+                    del modules[self.name]
         found = self._folder.import_name(self.name)
         with lock:
             sys.modules[self.name] = table.shown.setdefault(self.name, found)

@@ -12,6 +12,7 @@ import sys
 import sysconfig
 import threading
 from abc import ABC, abstractmethod
+from functools import cache
 from importlib.machinery import FileFinder
 from types import FrameType, ModuleType
 from typing import Any, Self
@@ -122,18 +123,20 @@ class _Table:
         return name in self.displaced or sys.modules.get(name) not in (None, self.shown.get(name))
 
     def _wanted(self, contested: set[str]) -> dict[str, ModuleType]:
-        wanted = {}
+        wanted: dict[str, ModuleType] = {}
+        shared = set(contested)
         for owner in self._visible:
-            others = [other for other in self._visible if other is not owner]
-            for name, module in owner.modules().items():
-                top = name.partition(".")[0]
-                is_shared = top in contested or any(other.claims(top) for other in others)
-                wanted[name] = _Shared(name) if is_shared else module
+            wanted |= (modules := owner.modules())
+            for other in self._visible:
+                if other is not owner:
+                    shared.update(filter(other.claims, modules))
+        if shared:
+            wanted |= {name: _shared(name) for name in wanted if name.partition(".")[0] in shared}
         for top in filter(self.is_foreign, contested):
-            wanted[top] = _Shared(top)
+            wanted[top] = _shared(top)
             if hasattr(self.displaced.get(top) or sys.modules[top], "__path__"):
                 inside = [name for name in sys.modules.copy() if name.startswith(f"{top}.")]
-                wanted |= {name: _Shared(name) for name in inside if self.is_foreign(name)}
+                wanted |= {name: _shared(name) for name in inside if self.is_foreign(name)}
         return wanted
 
     def _show(self, wanted: dict[str, ModuleType]) -> None:
@@ -144,8 +147,8 @@ class _Table:
                     del sys.modules[name]
                 else:
                     sys.modules[name] = original
-        for name, module in wanted.items():
-            if type(module) is _Shared and name not in self.displaced and self.is_foreign(name):
+        for name in (wanted.keys() & sys.modules.keys()) - self.shown.keys():
+            if type(wanted[name]) is _Shared:
                 self.displaced[name] = sys.modules[name]
         self.shown = wanted
         sys.modules.update(wanted)
@@ -167,7 +170,7 @@ class _Shared(ModuleType):
 
     def __getattribute__(self, attribute: str) -> Any:
         # Code that searches all of `sys.modules` for a `__file__` must not cause an import.
-        is_search = attribute.startswith("__") and attribute != "__spec__"
+        is_search = attribute.startswith("__") and attribute not in ("__spec__", "__path__")
         return getattr(_meant_by(self, may_import=not is_search), attribute)
 
     def __setattr__(self, attribute: str, value: object) -> None:
@@ -188,5 +191,6 @@ def _meant_by(shared: _Shared, *, may_import: bool) -> ModuleType:
     raise ImportError(f"a running pipeline has a module {name!r} too; import yours before it runs")
 
 
+_shared = cache(_Shared)
 _NOTHING = FileFinder(os.devnull)
 table = _Table()
