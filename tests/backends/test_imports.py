@@ -202,6 +202,21 @@ def test_one_pipeline_never_finds_the_files_of_another(bench, mode):
         answers(start(bench, {"m": "b/ops.py:f"}, mode))
 
 
+def test_code_from_another_folder_gets_its_own_names(tmp_path, monkeypatch, loaded, host_imports):
+    source = """
+        import sys
+        def f(x):
+            sys.path.insert(0, x)
+            import wrapped
+            return [wrapped.scale(), wrapped.scale()]
+    """
+    other = "def scale():\n from shapes import Scale\n return Scale(0)(0)"
+    repository = write(tmp_path / "repository", 7, {"shapes": FILES["shapes"], "wrapped": other})
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    call = loaded(write(tmp_path / "a", 1, FILES | {"ops": source}), "ops.py:f")
+    assert call(str(repository)) == call(str(repository)) == [7, 7]
+
+
 def test_a_file_may_wrap_a_library_of_its_name(tmp_path, monkeypatch, loaded, host_imports):
     wrapper = """
         from __future__ import annotations

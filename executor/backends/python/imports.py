@@ -117,6 +117,9 @@ class Folder(Owner):
     def hides_a_library(self) -> bool:
         return any(name in self._found and not self.claims(name) for name in tuple(self._elsewhere))
 
+    def would_hide(self, name: str) -> bool:
+        return name not in self._found and _find_elsewhere(name, self.path) is not None
+
     def modules(self) -> dict[str, ModuleType]:
         changes, modules = self._modules
         if changes == self._changes:

@@ -42,7 +42,12 @@ class Owner(ABC):
         """The names it claims that the host program has imported, or could import."""
 
     @abstractmethod
-    def hides_a_library(self) -> bool: ...
+    def hides_a_library(self) -> bool:
+        """Whether it has imported a module that is named like a library."""
+
+    @abstractmethod
+    def would_hide(self, name: str) -> bool:
+        """Whether `sys.path` now leads to another module of this name, and its own is unused."""
 
     @abstractmethod
     def modules(self) -> dict[str, ModuleType]:
@@ -109,6 +114,9 @@ class _Table:
         asks_as_host = False
         while frame:
             if owner := owner_of(frame):
+                # Code from another folder, such as one from torch.hub, may mean its own.
+                if asks_as_host and (top in self.displaced or owner.would_hide(top)):
+                    return None
                 return owner if owner.claims(top) else None
             file = frame.f_code.co_filename
             asks_as_host |= not (is_library(file) or file.startswith(_OWN_CODE))
