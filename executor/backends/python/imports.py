@@ -364,14 +364,20 @@ class _SourceLoader(SourceFileLoader):
         private = module.__name__
         self._folder.note_change()
         table.update()
-        name, shown = module.__name__, table.shown.get(module.__name__)
+        name = module.__name__
         try:
             super().exec_module(module)
-            # A module may put another object in its own place.
-            if shown is module and sys.modules.get(name) is not table.shown.get(name):
-                sys.modules[private] = table.shown[name] = sys.modules[name]
+            with lock:
+                if (replacement := table.replacement_of(name)) and not _is_ours(replacement, name):
+                    sys.modules[private] = table.shown[name] = replacement
         finally:
             self._folder.note_change()
+
+
+def _is_ours(module: object, name: str) -> bool:
+    """Whether it is some folder's module of this name, which another thread is importing."""
+    loader = getattr(module, "__loader__", None)
+    return isinstance(loader, _SourceLoader) and getattr(module, "__name__", None) == name
 
 
 class _Finder:

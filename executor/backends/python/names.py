@@ -130,6 +130,11 @@ class _Table:
         """Whether the host program has imported a module of this name."""
         return name in self.displaced or sys.modules.get(name) not in (None, self.shown.get(name))
 
+    def replacement_of(self, name: str) -> ModuleType | None:
+        """What a module has put in its own place in `sys.modules`, if anything."""
+        module = sys.modules.get(name)
+        return None if type(module) is _Shared or module is self.shown.get(name, module) else module
+
     def _wanted(self, contested: set[str]) -> dict[str, ModuleType]:
         wanted: dict[str, ModuleType] = {}
         shared = set(contested)
