@@ -24,7 +24,7 @@ from stagewise.backends import Call, Instance, ModuleSpec, Resources, Signature,
 from stagewise.executor.backends.fusion import fuse
 from stagewise.executor.backends.onnx.runtime import library
 from stagewise.executor.backends.registry import find_backend
-from stagewise.executor.drivers.child import environment_for
+from stagewise.executor.system.child import environment_for
 from stagewise.scheduler.graph import Module, Worker
 
 MINILM = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"

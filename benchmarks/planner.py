@@ -13,8 +13,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,7 +24,8 @@ import onnx
 from stagewise.executor.config.loader import load_graph
 from stagewise.executor.config.writer import format_pipeline
 from stagewise.executor.engine.engine import Engine
-from stagewise.tuning.load import Requests, apply_load, saturating_concurrency
+from stagewise.executor.engine.inbox import call
+from stagewise.tuning.load import Requests, apply_load, running, saturating_concurrency
 from stagewise.tuning.search import Goal, Tuner
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs"
@@ -48,19 +48,10 @@ def write_chain(folder: Path, length: int, size: int, **keys: object) -> Path:
     return path
 
 
-@contextmanager
-def running(path: Path, *, optimize: bool = True) -> Iterator[Engine]:
-    engine = Engine(path, optimize=optimize)
-    try:
-        yield engine
-    finally:
-        engine.stop()
-
-
 def check_chain(engine: Engine, x: np.ndarray, length: int) -> None:
-    request = engine.submit({"x": x}, keep=False)
-    request.wait()
-    np.testing.assert_array_equal(engine.fetch(request)["y"], x + length)
+    request = engine.version.checker.request({"x": x})
+    outcome = call(lambda: engine.outcome(engine.submit(request)))
+    np.testing.assert_array_equal(outcome.result()["y"], x + length)
 
 
 def in_turns(
@@ -101,7 +92,7 @@ def storage(folder: Path, args: argparse.Namespace) -> None:
                 check_chain(engine, x, 8)
                 apply_load(engine, [{"x": x}], concurrency, args.seconds / 2)
                 groups.append(len(set(engine.plan.storage.values())))
-                megabytes.append(engine.stats()["memory"]["managed_bytes"] / 2**20)
+                megabytes.append(call(engine.stats)["memory"]["managed_bytes"] / 2**20)
         print(
             f"eight processes, 4 MB, {concurrency} in flight: {groups[0]} storage groups and "
             f"{megabytes[0]:.0f} MB, unplanned {groups[1]} and {megabytes[1]:.0f} MB: "

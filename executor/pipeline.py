@@ -2,25 +2,26 @@
 
 import atexit
 import os
-import threading
+import sys
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from time import monotonic
+from functools import partial
 from typing import Any, Self
 
-from ..scheduler.errors import NotFoundError, OverloadedError, TooLargeError, WaitTimeout
+from ..scheduler.describe import describe
+from ..scheduler.errors import NotFoundError, StoppedError
 from ..scheduler.graph import Mode
-from .engine.engine import Engine, seconds_of
-from .engine.interrupts import Uninterrupted
+from .engine.engine import Engine
+from .engine.inbox import Call, call
+from .engine.inputs import seconds_of
 from .engine.observer import Observer
-from .engine.request import Request
+from .engine.request import RUNNING, Outcome, Request
+from .engine.version import Version
+from .system.logs import writer
 
 # No reply can be lost in process, so little is kept for a second fetch.
 _FETCHED_BYTES = 16 << 20
-# A turn at the sockets could overrun a shorter timeout.
-_PATIENT_S = 0.1
 
 
 class Pipeline:
@@ -29,25 +30,21 @@ class Pipeline:
     `mode` overrides the file's. `optimize=False` turns the planner's passes off, for debugging.
     """
 
+    _observers: Sequence[Observer] = ()
+
     def __init__(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        mode: Mode | None = None,
-        optimize: bool = True,
-        _observers: Sequence[Observer] = (),
+        self, path: str | os.PathLike[str], *, mode: Mode | None = None, optimize: bool = True
     ) -> None:
-        self._engine = Engine(
-            path, mode=mode, optimize=optimize, observers=_observers, fetched_bytes=_FETCHED_BYTES
-        )
-        self._lock = threading.Lock()
-        # The tickets that `run` gave out and nobody has asked for, oldest first.
-        self._unfetched: OrderedDict[str, None] = OrderedDict()
-        _open_engines.add(self._engine)
+        self._pid = os.getpid()
+        self._version = Version(path, mode=mode, optimize=optimize)
+        self._engine: Engine = call(Engine.start, self._version, self._observers, _FETCHED_BYTES)
+        # The tickets that `run` gave out and nobody has asked for, oldest first. Only on the loop.
+        self._unclaimed: OrderedDict[str, None] = OrderedDict()
+        _open_engines[self._engine] = self._pid
         # Last in, first out: before the exit handler of Ray, if the engine has just imported it.
         atexit.unregister(_stop_open_engines)
         atexit.register(_stop_open_engines)
-        weakref.finalize(self, _stop_in_background, self._engine).atexit = False
+        weakref.finalize(self, _stop_in_background, self._engine, self._pid).atexit = False
 
     @property
     def name(self) -> str:
@@ -66,16 +63,7 @@ class Pipeline:
         `outputs` picks a subset, and `deadline` is in seconds. While its result is kept, a
         repeated `request_id` returns the same ticket and runs nothing again.
         """
-        engine = self._engine
-        request = self._submit(inputs, outputs, deadline, request_id, keep=True)
-        with self._lock:
-            self._unfetched[request.ticket] = None
-            # Expired tickets are reported by `get_output`, but must not pile up unasked.
-            while len(self._unfetched) > 2 * engine.graph.limits.max_requests:
-                if engine.is_kept(next(iter(self._unfetched))):
-                    break
-                self._unfetched.popitem(last=False)
-        return request.ticket
+        return call(self._run, self._request(inputs, outputs, deadline, request_id))
 
     def get_output(
         self, ticket: str | None = None, *, timeout: float | None = None
@@ -84,23 +72,8 @@ class Pipeline:
 
         After `timeout` seconds it raises WaitTimeout, and the request lives on.
         """
-        is_claimed, timeout = ticket is None, seconds_of(timeout, "timeout")
-        if ticket is None:
-            with self._lock:
-                if not self._unfetched:
-                    raise NotFoundError("no request made through this object is unfetched")
-                ticket, _ = self._unfetched.popitem(last=False)
-        request = self._engine.find(ticket)
-        try:
-            if not self._wait(request, timeout):
-                raise WaitTimeout(f"the request did not finish within {timeout:g} s; it lives on")
-        except BaseException:
-            if is_claimed:
-                with self._lock:
-                    self._unfetched[ticket] = None
-                    self._unfetched.move_to_end(ticket, last=False)
-            raise
-        return self._fetch(request)
+        self._check_process()
+        return _own_copy(call(self._get_output, ticket, seconds_of(timeout, "timeout")))
 
     def infer(
         self,
@@ -111,19 +84,7 @@ class Pipeline:
         request_id: str | None = None,
     ) -> dict[str, Any]:
         """`run` and `get_output` in one call."""
-        engine, request = self._engine, None
-        try:
-            with Uninterrupted():
-                request = engine.submit(
-                    inputs, outputs=outputs, deadline=deadline, request_id=request_id, keep=False
-                )
-                engine.take_turn(request)
-            request.wait()
-        except BaseException:
-            if request:
-                self._abandon(request)
-            raise
-        return self._fetch(request)
+        return _own_copy(call(self._infer, self._request(inputs, outputs, deadline, request_id)))
 
     async def ainfer(
         self,
@@ -134,12 +95,13 @@ class Pipeline:
         request_id: str | None = None,
     ) -> dict[str, Any]:
         """`infer` for asyncio. Cancelling the task cancels the request."""
-        request = self._submit(inputs, outputs, deadline, request_id)
+        pending: Call[Outcome] = Call()
         try:
-            await request.finished()
+            self._post(pending, self._request(inputs, outputs, deadline, request_id), wait=False)
+            await pending.wait()
         finally:
-            self._abandon(request)
-        return self._fetch(request)
+            pending.cancel()
+        return _own_copy(pending.result())
 
     def map(
         self, iterable: Iterable[Mapping[str, object]], *, outputs: Iterable[str] | None = None
@@ -152,46 +114,61 @@ class Pipeline:
         """
         if isinstance(outputs, Iterator):
             outputs = list(outputs)
-        depth, source = self._engine.plan.depth(), iter(iterable)
-        pending: deque[Request] = deque()
+        depth, source = self._version.depth, iter(iterable)
+        pending: deque[Call[Outcome]] = deque()
         error: Exception | None = None
         try:
-            while error is None:
-                while pending and (pending[0].done or len(pending) >= depth):
-                    yield self._next_result(pending)
+            while error is None or pending:
+                if pending and (error or pending[0].done or len(pending) >= depth):
+                    self._check_process()
+                    outcome = pending[0].result()
+                    pending.popleft()
+                    yield _own_copy(outcome)
+                    continue
                 try:
-                    pending.append(self._submit_when_room(next(source), outputs))
+                    request = self._request(next(source), outputs)
                 except Exception as raised:
                     error = raised
-            while pending:
-                yield self._next_result(pending)
+                else:
+                    pending.append(Call())
+                    self._post(pending[-1], request, wait=True)
         finally:
-            for request in reversed(pending):
-                self._abandon(request)
+            for unwanted in reversed(pending) if os.getpid() == self._pid else ():
+                unwanted.cancel()
         if not isinstance(error, StopIteration):
             raise error
 
     def cancel(self, ticket: str) -> None:
         """Work that has not started never starts. A finished request keeps its outcome."""
-        with Uninterrupted():
-            self._engine.cancel(self._engine.find(ticket))
+        self._check_process()
+        call(lambda: self._engine.cancel(self._engine.find(ticket)))
 
-    def set_params(self, group: str, params: Mapping[str, object]) -> None:
-        """Earlier requests see only the old values, and later ones only the new."""
-        self._engine.set_params(group, params)
+    def set_params(
+        self, group: str, params: Mapping[str, object], *, incremental: bool = False
+    ) -> None:
+        """Earlier requests see only the old values, and later ones only the new.
+
+        `incremental` is for a change that builds on earlier ones: a new replica gets them all.
+        """
+        self._check_process()
+        call(
+            self._engine.set_params, group, self._version.checker.update(group, params, incremental)
+        )
 
     def describe(self) -> dict[str, Any]:
         """The signatures and the dependency map."""
-        return self._engine.describe()
+        return describe(self._version.graph)
 
     def stats(self) -> dict[str, Any]:
         """Counters and timings of requests, stages, workers and memory."""
-        with Uninterrupted():
-            return self._engine.stats()
+        self._check_process()
+        return call(self._engine.stats)
 
     def stop(self, *, drain: bool = True) -> None:
         """Ends the workers. Accepted requests finish first, or with `drain=False` are cancelled."""
-        self._engine.stop(drain=drain)
+        # While the interpreter exits, the loop's thread no longer runs.
+        if os.getpid() == self._pid and not sys.is_finalizing():
+            call(partial(self._engine.stop, drain=drain))
 
     def __enter__(self) -> Self:
         return self
@@ -199,77 +176,104 @@ class Pipeline:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.stop(drain=kind is not KeyboardInterrupt)
 
-    def _submit(
-        self,
-        inputs: Mapping[str, object],
-        outputs: Iterable[str] | None,
-        deadline: float | None = None,
-        request_id: str | None = None,
-        *,
-        keep: bool = False,
-    ) -> Request:
-        with Uninterrupted():
-            return self._engine.submit(
-                inputs, outputs=outputs, deadline=deadline, request_id=request_id, keep=keep
+    def _check_process(self) -> None:
+        if os.getpid() != self._pid:
+            raise StoppedError(
+                "a pipeline cannot be used after a fork; start one in this process, "
+                "or serve it and use a Client"
             )
 
-    def _wait(self, request: Request, timeout: float | None = None) -> bool:
-        if request.done:
-            return True
-        if timeout is None or timeout >= _PATIENT_S:
-            began = monotonic()
-            with Uninterrupted():
-                self._engine.take_turn(request)
-            timeout = timeout and max(0.0, began + timeout - monotonic())
-        return request.wait(timeout)
+    def _request(self, *arguments: Any) -> Request:
+        self._check_process()
+        return self._version.checker.request(*arguments)
 
-    def _abandon(self, request: Request) -> None:
-        # A caller who names a request means to come back for it.
-        if not request.done and request.identity is None:
-            with Uninterrupted():
-                self._engine.cancel(request)
+    def _post(self, pending: Call[Outcome], request: Request, *, wait: bool) -> None:
+        """Returns once the inputs are copied, so that the caller may reuse its arrays."""
+        has_large_inputs = bool(request.unpacked)
+        pending.post(self._infer, request, wait)
+        if has_large_inputs:
+            call(_copied, request)
 
-    def _submit_when_room(
-        self, inputs: Mapping[str, object], outputs: Iterable[str] | None
-    ) -> Request:
-        room = None
-        while True:
+    # On the engine's loop.
+
+    async def _run(self, request: Request) -> str:
+        request.keep = True
+        request = self._engine.submit(request)
+        unclaimed = self._unclaimed
+        unclaimed[request.ticket] = None
+        # Expired tickets are reported by `get_output`, but must not pile up unasked.
+        while len(unclaimed) > 2 * self._version.graph.limits.max_requests:
             try:
-                return self._submit(inputs, outputs)
-            except TooLargeError:
-                raise
-            except OverloadedError:
-                # Asked for before the next try, so that room freed in between is not missed.
-                if room:
-                    room.wait()
-                room = threading.Event()
-                self._engine.when_room(room.set)
+                self._engine.find(next(iter(unclaimed)))
+                break
+            except NotFoundError:
+                unclaimed.popitem(last=False)
+        await request.until(RUNNING)
+        return request.ticket
 
-    def _next_result(self, pending: deque[Request]) -> dict[str, Any]:
-        self._wait(pending[0])
-        return self._fetch(pending.popleft())
+    async def _infer(self, request: Request, wait: bool = False) -> Outcome:
+        request = self._engine.submit(request, wait=wait)
+        outcome = await self._engine.outcome(request)
+        self._unclaimed.pop(request.ticket, None)
+        return outcome
 
-    def _fetch(self, request: Request) -> dict[str, Any]:
-        if self._unfetched:
-            with self._lock:
-                self._unfetched.pop(request.ticket, None)
-        outputs = self._engine.fetch(request)
-        for name, data in outputs.items():
-            outputs[name] = [array.copy() for array in data] if type(data) is list else data.copy()
-        return outputs
-
-
-_open_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-
-
-def _stop_in_background(engine: Engine) -> None:
-    # The garbage collector may call this on the very thread that `stop` waits for.
-    if not engine.stopped:
-        with suppress(RuntimeError):
-            threading.Thread(target=engine.stop, daemon=True).start()
+    async def _get_output(self, ticket: str | None, timeout: float | None) -> Outcome:
+        unclaimed, is_claimed = self._unclaimed, ticket is None
+        if ticket is None:
+            if not unclaimed:
+                raise NotFoundError("no request made through this object is unfetched")
+            ticket, _ = unclaimed.popitem(last=False)
+        request = self._engine.find(ticket)
+        try:
+            outcome = await self._engine.get_output(request, timeout)
+        except BaseException:
+            if is_claimed:
+                unclaimed[ticket] = None
+                unclaimed.move_to_end(ticket, last=False)
+            raise
+        unclaimed.pop(ticket, None)
+        return outcome
 
 
-@atexit.register
+class ObservedPipeline(Pipeline):
+    """A pipeline that reports to observers, for the command line."""
+
+    def __init__(
+        self, path: str, observers: Sequence[Observer], *, mode: Mode | None, optimize: bool
+    ) -> None:
+        self._observers = observers
+        super().__init__(path, mode=mode, optimize=optimize)
+
+
+async def _copied(request: Request) -> None:
+    # One that was refused, or that repeats another, is never copied.
+    if request.state:
+        await request.until(RUNNING)
+
+
+def _own_copy(outcome: Outcome) -> dict[str, Any]:
+    return {
+        name: [array.copy() for array in data] if type(data) is list else data.copy()
+        for name, data in outcome.result().items()
+    }
+
+
+# With the id of the process that each belongs to.
+_open_engines: weakref.WeakKeyDictionary[Engine, int] = weakref.WeakKeyDictionary()
+
+
+def _stop_in_background(engine: Engine, pid: int) -> None:
+    async def stop() -> None:
+        await engine.stop()
+        engine.drop_results()
+
+    # The garbage collector may call this on the very thread that a wait would need.
+    if os.getpid() == pid:
+        Call[None]().post(stop)
+
+
 def _stop_open_engines() -> None:
-    for engine in list(_open_engines):
-        engine.stop(drain=False)
+    for engine, pid in list(_open_engines.items()):
+        if pid == os.getpid():
+            call(partial(engine.stop, drain=False))
+    writer().flush()

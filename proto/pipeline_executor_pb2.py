@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'stagewise/proto/pipeline_executor.proto\x12\x0cstagewise.v1\"\x8c\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0f\n\x07strings\x18\x05 \x03(\t\x12\r\n\x05\x62lobs\x18\x06 \x03(\x0c\x12(\n\x08sequence\x18\x07 \x01(\x0b\x32\x16.stagewise.v1.Sequence\"/\n\x08Sequence\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.stagewise.v1.Tensor\"\x97\x02\n\x05\x45rror\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.stagewise.v1.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06module\x18\x03 \x01(\t\"\xc4\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\n\n\x06\x43ONFIG\x10\x01\x12\t\n\x05INPUT\x10\x02\x12\n\n\x06MODULE\x10\x03\x12\x0e\n\nOVERLOADED\x10\x04\x12\x0c\n\x08\x44\x45\x41\x44LINE\x10\x05\x12\x10\n\x0cWAIT_TIMEOUT\x10\x06\x12\r\n\tCANCELLED\x10\x07\x12\r\n\tNOT_FOUND\x10\x08\x12\x0b\n\x07STOPPED\x10\t\x12\x0f\n\x0bUNAVAILABLE\x10\n\x12\x08\n\x04\x41UTH\x10\x0b\x12\r\n\tTOO_LARGE\x10\x0c\"/\n\x0bInitRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0e\n\x06reload\x18\x02 \x01(\x08\"T\n\tInitReply\x12\"\n\x06inputs\x18\x01 \x03(\x0b\x32\x12.stagewise.v1.Port\x12#\n\x07outputs\x18\x02 \x03(\x0b\x32\x12.stagewise.v1.Port\"\xb9\x01\n\nRunRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.stagewise.v1.Tensor\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x17\n\ndeadline_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nrequest_id\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x12\n\nno_outputs\x18\x06 \x01(\x08\x42\r\n\x0b_deadline_sB\r\n\x0b_request_id\"\x1a\n\x08RunReply\x12\x0e\n\x06ticket\x18\x01 \x01(\t\"Z\n\x10GetOutputRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12\x16\n\ttimeout_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_timeout_s\"X\n\x0bOutputReply\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.stagewise.v1.Tensor\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.stagewise.v1.Error\"<\n\x0eStreamRequests\x12*\n\x08requests\x18\x01 \x03(\x0b\x32\x18.stagewise.v1.RunRequest\";\n\rStreamReplies\x12*\n\x07replies\x18\x01 \x03(\x0b\x32\x19.stagewise.v1.OutputReply\"=\n\x0bStopRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x12\n\x05\x64rain\x18\x02 \x01(\x08H\x00\x88\x01\x01\x42\x08\n\x06_drain\"\x0b\n\tStopReply\"1\n\rCancelRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"\r\n\x0b\x43\x61ncelReply\"Y\n\x10SetParamsRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12$\n\x06params\x18\x03 \x03(\x0b\x32\x14.stagewise.v1.Tensor\"\x10\n\x0eSetParamsReply\"\x8c\x01\n\x04Port\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\x05\x64type\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\"\n\x05shape\x18\x03 \x01(\x0b\x32\x13.stagewise.v1.Shape\x12\x15\n\x08sequence\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x10\n\x08optional\x18\x05 \x01(\x08\x42\x08\n\x06_dtypeB\x0b\n\t_sequence\")\n\x05Shape\x12 \n\x04\x61xes\x18\x01 \x03(\x0b\x32\x12.stagewise.v1.Axis\"\"\n\x04\x41xis\x12\x0c\n\x04size\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\"#\n\x0f\x44\x65scribeRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\"f\n\rDescribeReply\x12\"\n\x06inputs\x18\x01 \x03(\x0b\x32\x12.stagewise.v1.Port\x12#\n\x07outputs\x18\x02 \x03(\x0b\x32\x12.stagewise.v1.Port\x12\x0c\n\x04json\x18\x03 \x01(\t\" \n\x0cStatsRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\"\x1a\n\nStatsReply\x12\x0c\n\x04json\x18\x01 \x01(\t\"\r\n\x0bListRequest\"<\n\tListReply\x12/\n\tpipelines\x18\x01 \x03(\x0b\x32\x1c.stagewise.v1.PipelineStatus\"\xb7\x01\n\x0ePipelineStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x31\n\x05state\x18\x02 \x01(\x0e\x32\".stagewise.v1.PipelineStatus.State\x12\x0f\n\x07problem\x18\x03 \x01(\t\"S\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07STOPPED\x10\x01\x12\x0c\n\x08STARTING\x10\x02\x12\t\n\x05READY\x10\x03\x12\r\n\tUNHEALTHY\x10\x04\x32\xe7\x05\n\x10PipelineExecutor\x12:\n\x04Init\x12\x19.stagewise.v1.InitRequest\x1a\x17.stagewise.v1.InitReply\x12\x37\n\x03Run\x12\x18.stagewise.v1.RunRequest\x1a\x16.stagewise.v1.RunReply\x12\x46\n\tGetOutput\x12\x1e.stagewise.v1.GetOutputRequest\x1a\x19.stagewise.v1.OutputReply\x12:\n\x04Stop\x12\x19.stagewise.v1.StopRequest\x1a\x17.stagewise.v1.StopReply\x12<\n\x05Infer\x12\x18.stagewise.v1.RunRequest\x1a\x19.stagewise.v1.OutputReply\x12L\n\x0bInferStream\x12\x1c.stagewise.v1.StreamRequests\x1a\x1b.stagewise.v1.StreamReplies(\x01\x30\x01\x12@\n\x06\x43\x61ncel\x12\x1b.stagewise.v1.CancelRequest\x1a\x19.stagewise.v1.CancelReply\x12I\n\tSetParams\x12\x1e.stagewise.v1.SetParamsRequest\x1a\x1c.stagewise.v1.SetParamsReply\x12\x46\n\x08\x44\x65scribe\x12\x1d.stagewise.v1.DescribeRequest\x1a\x1b.stagewise.v1.DescribeReply\x12=\n\x05Stats\x12\x1a.stagewise.v1.StatsRequest\x1a\x18.stagewise.v1.StatsReply\x12:\n\x04List\x12\x19.stagewise.v1.ListRequest\x1a\x17.stagewise.v1.ListReplyB*\n\x0cstagewise.v1P\x01Z\x18stagewise/v1;stagewisev1b\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'stagewise/proto/pipeline_executor.proto\x12\x0cstagewise.v1\"\x8c\x01\n\x06Tensor\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x03\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x0f\n\x07strings\x18\x05 \x03(\t\x12\r\n\x05\x62lobs\x18\x06 \x03(\x0c\x12(\n\x08sequence\x18\x07 \x01(\x0b\x32\x16.stagewise.v1.Sequence\"/\n\x08Sequence\x12#\n\x05items\x18\x01 \x03(\x0b\x32\x14.stagewise.v1.Tensor\"\x97\x02\n\x05\x45rror\x12&\n\x04kind\x18\x01 \x01(\x0e\x32\x18.stagewise.v1.Error.Kind\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0e\n\x06module\x18\x03 \x01(\t\"\xc4\x01\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\n\n\x06\x43ONFIG\x10\x01\x12\t\n\x05INPUT\x10\x02\x12\n\n\x06MODULE\x10\x03\x12\x0e\n\nOVERLOADED\x10\x04\x12\x0c\n\x08\x44\x45\x41\x44LINE\x10\x05\x12\x10\n\x0cWAIT_TIMEOUT\x10\x06\x12\r\n\tCANCELLED\x10\x07\x12\r\n\tNOT_FOUND\x10\x08\x12\x0b\n\x07STOPPED\x10\t\x12\x0f\n\x0bUNAVAILABLE\x10\n\x12\x08\n\x04\x41UTH\x10\x0b\x12\r\n\tTOO_LARGE\x10\x0c\"/\n\x0bInitRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0e\n\x06reload\x18\x02 \x01(\x08\"T\n\tInitReply\x12\"\n\x06inputs\x18\x01 \x03(\x0b\x32\x12.stagewise.v1.Port\x12#\n\x07outputs\x18\x02 \x03(\x0b\x32\x12.stagewise.v1.Port\"\xb9\x01\n\nRunRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12$\n\x06inputs\x18\x02 \x03(\x0b\x32\x14.stagewise.v1.Tensor\x12\x0f\n\x07outputs\x18\x03 \x03(\t\x12\x17\n\ndeadline_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x17\n\nrequest_id\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\x12\n\nno_outputs\x18\x06 \x01(\x08\x42\r\n\x0b_deadline_sB\r\n\x0b_request_id\"\x1a\n\x08RunReply\x12\x0e\n\x06ticket\x18\x01 \x01(\t\"Z\n\x10GetOutputRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0e\n\x06ticket\x18\x02 \x01(\t\x12\x16\n\ttimeout_s\x18\x03 \x01(\x01H\x00\x88\x01\x01\x42\x0c\n\n_timeout_s\"X\n\x0bOutputReply\x12%\n\x07outputs\x18\x01 \x03(\x0b\x32\x14.stagewise.v1.Tensor\x12\"\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x13.stagewise.v1.Error\"<\n\x0eStreamRequests\x12*\n\x08requests\x18\x01 \x03(\x0b\x32\x18.stagewise.v1.RunRequest\";\n\rStreamReplies\x12*\n\x07replies\x18\x01 \x03(\x0b\x32\x19.stagewise.v1.OutputReply\"=\n\x0bStopRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x12\n\x05\x64rain\x18\x02 \x01(\x08H\x00\x88\x01\x01\x42\x08\n\x06_drain\"\x0b\n\tStopReply\"1\n\rCancelRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\x0e\n\x06ticket\x18\x02 \x01(\t\"\r\n\x0b\x43\x61ncelReply\"n\n\x10SetParamsRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\x12\r\n\x05group\x18\x02 \x01(\t\x12$\n\x06params\x18\x03 \x03(\x0b\x32\x14.stagewise.v1.Tensor\x12\x13\n\x0bincremental\x18\x04 \x01(\x08\"\x10\n\x0eSetParamsReply\"\x8c\x01\n\x04Port\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x12\n\x05\x64type\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\"\n\x05shape\x18\x03 \x01(\x0b\x32\x13.stagewise.v1.Shape\x12\x15\n\x08sequence\x18\x04 \x01(\x08H\x01\x88\x01\x01\x12\x10\n\x08optional\x18\x05 \x01(\x08\x42\x08\n\x06_dtypeB\x0b\n\t_sequence\")\n\x05Shape\x12 \n\x04\x61xes\x18\x01 \x03(\x0b\x32\x12.stagewise.v1.Axis\"\"\n\x04\x41xis\x12\x0c\n\x04size\x18\x01 \x01(\x03\x12\x0c\n\x04name\x18\x02 \x01(\t\"#\n\x0f\x44\x65scribeRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\"f\n\rDescribeReply\x12\"\n\x06inputs\x18\x01 \x03(\x0b\x32\x12.stagewise.v1.Port\x12#\n\x07outputs\x18\x02 \x03(\x0b\x32\x12.stagewise.v1.Port\x12\x0c\n\x04json\x18\x03 \x01(\t\" \n\x0cStatsRequest\x12\x10\n\x08pipeline\x18\x01 \x01(\t\"\x1a\n\nStatsReply\x12\x0c\n\x04json\x18\x01 \x01(\t\"\r\n\x0bListRequest\"<\n\tListReply\x12/\n\tpipelines\x18\x01 \x03(\x0b\x32\x1c.stagewise.v1.PipelineStatus\"\xb7\x01\n\x0ePipelineStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x31\n\x05state\x18\x02 \x01(\x0e\x32\".stagewise.v1.PipelineStatus.State\x12\x0f\n\x07problem\x18\x03 \x01(\t\"S\n\x05State\x12\x15\n\x11STATE_UNSPECIFIED\x10\x00\x12\x0b\n\x07STOPPED\x10\x01\x12\x0c\n\x08STARTING\x10\x02\x12\t\n\x05READY\x10\x03\x12\r\n\tUNHEALTHY\x10\x04\x32\xe7\x05\n\x10PipelineExecutor\x12:\n\x04Init\x12\x19.stagewise.v1.InitRequest\x1a\x17.stagewise.v1.InitReply\x12\x37\n\x03Run\x12\x18.stagewise.v1.RunRequest\x1a\x16.stagewise.v1.RunReply\x12\x46\n\tGetOutput\x12\x1e.stagewise.v1.GetOutputRequest\x1a\x19.stagewise.v1.OutputReply\x12:\n\x04Stop\x12\x19.stagewise.v1.StopRequest\x1a\x17.stagewise.v1.StopReply\x12<\n\x05Infer\x12\x18.stagewise.v1.RunRequest\x1a\x19.stagewise.v1.OutputReply\x12L\n\x0bInferStream\x12\x1c.stagewise.v1.StreamRequests\x1a\x1b.stagewise.v1.StreamReplies(\x01\x30\x01\x12@\n\x06\x43\x61ncel\x12\x1b.stagewise.v1.CancelRequest\x1a\x19.stagewise.v1.CancelReply\x12I\n\tSetParams\x12\x1e.stagewise.v1.SetParamsRequest\x1a\x1c.stagewise.v1.SetParamsReply\x12\x46\n\x08\x44\x65scribe\x12\x1d.stagewise.v1.DescribeRequest\x1a\x1b.stagewise.v1.DescribeReply\x12=\n\x05Stats\x12\x1a.stagewise.v1.StatsRequest\x1a\x18.stagewise.v1.StatsReply\x12:\n\x04List\x12\x19.stagewise.v1.ListRequest\x1a\x17.stagewise.v1.ListReplyB*\n\x0cstagewise.v1P\x01Z\x18stagewise/v1;stagewisev1b\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -65,31 +65,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CANCELREPLY']._serialized_start=1314
   _globals['_CANCELREPLY']._serialized_end=1327
   _globals['_SETPARAMSREQUEST']._serialized_start=1329
-  _globals['_SETPARAMSREQUEST']._serialized_end=1418
-  _globals['_SETPARAMSREPLY']._serialized_start=1420
-  _globals['_SETPARAMSREPLY']._serialized_end=1436
-  _globals['_PORT']._serialized_start=1439
-  _globals['_PORT']._serialized_end=1579
-  _globals['_SHAPE']._serialized_start=1581
-  _globals['_SHAPE']._serialized_end=1622
-  _globals['_AXIS']._serialized_start=1624
-  _globals['_AXIS']._serialized_end=1658
-  _globals['_DESCRIBEREQUEST']._serialized_start=1660
-  _globals['_DESCRIBEREQUEST']._serialized_end=1695
-  _globals['_DESCRIBEREPLY']._serialized_start=1697
-  _globals['_DESCRIBEREPLY']._serialized_end=1799
-  _globals['_STATSREQUEST']._serialized_start=1801
-  _globals['_STATSREQUEST']._serialized_end=1833
-  _globals['_STATSREPLY']._serialized_start=1835
-  _globals['_STATSREPLY']._serialized_end=1861
-  _globals['_LISTREQUEST']._serialized_start=1863
-  _globals['_LISTREQUEST']._serialized_end=1876
-  _globals['_LISTREPLY']._serialized_start=1878
-  _globals['_LISTREPLY']._serialized_end=1938
-  _globals['_PIPELINESTATUS']._serialized_start=1941
-  _globals['_PIPELINESTATUS']._serialized_end=2124
-  _globals['_PIPELINESTATUS_STATE']._serialized_start=2041
-  _globals['_PIPELINESTATUS_STATE']._serialized_end=2124
-  _globals['_PIPELINEEXECUTOR']._serialized_start=2127
-  _globals['_PIPELINEEXECUTOR']._serialized_end=2870
+  _globals['_SETPARAMSREQUEST']._serialized_end=1439
+  _globals['_SETPARAMSREPLY']._serialized_start=1441
+  _globals['_SETPARAMSREPLY']._serialized_end=1457
+  _globals['_PORT']._serialized_start=1460
+  _globals['_PORT']._serialized_end=1600
+  _globals['_SHAPE']._serialized_start=1602
+  _globals['_SHAPE']._serialized_end=1643
+  _globals['_AXIS']._serialized_start=1645
+  _globals['_AXIS']._serialized_end=1679
+  _globals['_DESCRIBEREQUEST']._serialized_start=1681
+  _globals['_DESCRIBEREQUEST']._serialized_end=1716
+  _globals['_DESCRIBEREPLY']._serialized_start=1718
+  _globals['_DESCRIBEREPLY']._serialized_end=1820
+  _globals['_STATSREQUEST']._serialized_start=1822
+  _globals['_STATSREQUEST']._serialized_end=1854
+  _globals['_STATSREPLY']._serialized_start=1856
+  _globals['_STATSREPLY']._serialized_end=1882
+  _globals['_LISTREQUEST']._serialized_start=1884
+  _globals['_LISTREQUEST']._serialized_end=1897
+  _globals['_LISTREPLY']._serialized_start=1899
+  _globals['_LISTREPLY']._serialized_end=1959
+  _globals['_PIPELINESTATUS']._serialized_start=1962
+  _globals['_PIPELINESTATUS']._serialized_end=2145
+  _globals['_PIPELINESTATUS_STATE']._serialized_start=2062
+  _globals['_PIPELINESTATUS_STATE']._serialized_end=2145
+  _globals['_PIPELINEEXECUTOR']._serialized_start=2148
+  _globals['_PIPELINEEXECUTOR']._serialized_end=2891
 # @@protoc_insertion_point(module_scope)

@@ -124,7 +124,7 @@ class Error(_message.Message):
         CONFIG: Error._Kind.ValueType  # 1
         """FAILED_PRECONDITION: the pipeline file, or something it names, is wrong."""
         INPUT: Error._Kind.ValueType  # 2
-        """INVALID_ARGUMENT: the request does not fit the pipeline. Nothing ran."""
+        """INVALID_ARGUMENT: the request does not fit the pipeline, or the `module` rejected it."""
         MODULE: Error._Kind.ValueType  # 3
         """INTERNAL: a module raised, hung or died."""
         OVERLOADED: Error._Kind.ValueType  # 4
@@ -152,7 +152,7 @@ class Error(_message.Message):
     CONFIG: Error.Kind.ValueType  # 1
     """FAILED_PRECONDITION: the pipeline file, or something it names, is wrong."""
     INPUT: Error.Kind.ValueType  # 2
-    """INVALID_ARGUMENT: the request does not fit the pipeline. Nothing ran."""
+    """INVALID_ARGUMENT: the request does not fit the pipeline, or the `module` rejected it."""
     MODULE: Error.Kind.ValueType  # 3
     """INTERNAL: a module raised, hung or died."""
     OVERLOADED: Error.Kind.ValueType  # 4
@@ -500,9 +500,12 @@ class SetParamsRequest(_message.Message):
     PIPELINE_FIELD_NUMBER: _builtins.int
     GROUP_FIELD_NUMBER: _builtins.int
     PARAMS_FIELD_NUMBER: _builtins.int
+    INCREMENTAL_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     group: _builtins.str
     """A key of the pipeline file's `params`."""
+    incremental: _builtins.bool
+    """The change builds on earlier ones, so a new replica must get each of them, in order."""
     @_builtins.property
     def params(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     def __init__(
@@ -511,10 +514,11 @@ class SetParamsRequest(_message.Message):
         pipeline: _builtins.str = ...,
         group: _builtins.str = ...,
         params: _abc.Iterable[Global___Tensor] | None = ...,
+        incremental: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "params", b"params", "pipeline", b"pipeline"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["group", b"group", "incremental", b"incremental", "params", b"params", "pipeline", b"pipeline"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,14 +4,17 @@ Serialized fields, joined end to end, make a valid message. Going through a gene
 instead would copy the buffer three times.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Buffer = bytes | memoryview
 B = TypeVar("B", bound=Buffer)
 
-_LENGTH_DELIMITED = 2
+_VARINT, _LENGTH_DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+# As deep as protobuf itself goes.
+_DEEPEST = 100
 # Below this size, protobuf's copies cost less than a walk over the fields in Python.
 _WALKED_BYTES = 64 * 1024
 _MOST_WALKED_FIELDS = 1024
@@ -59,13 +62,47 @@ def split_field(message: B, number: int) -> tuple[B | bytes, list[memoryview]]:
     return (b"".join(rest), entries) if entries and at == len(message) else (message, [])
 
 
+def leading_text(message: Buffer) -> str:
+    """Field 1, if the message starts with it, as generated code writes it."""
+    size, start = _read_varint(message, 1)
+    is_there = message[:1] == b"\x0a" and size < 1024
+    return bytes(message[start : start + size]).decode(errors="replace") if is_there else ""
+
+
+def count_parts(message: Buffer, descriptor: Any) -> Iterator[bool]:
+    """For each field of the message, at any depth, whether it is itself a message.
+
+    It allocates nothing, and passes over what is damaged, for protobuf to judge.
+    """
+    at, inside = 0, [(descriptor, len(message))]
+    while inside and at < len(message):
+        kind, end = inside[-1]
+        if at >= end:
+            inside.pop()
+            continue
+        tag, at = _read_varint(message, at)
+        if tag & 7 == _LENGTH_DELIMITED:
+            field = kind.fields_by_number.get(tag >> 3) if tag < 1 << 31 else None
+            size, at = _read_varint(message, at)
+            if field and field.message_type and len(inside) < _DEEPEST:
+                inside.append((field.message_type, at + size))
+                yield True
+                continue
+            at += size
+        elif tag & 7 == _VARINT:
+            at = _read_varint(message, at)[1]
+        else:
+            at += _FIXED_SIZES.get(tag & 7, 0)
+        yield False
+
+
 def _read_varint(message: Buffer, at: int) -> tuple[int, int]:
     """A tag or a size, and where it ends: past the message's end if it is damaged."""
     value = 0
-    for place, byte in enumerate(message[at : at + 5]):
-        value |= (byte & 0x7F) << 7 * place
+    for position, byte in enumerate(message[at : at + 10]):
+        value |= (byte & 0x7F) << 7 * position
         if byte < 0x80:
-            return value, at + place + 1
+            return value, at + position + 1
     return 0, len(message) + 1
 
 

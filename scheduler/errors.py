@@ -13,6 +13,14 @@ class InputError(StagewiseError):
     """The request does not fit the pipeline. Nothing ran."""
 
 
+class RejectedError(InputError):
+    """For a module to raise when the caller's input is at fault. `module` is then its name."""
+
+    def __init__(self, message: str, module: str = "") -> None:
+        super().__init__(message)
+        self.module = module
+
+
 class ModuleError(StagewiseError):
     """A module raised, hung or died. `module` is its name."""
 
@@ -55,3 +63,8 @@ class UnavailableError(StagewiseError):
 
 class AuthError(StagewiseError):
     """A token is missing or wrong, or does not allow this call."""
+
+
+def module_error(kind: str, text: str, module: str) -> StagewiseError:
+    """The error for a module's failure, given the name of its class."""
+    return RejectedError(text, module) if kind == "RejectedError" else ModuleError(text, module)

@@ -13,6 +13,12 @@ from .signature import ITEM_SIZES, TEXT_DTYPES
 
 # Below this size a copy through the socket costs less than leasing a buffer.
 INLINE_BYTES = 32 * 1024
+# The most items of a `for_each`, and the most elements of a sequence.
+MAX_ITEMS = 1_000_000
+# What each element of a sequence counts as, beyond its data: the objects that describe it.
+ELEMENT_BYTES = 256
+# NumPy refuses even an empty array whose other axes overflow its byte count.
+MAX_ELEMENTS = (1 << 63) // 16 - 1
 
 
 class _Tensor(Struct, frozen=True, array_like=True, gc=False):
@@ -62,10 +68,10 @@ def buffers_of(value: Value | None) -> tuple[int, ...]:
     """The shared buffers that must stay leased while `value` is in use."""
     if type(value) is Stored:
         return (value.buffer,)
-    if type(value) is Joined:
-        return tuple({buffer for part in value.parts for buffer in buffers_of(part)})
-    if type(value) is TensorList:
-        return tuple({buffer for item in value.items for buffer in buffers_of(item)})
+    if type(value) is Joined or type(value) is TensorList:
+        pieces = value.parts if isinstance(value, Joined) else value.items
+        buffers = {piece.buffer for piece in pieces if type(piece) is Stored}
+        return tuple(buffers.union(*(buffers_of(p) for p in pieces if type(p) is Joined)))
     return ()
 
 
@@ -77,7 +83,9 @@ def size_of(value: Value) -> int:
         return sum(map(len, value.items))
     if isinstance(value, Stored):
         return prod(value.shape) * ITEM_SIZES.get(value.dtype, 8)
-    return sum(map(size_of, value.parts if isinstance(value, Joined) else value.items))
+    if isinstance(value, Joined):
+        return sum(map(size_of, value.parts))
+    return sum(map(size_of, value.items)) + ELEMENT_BYTES * len(value.items)
 
 
 def inline_size_of(value: Value) -> int:
@@ -117,29 +125,21 @@ def _slice(value: Inline | Texts | Stored, shape: tuple[int, ...], first: int, s
     return Inline(value.dtype, shape, value.data[first * width : (first + size) * width])
 
 
-def concatenate(parts: list[Tensor]) -> Tensor:
-    """Joins tensors on axis 0; a scalar counts as one row. Raises ValueError if they differ."""
-    head = parts[0]
-    for index, part in enumerate(parts):
-        if part.dtype != head.dtype or part.shape[1:] != head.shape[1:]:
-            raise ValueError(
-                f"item 0 gave {head.dtype} {list(head.shape)} "
-                f"and item {index} gave {part.dtype} {list(part.shape)}"
-            )
-    parts = [part if part.shape else _as_row(part) for part in parts]
-    shape = (sum(part.shape[0] for part in parts), *head.shape[1:])
-    if len(inline := [part.data for part in parts if isinstance(part, Inline)]) == len(parts):
-        return Inline(head.dtype, shape, b"".join(inline))
-    return parts[0] if len(parts) == 1 else Joined(head.dtype, shape, parts)
-
-
-def _as_row(scalar: Tensor) -> Tensor:
-    assert not isinstance(scalar, Joined)
-    return _slice(scalar, (1,), 0, 1)
+def as_rows(tensor: Tensor) -> Tensor:
+    """A scalar counts as one row."""
+    if tensor.shape:
+        return tensor
+    assert not isinstance(tensor, Joined)
+    return _slice(tensor, (1,), 0, 1)
 
 
 def empty_tensor(dtype: str, shape: tuple[int, ...]) -> Tensor:
     return Texts(dtype, shape, []) if dtype in TEXT_DTYPES else Inline(dtype, shape, b"")
+
+
+def holds_conditions(dtype: str, shape: tuple[int, ...]) -> bool:
+    """Whether `when` may read the tensor or its rows. If so it rides in messages at any size."""
+    return dtype == "bool" and prod(shape[1:]) == 1 and prod(shape) <= MAX_ITEMS
 
 
 def truth_of(value: Value) -> bool | None:

@@ -53,7 +53,9 @@ def encode_inference(workload: Workload, request: Array, *, text_shape: tuple[in
     message, body = inference.ModelInferRequest(), encode_body(workload, request)
     message.model_name = workload.folder.name
     if request.dtype == object:
-        message.inputs.add(name=workload.input, datatype="BYTES", shape=text_shape if request.ndim else ())
+        message.inputs.add(
+            name=workload.input, datatype="BYTES", shape=text_shape if request.ndim else ()
+        )
         body = len(body).to_bytes(4, "little") + body
     else:
         message.inputs.add(name=workload.input, datatype="FP32", shape=request.shape)

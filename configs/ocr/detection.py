@@ -6,6 +6,8 @@ import cv2
 import numpy as np
 from pixels import LINE_HEIGHT, Array, to_line, to_planes
 
+from stagewise import RejectedError
+
 # The detector sees the page with its short side this long or longer, if the long side allows.
 SHORT_SIDE = 736
 LONG_SIDE = 2000
@@ -27,7 +29,7 @@ def load(image: Array) -> tuple[Array, Array]:
     data = np.frombuffer(image.item(), np.uint8)
     page = cv2.imdecode(data, cv2.IMREAD_COLOR) if data.size else None
     if page is None:
-        raise ValueError(f"these {data.size} bytes are not an image that OpenCV can decode")
+        raise RejectedError(f"these {data.size} bytes are not an image that OpenCV can decode")
     height, width, _ = page.shape
     scale = min(max(SHORT_SIDE / min(height, width), 1), LONG_SIDE / max(height, width))
     size = [max(round(int(side * scale) / STRIDE), 1) * STRIDE for side in (width, height)]

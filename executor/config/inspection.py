@@ -1,12 +1,8 @@
 """Asks backends for their modules' signatures, in this process or in a short-lived one."""
 
-import os
-import signal
-import subprocess
-import sys
-from collections.abc import Mapping, Sequence
-from multiprocessing.connection import Pipe
-from typing import Self
+import socket
+from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 from msgspec.structs import replace
@@ -16,13 +12,10 @@ from ...scheduler.graph import ModuleSpec, Worker
 from ...scheduler.signature import Signature
 from ..backends import registry
 from ..backends.base import Resources
-from ..system.import_path import inherited_path
+from ..system.helper import Helper, HelperLost, serve_questions
 
 # A signature, or what went wrong.
 Answer = Signature | str
-
-# A child of the inspector may hold its socket open, so silence does not show that it lives.
-_LIVENESS_INTERVAL_S = 0.2
 
 
 class Question(msgspec.Struct, frozen=True):
@@ -41,8 +34,8 @@ def inspect_all(modules: Sequence[tuple[ModuleSpec, Worker]], *, isolated: bool)
         keys.append(key)
     answers: dict[bytes, Answer] = {}
     for env, questions in by_env.items():
-        with _Inspector(dict(env)) as inspector:
-            ask = inspector.ask if isolated else answer
+        with Helper[Answer](serve, Answer, Worker(env=dict(env))) as inspector:
+            ask = partial(_ask, inspector) if isolated else answer
             answers.update((key, ask(question)) for key, question in questions.items())
     return [answers[key] for key in keys]
 
@@ -63,70 +56,13 @@ def describe_failure(error: BaseException) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-class _Inspector:
-    """A process that answers questions. It starts when asked, and again after a crash."""
-
-    def __init__(self, env: Mapping[str, str]) -> None:
-        self._env = env
-        self._process: subprocess.Popen[bytes] | None = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._stop()
-
-    def ask(self, question: Question) -> Answer:
-        try:
-            process = self._process or self._start()
-        except OSError as error:
-            return f"no process could be started to load it: {error.strerror}"
-        try:
-            self._connection.send_bytes(msgspec.msgpack.encode(question))
-            while not self._connection.poll(_LIVENESS_INTERVAL_S):
-                if process.poll() is not None:
-                    raise EOFError
-            reply: Answer = msgspec.msgpack.decode(self._connection.recv_bytes(), type=Answer)
-            return reply
-        except msgspec.DecodeError as error:
-            self._stop()
-            return f"its backend gave no valid signature: {error}"
-        except (EOFError, OSError):
-            self._stop()
-            return f"the process that was loading it {_describe_exit(process.returncode)}"
-
-    def _start(self) -> "subprocess.Popen[bytes]":
-        env = {**os.environ, **self._env}
-        paths = [self._env.get("PYTHONPATH"), *map(os.path.abspath, inherited_path())]
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-        self._connection, theirs = Pipe()
-        with theirs:
-            self._process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-P",
-                    "-u",
-                    "-m",
-                    f"{__package__}.inspector",
-                    f"{theirs.fileno()}",
-                ],
-                stdin=subprocess.DEVNULL,
-                # Standard output is for results.
-                stdout=2,
-                env=env,
-                pass_fds=[theirs.fileno()],
-            )
-        return self._process
-
-    def _stop(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
-            self._connection.close()
-            self._process = None
+def serve(channel: socket.socket) -> None:
+    """The helper process, in which modules are imported to learn their signatures."""
+    serve_questions(channel, Question, lambda question, send: send(answer(question)))
 
 
-def _describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+def _ask(inspector: Helper[Answer], question: Question) -> Answer:
+    try:
+        return next(inspector.ask(question))
+    except HelperLost as loss:
+        return f"the process that was loading it {loss}"

@@ -1,192 +1,161 @@
 """Runs each replica as a process, with a socket of its own and the pipeline's shared memory."""
 
+import os
 import select
 import socket
 import sys
 import threading
-from asyncio import AbstractEventLoop
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from time import monotonic
+from collections.abc import Collection
+from contextlib import ExitStack, suppress
 
 from msgspec import DecodeError
 
 from ...scheduler.errors import ConfigError
-from ...scheduler.machine.events import Died, Received, Start
+from ...scheduler.machine.events import Received, Start
 from ...scheduler.machine.messages import Order, Reply
 from ...scheduler.plan import Plan
-from ..engine.loops import is_background
-from ..engine.request import Request
 from ..system.budget import usable_cpus
+from ..system.child import Child
 from ..system.framing import READ_BYTES, FrameReader, frame
-from ..system.import_path import inherited_path
-from ..tensors.arena import Arena
-from ..worker.setup import Launch, Setup
-from .base import BUSY_CLOSE_S, CLOSE_S, Driver
-from .child import Child
-from .listener import Listener, SharedListener
+from ..tensors.arena import Arena, nameless_file
+from ..worker.process import serve
+from ..worker.setup import PROGRESS_BYTES, Setup
+from .base import Driver, Link, Owner
 
 # A process that has closed its socket is exiting, and is given this long to show how.
 _EXIT_S = 1.0
+# How long a timeout waits for more of a reply that has begun to arrive.
+_REST_OF_REPLY_MS = 20
+_MOST_POLLED_READS = 256
 
 
-class _Link:
-    """The dispatcher's end of one replica's socket."""
-
-    def __init__(
-        self,
-        replica: int,
-        setup: Setup,
-        arena: Arena,
-        loop: AbstractEventLoop,
-        listener: Listener,
-        deliver: Callable[[Received | Died], None],
-    ) -> None:
-        self._replica = replica
-        self._loop = loop
-        self._listener = listener
-        self._deliver = deliver
-        self._socket, theirs = socket.socketpair()
-        self._socket.setblocking(False)
+class _Process(Link):
+    def __init__(self, replica: int, setup: Setup, arena: Arena, owner: Owner) -> None:
+        super().__init__(replica, owner)
         self._reader: FrameReader[Reply] = FrameReader(Reply)
-        # Held from a read to its delivery, so that replies and the death keep their order.
-        self._reading = threading.Lock()
-        self._has_hung_up = False
-        self._lock = threading.Lock()
-        self._unsent = bytearray()
-        self.ended = threading.Event()
-        loop.call_soon_threadsafe(listener.add, self._socket.fileno(), self._read)
-        self.write(frame(Launch(setup, inherited_path())))
-        self.child = Child(setup.worker, theirs.detach(), arena.descriptor, self._on_end)
+        self._unsent = bytearray(frame(setup))
+        self._is_writing = False
+        self._is_reading = True
+        # Why we killed it, where its exit status would not say.
+        self._cause: str | None = None
+        with ExitStack() as undo:
+            self._progress = nameless_file(PROGRESS_BYTES)
+            undo.callback(os.close, self._progress)
+            self._child = Child(serve, setup.worker, (arena.descriptor, self._progress))
+            undo.callback(self._child.close)
+            threading.Thread(target=self._watch, name="stagewise-child", daemon=True).start()
+            undo.pop_all()
+        self.pid, self._socket = self._child.pid, self._child.socket
+        self._socket.setblocking(False)
+        owner.loop.add_reader(self._socket.fileno(), owner.guard, self._read)
+        self.flush()
 
-    def write(self, data: bytes) -> None:
-        with self._lock:
-            if self._unsent:
-                self._unsent += data
-            elif (sent := self._send(data)) < len(data):
-                self._unsent += memoryview(data)[sent:]
-                self._loop.call_soon_threadsafe(self._watch_for_room)
+    def send(self, order: Order) -> None:
+        self._unsent += frame(order)
 
-    def dismiss(self) -> None:
-        with self._lock, suppress(OSError):
+    def flush(self) -> None:
+        if self._unsent and not self._is_writing:
+            self._write()
+
+    def poll(self) -> None:
+        for _ in range(_MOST_POLLED_READS):
+            if not self._read() and not (self._reader.has_partial and self._more_arrives()):
+                return
+
+    def shut_down(self) -> None:
+        with suppress(OSError):
             self._socket.shutdown(socket.SHUT_WR)
 
-    def _send(self, data: bytes | bytearray) -> int:
+    def kill(self) -> None:
+        self._child.kill()
+
+    def _write(self) -> None:
         try:
-            return self._socket.send(data)
+            del self._unsent[: self._socket.send(self._unsent)]
         except BlockingIOError:
-            return 0
+            pass
         except OSError:
-            # The replica is dead, and the state machine will hear of it.
-            return len(data)
-
-    def _watch_for_room(self) -> None:
-        if not self.ended.is_set():
-            self._loop.add_writer(self._socket.fileno(), self._write_more)
-
-    def _write_more(self) -> None:
-        with self._lock:
-            del self._unsent[: self._send(self._unsent)]
-            if not self._unsent:
-                self._loop.remove_writer(self._socket.fileno())
+            # The replica is dead, and its exit is on its way.
+            self._unsent.clear()
+        if self._is_writing != bool(self._unsent):
+            self._is_writing, owner = not self._is_writing, self._owner
+            if self._is_writing:
+                owner.loop.add_writer(self._socket.fileno(), owner.guard, self._write)
+            else:
+                owner.loop.remove_writer(self._socket.fileno())
 
     def _read(self) -> bool:
         """Whether there may be more to read."""
-        with self._reading:
-            try:
-                data = self._socket.recv(READ_BYTES)
-                replies = self._reader.feed(data)
-            except BlockingIOError:
-                return False
-            except (OSError, DecodeError):
-                data = b""
-            if not data:
-                self._hang_up()
-                return False
-            if replies:
-                self._deliver(Received(self._replica, replies))
-            return True
-
-    def _hang_up(self) -> None:
-        if not self._has_hung_up:
-            self._has_hung_up = True
-            self._listener.remove(self._socket.fileno())
-            self._loop.call_soon_threadsafe(self._loop.call_later, _EXIT_S, self._kill)
-
-    def _kill(self) -> None:
-        self.child.kill()
-
-    def _on_end(self, cause: str, step: int, task: int) -> None:
+        if not self._is_reading:
+            return False
         try:
-            self._loop.call_soon_threadsafe(self._bury, Died(self._replica, cause, step, task))
-        except RuntimeError:
-            self._socket.close()
-            self.ended.set()
+            data = self._socket.recv(READ_BYTES)
+            replies = self._reader.feed(data)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        except DecodeError as error:
+            self._stop_reading()
+            self._kill_because(f"sent a message that does not decode ({error})")
+            return False
+        if not data:
+            self._stop_reading()
+            self._owner.loop.call_later(_EXIT_S, self._kill_because, "closed its socket")
+            return False
+        if replies:
+            self._owner.handle(Received(self._replica, replies))
+        return True
 
-    def _bury(self, death: Died) -> None:
-        # A report that it got out before it died still counts.
-        while self._read():
-            pass
-        with self._reading, self._lock:
-            self._has_hung_up = True
-            self._listener.remove(self._socket.fileno())
-            self._loop.remove_writer(self._socket.fileno())
-            self._socket.close()
-        self._deliver(death)
-        self.ended.set()
+    def _more_arrives(self) -> bool:
+        poll = select.poll()
+        if self._is_reading:
+            poll.register(self._socket, select.POLLIN)
+        return self._is_reading and bool(poll.poll(_REST_OF_REPLY_MS))
+
+    def _stop_reading(self) -> None:
+        if self._is_reading:
+            self._is_reading = False
+            self._owner.loop.remove_reader(self._socket.fileno())
+
+    def _kill_because(self, cause: str) -> None:
+        self._cause = cause
+        self.kill()
+
+    def _watch(self) -> None:
+        self._child.has_exited(wait=True)
+        self._owner.post(self._on_exit)
+
+    def _on_exit(self) -> None:
+        try:
+            self.kill()
+            # A report that it got out before it died still counts.
+            while self._read():
+                pass
+        finally:
+            self._stop_reading()
+            self._owner.loop.remove_writer(self._socket.fileno())
+            self._unsent.clear()
+            self._is_writing = False
+            ending, self.pid = self._child.close(), None
+            step = int.from_bytes(os.pread(self._progress, PROGRESS_BYTES, 0), sys.byteorder)
+            os.close(self._progress)
+            self._end(self._cause or ending, step)
 
 
-class ProcessDriver(Driver):
-    def __init__(
-        self, plan: Plan, loop: AbstractEventLoop, deliver: Callable[[Received | Died], None]
-    ) -> None:
-        super().__init__(plan, loop, deliver)
+class ProcessDriver(Driver[_Process]):
+    """Replicas as processes of this machine."""
+
+    def __init__(self, plan: Plan, owner: Owner) -> None:
+        super().__init__(plan, owner)
         _check_affinity(plan)
         self.memory = self._arena = Arena()
-        can_share = is_background(loop) and hasattr(select, "epoll")
-        self._listener = SharedListener(loop) if can_share else Listener(loop)
-        self._links: dict[int, _Link] = {}
-        self._gathered: dict[int, bytes] = {}
 
-    def start(self, command: Start) -> None:
-        self._links = {n: link for n, link in self._links.items() if not link.ended.is_set()}
-        replica, setup = command.replica, Setup.of(self._plan, command)
-        try:
-            self._links[replica] = _Link(
-                replica, setup, self._arena, self._loop, self._listener, self._deliver
-            )
-        except (OSError, RuntimeError) as error:
-            death = Died(replica, f"could not be created ({error})")
-            self._loop.call_soon_threadsafe(self._deliver, death)
+    def _connect(self, command: Start, setup: Setup) -> _Process:
+        return _Process(command.replica, setup, self._arena, self._owner)
 
-    def send(self, replica: int, order: Order) -> None:
-        self._gathered[replica] = self._gathered.get(replica, b"") + frame(order)
-
-    def flush(self) -> None:
-        while self._gathered:
-            replica, data = self._gathered.popitem()
-            self._links[replica].write(data)
-
-    def take_turn(self, request: Request, is_alone: bool) -> None:
-        self._listener.take_turn(request, is_alone)
-
-    def kill(self, replica: int) -> None:
-        self._links[replica].child.kill()
-
-    def pid(self, replica: int) -> int | None:
-        return self._links[replica].child.pid if replica in self._links else None
-
-    def close(self, busy: Collection[int]) -> None:
-        began = monotonic()
-        for link in self._links.values():
-            link.dismiss()
-        for number, link in sorted(self._links.items(), key=lambda entry: entry[0] not in busy):
-            patience = BUSY_CLOSE_S if number in busy else CLOSE_S
-            if not link.ended.wait(began + patience - monotonic()):
-                link.child.kill()
-        for link in self._links.values():
-            link.ended.wait(CLOSE_S)
-        self._listener.close()
+    async def close(self, busy: Collection[int]) -> None:
+        await super().close(busy)
         self._arena.close()
 
 

@@ -5,31 +5,27 @@ The calls are made on a thread, so that `run` returns at once as it does in para
 
 import os
 import threading
-from asyncio import AbstractEventLoop
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from queue import SimpleQueue
 
-from ...scheduler.machine.events import Died, Received, Start
+from ...scheduler.machine.events import Received, Start
 from ...scheduler.machine.messages import ApplyParams, Order, Ready, Reply, Revoke, RunTask
-from ...scheduler.plan import Plan
 from ..worker.context import TaskContext
 from ..worker.runner import Runner
 from ..worker.setup import Setup
-from .base import BUSY_CLOSE_S, CLOSE_S, Driver
+from .base import Driver, Link, Owner
 
 
-class _Thread(TaskContext):
-    def __init__(
-        self, replica: int, setup: Setup, deliver: Callable[[Received | Died], None]
-    ) -> None:
-        self._replica = replica
-        self._deliver = deliver
+class _Thread(Link, TaskContext):
+    def __init__(self, replica: int, setup: Setup, owner: Owner) -> None:
+        super().__init__(replica, owner)
+        self.pid = os.getpid()
         self._orders: SimpleQueue[RunTask | ApplyParams | None] = SimpleQueue()
         self._wanted: set[int] = set()
         self._on_revoke: dict[int, Callable[[], object]] = {}
-        self.thread = threading.Thread(
+        threading.Thread(
             target=self._serve, args=(setup,), name="stagewise-serial", daemon=True
-        )
+        ).start()
 
     def is_revoked(self, task: int) -> bool:
         return task not in self._wanted
@@ -39,7 +35,7 @@ class _Thread(TaskContext):
         if self.is_revoked(task):
             callback()
 
-    def take(self, order: Order) -> None:
+    def send(self, order: Order) -> None:
         if isinstance(order, Revoke):
             self._wanted.discard(order.task)
             if callback := self._on_revoke.get(order.task):
@@ -50,54 +46,38 @@ class _Thread(TaskContext):
         elif isinstance(order, ApplyParams):
             self._orders.put(order)
 
-    def dismiss(self) -> None:
+    def shut_down(self) -> None:
         self._wanted.clear()
         self._orders.put(None)
 
+    def kill(self) -> None:
+        # A thread cannot be killed. It shares no buffer, so it can be left to end by itself.
+        self.shut_down()
+        self._owner.post(self._end, "was abandoned")
+
     def _serve(self, setup: Setup) -> None:
-        runner = Runner(setup, self)
-        outcome = runner.load()
-        self._say(outcome)
+        runner, cause = Runner(setup, self), "ended"
         try:
+            self._reply(outcome := runner.load())
             while isinstance(outcome, Ready) and (order := self._orders.get()):
                 if isinstance(order, ApplyParams):
-                    self._say(runner.apply(order))
+                    self._reply(runner.apply(order))
                 else:
-                    self._say(runner.run(order))
+                    self._reply(runner.run(order))
                     self._wanted.discard(order.task)
-        finally:
+        except BaseException as error:
+            cause = f"ended with {error!r}"
+        try:
             runner.close()
-            self._deliver(Died(self._replica, "ended"))
+        finally:
+            self._owner.post(self._end, cause)
 
-    def _say(self, reply: Reply) -> None:
-        self._deliver(Received(self._replica, [reply]))
+    def _reply(self, reply: Reply) -> None:
+        self._owner.post(self._owner.handle, Received(self._replica, [reply]))
 
 
-class SerialDriver(Driver):
-    def __init__(
-        self, plan: Plan, loop: AbstractEventLoop, deliver: Callable[[Received | Died], None]
-    ) -> None:
-        super().__init__(plan, loop, deliver)
-        self._replicas: dict[int, _Thread] = {}
+class SerialDriver(Driver[_Thread]):
+    """The one replica, as a thread."""
 
-    def start(self, command: Start) -> None:
-        replica = _Thread(command.replica, Setup.of(self._plan, command), self._deliver)
-        # There is only ever one, so any other has ended.
-        self._replicas = {command.replica: replica}
-        replica.thread.start()
-
-    def send(self, replica: int, order: Order) -> None:
-        self._replicas[replica].take(order)
-
-    def kill(self, replica: int) -> None:
-        # A thread cannot be killed. It shares no buffer, so it can be left to end by itself.
-        self._replicas.pop(replica).dismiss()
-        self._loop.call_soon_threadsafe(self._deliver, Died(replica, "was abandoned"))
-
-    def pid(self, replica: int) -> int | None:
-        return os.getpid()
-
-    def close(self, busy: Collection[int]) -> None:
-        for number, replica in self._replicas.items():
-            replica.dismiss()
-            replica.thread.join(BUSY_CLOSE_S if number in busy else CLOSE_S)
+    def _connect(self, command: Start, setup: Setup) -> _Thread:
+        return _Thread(command.replica, setup, self._owner)

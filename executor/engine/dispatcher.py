@@ -1,25 +1,25 @@
-"""Joins the state machine to a driver and a clock.
+"""Joins one state machine to a driver and a clock, and guards them.
 
-Any thread may feed it an event. The machine and the driver run under one lock; whoever waits for
-an outcome is told after the lock is released.
+Everything here runs on the engine's loop, but for `post`. An exception that concerns one request
+fails that request. After any other the machine's state is in doubt: the dispatcher is closed, and
+its engine fails its requests and starts another.
 """
 
-import logging
-import threading
+import asyncio
 import weakref
-from asyncio import AbstractEventLoop, TimerHandle
 from collections import deque
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
-from ...scheduler.errors import StoppedError
+from ...scheduler.errors import ConfigError, UnavailableError
 from ...scheduler.machine.core import Machine
 from ...scheduler.machine.events import (
     Begin,
+    Cancel,
     Command,
     Died,
     Discard,
@@ -33,237 +33,303 @@ from ...scheduler.machine.events import (
     Reserve,
     Reserved,
     Send,
-    SetParams,
     Start,
     Store,
     Submit,
     Tick,
 )
-from ...scheduler.machine.messages import Failure, ParamsApplied, Report, StartFailed
+from ...scheduler.machine.messages import Exiting, ParamsApplied, Report, StartFailed
 from ...scheduler.machine.state import Phase
-from ...scheduler.plan import Plan
-from ...scheduler.redaction import Redactor
-from ...scheduler.values import Value, size_of
-from ..drivers.base import Driver
+from ...scheduler.values import buffers_of, size_of
+from ..drivers.base import Link
+from ..system.logs import log
 from ..tensors.arrays import Array
-from ..tensors.packing import store
+from ..tensors.packing import Packer, store
+from .request import DONE, RUNNING, Outcome, Request
+from .version import Version
 
-_log = logging.getLogger("stagewise")
+_LOGGED_EVENTS = 32
+# More than this takes milliseconds to copy, so a thread does it.
+LONG_WORK_BYTES = 16 << 20
 _READY_POLL_S = 0.005
-_NOTICES = {Finish, Record, Reserved}
+
+
+class Listener(Protocol):
+    """The engine, as its dispatchers see it."""
+
+    def on_finish(self, ticket: str, outcome: Outcome) -> None: ...
+    def on_params_set(self, dispatcher: "Dispatcher", answer: ParamsSet) -> None: ...
+    def on_record(self, record: Record) -> None: ...
+    def on_crash(self, dispatcher: "Dispatcher", error: UnavailableError) -> None: ...
 
 
 class Dispatcher:
-    def __init__(
-        self,
-        plan: Plan,
-        make_driver: Callable[..., Driver],
-        loop: AbstractEventLoop,
-        max_bytes: int,
-        on_finish: Callable[[Finish, dict[int, Array]], None],
-        on_record: Callable[[Record], None] | None,
-        secrets: Mapping[str, str],
-    ) -> None:
-        """`on_finish` gets views of the outcome's buffers, which stay leased while those live."""
-        self._plan = plan
-        self._loop = loop
-        self._on_finish = on_finish
-        self._on_record = on_record
-        self._redact = Redactor(secrets).redact
-        self._driver = make_driver(plan, loop, self._hear if secrets else self.handle)
-        self.take_turn = self._driver.take_turn
+    """One run of a version: its machine, its driver and so its replicas."""
+
+    def __init__(self, version: Version, listener: Listener, *, keep_records: bool) -> None:
+        self.version = version
+        self.loop = asyncio.get_running_loop()
+        self._listener = listener
+        self._driver = driver = version.make_driver(version.plan, self)
         self._machine = Machine(
-            plan,
-            max_bytes,
-            keep_records=on_record is not None,
-            is_cluster=self._driver.is_cluster,
-            shares_memory=self.shares_memory,
+            version.plan,
+            version.max_bytes,
+            keep_records=keep_records,
+            is_cluster=driver.is_cluster,
+            shares_memory=driver.memory is not None,
         )
-        self._lock = threading.Lock()
-        self._is_closed = False
-        # Filled by finalizers, which may run while their thread holds the lock.
-        self._dropped: deque[int] = deque()
-        self._param_changes: deque[Future[None]] = deque()
-        self._params_lock = threading.Lock()
-        self._loop_thread: int | None = None
-        self._is_flush_due = False
-        loop.call_soon_threadsafe(self._flush)
+        # The parameters whose setting has been confirmed, for a dispatcher that replaces this one.
+        self.params = dict(self._machine.params)
+        # Its requests that have no outcome yet.
+        self.open_requests = 0
+        self.crash: str | None = None
+        self._closing: asyncio.Task[None] | None = None
+        self._inbox: deque[tuple[Callable[..., object], tuple[Any, ...]]] = deque()
+        self._is_inbox_due = False
+        self._last_events: deque[tuple[float, type, object]] = deque(maxlen=_LOGGED_EVENTS)
         self._wake_at = inf
-        self._timer: TimerHandle | None = None
+        self._timer: asyncio.Handle | None = None
+        self._reserved = 0
 
-    @property
-    def shares_memory(self) -> bool:
-        return self._driver.memory is not None
+    async def start(self, begin: Begin) -> None:
+        """Waits until every replica is ready. Raises ConfigError if one cannot start."""
+        await self._driver.open()
+        self.params = begin.params
+        self.handle(begin)
+        workers, graph = self._machine.workers.values(), self.version.graph
+        while self.crash or not all(len(worker.ready) == worker.size for worker in workers):
+            if self.crash:
+                raise UnavailableError(self.crash)
+            for failure in filter(None, (worker.start_failure for worker in workers)):
+                locations = {module.name: module.location for module in graph.leaves()}
+                raise ConfigError(f"{locations.get(failure.module) or graph.name}: {failure.text}")
+            await asyncio.sleep(_READY_POLL_S)
 
-    def start(self) -> Failure | None:
-        """Waits until every replica is ready, or one cannot start."""
-        self.handle(Begin())
-        pause = threading.Event()
-        while True:
-            with self._lock:
-                workers = self._machine.workers.values()
-                for worker in workers:
-                    if worker.start_failure:
-                        return worker.start_failure
-                if all(len(worker.ready) == worker.size for worker in workers):
-                    return None
-            pause.wait(_READY_POLL_S)
-
-    def handle(self, event: Event) -> list[Command]:
-        """Returns the commands that were not for the driver."""
-        notices: list[Command] = []
-        with self._lock:
-            if self._is_closed:
-                return notices
-            now = monotonic()
-            if self._dropped:
-                self._release_dropped(now, notices)
-            self._carry_out(self._machine.handle(event, now), notices)
-            if type(event) is not Submit or threading.get_ident() != self._loop_thread:
-                self._driver.flush()
-            elif not self._is_flush_due:
-                # Requests that arrive in one turn of the loop reach a replica in one write.
-                self._is_flush_due = True
-                self._loop.call_soon(self._flush)
+    def handle(self, event: Event) -> None:
+        """The one way into the machine."""
+        if self._closing:
+            return
+        try:
+            now, kind = monotonic(), type(event)
+            self._last_events.append((now, kind, getattr(event, _SUBJECTS.get(kind, ""), "")))
+            if self.version.graph.secrets:
+                self._redact(event)
+            self._carry_out(self._machine.handle(event, now))
             wake_at = self._machine.wake_at()
             if wake_at is not None and wake_at < self._wake_at:
-                self._wake_at = wake_at
-                self._loop.call_soon_threadsafe(self._set_timer)
-        if self._dropped:
-            self._release_soon()
-        for notice in notices:
-            if type(notice) is Finish:
-                self._on_finish(notice, self._lend(notice.buffers) if notice.buffers else {})
-            elif type(notice) is Record and self._on_record:
-                self._on_record(notice)
-        return notices
+                self._set_timer(wake_at, now)
+        except Exception as error:
+            self._on_crash(error)
 
-    def reserve(self, source: str, size: int) -> tuple[int, Array]:
-        """A leased buffer for one of a request's inputs."""
-        notices, memory = self.handle(Reserve(source, size)), self._driver.memory
-        assert memory is not None
-        (buffer,) = (notice.buffer for notice in notices if isinstance(notice, Reserved))
-        return buffer, memory.write(buffer, size)
+    def guard(self, action: Callable[..., object], *args: Any) -> None:
+        try:
+            action(*args)
+        except Exception as error:
+            self._on_crash(error)
 
-    def set_params(self, module: str, params: dict[str, Value]) -> None:
-        change: Future[None] = Future()
-        with self._params_lock:
-            if self._is_closed:
-                raise StoppedError("the pipeline is stopped")
-            self._param_changes.append(change)
-            self.handle(SetParams(module, params))
-        change.result()
+    def post(self, action: Callable[..., object], *args: Any) -> None:
+        self._inbox.append((action, args))
+        if not self._is_inbox_due:
+            self._is_inbox_due = True
+            with suppress(RuntimeError):
+                self.loop.call_soon_threadsafe(self._read_inbox)
+
+    def submit(self, request: Request) -> None:
+        """Copies the request's large inputs, and gives it to the machine."""
+        if not request.unpacked:
+            self._start_request(request, ())
+            return
+        leases: list[int] = []
+        try:
+            targets = {s: self._reserve(s, p, leases) for s, p in request.unpacked.items()}
+            copy = partial(_copy_inputs, request, targets)
+            if request.size > LONG_WORK_BYTES:
+                copying = self.loop.run_in_executor(None, copy)
+                copying.add_done_callback(
+                    lambda _: self._copied(request, leases, copying.exception())
+                )
+                return
+            copy()
+        except Exception as error:
+            self._copied(request, leases, error)
+        else:
+            self._copied(request, leases, None)
+
+    def cancel(self, request: Request) -> None:
+        self.handle(Cancel(request.ticket))
 
     @property
     def problem(self) -> str | None:
-        with self._lock:
-            return None if self._is_closed else self._machine.problem
+        return self.crash or (None if self._closing else self._machine.problem)
 
     def reset_counters(self) -> None:
-        with self._lock:
-            self._machine.reset_counters()
+        self._machine.reset_counters()
 
     def stats(self) -> dict[str, Any]:
-        self.handle(Release(()))
-        with self._lock:
-            workers = {}
-            for name, state in self._machine.workers.items():
-                ready = [] if self._is_closed else state.ready
-                workers[name] = {
-                    "replicas": state.size,
-                    "ready": len(ready),
-                    "restarts": state.restarts,
-                    "pids": [pid for replica in ready if (pid := self._driver.pid(replica.id))],
-                    "threads": self._plan.workers[name].threads,
-                    "device": self._plan.workers[name].device,
-                    "problem": state.problem,
-                }
-            stages, memory = self._machine.stage_stats(), self._machine.memory_stats()
+        self._read_inbox()
+        plan, links, workers = self.version.plan, self._driver.links, {}
+        for name, state in self._machine.workers.items():
+            ready = [] if self._closing else state.loaded
+            workers[name] = {
+                "replicas": state.size,
+                "ready": len(ready),
+                "restarts": state.restarts,
+                "pids": [pid for r in ready if r.id in links and (pid := links[r.id].pid)],
+                "threads": plan.workers[name].threads,
+                "device": plan.workers[name].device,
+                "problem": state.problem,
+            }
+        stages, memory = self._machine.stage_stats(), self._machine.memory_stats()
         return {"stages": stages, "workers": workers, "memory": memory}
 
-    def close(self) -> None:
-        """Ends the replicas. Every request must have had its outcome."""
-        with self._params_lock, self._lock:
-            if self._is_closed:
-                return
-            self._is_closed = True
-            self._carry_out(self._machine.discard_idle_buffers(), [])
-            replicas = [r for worker in self._machine.workers.values() for r in worker.replicas]
-            for replica in replicas:
-                if replica.phase is Phase.STARTING and not replica.failure:
-                    self._driver.kill(replica.id)
-            while self._param_changes:
-                self._param_changes.popleft().set_exception(StoppedError("the pipeline stopped"))
-        self._driver.close([replica.id for replica in replicas if replica.tasks])
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._set_timer)
+    def close(self) -> "asyncio.Task[None]":
+        """Ends the replicas. From now on, events are ignored."""
+        if self._closing is None:
+            self._closing = self.loop.create_task(self._close())
+        return self._closing
 
-    def _hear(self, event: Received | Died) -> None:
-        """Every error, log line and statistic that quotes a replica has its text from here."""
-        if isinstance(event, Died):
-            event.cause = self._redact(event.cause)
-        else:
-            for reply in event.replies:
-                if isinstance(reply, Report | ParamsApplied | StartFailed) and reply.failure:
-                    reply.failure.text = self._redact(reply.failure.text)
-        self.handle(event)
+    async def _close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        replicas = [r for worker in self._machine.workers.values() for r in worker.replicas]
+        links = self._driver.links
+        for replica in replicas:
+            if replica.phase is Phase.STARTING and not replica.failure and replica.id in links:
+                links[replica.id].kill()
+        if not self.crash:
+            self.guard(self._carry_out, self._machine.discard_idle_buffers())
+        await self._driver.close(list(links) if self.crash else [r.id for r in replicas if r.tasks])
 
-    def _release_dropped(self, now: float, notices: list[Command]) -> None:
-        buffers = tuple(self._dropped.popleft() for _ in range(len(self._dropped)))
-        self._carry_out(self._machine.handle(Release(buffers), now), notices)
-
-    def _carry_out(self, commands: list[Command], notices: list[Command]) -> None:
-        driver = self._driver
+    def _carry_out(self, commands: list[Command]) -> None:
+        """Orders leave before outcomes are told, so that replicas work while fronts encode."""
+        driver, written = self._driver, set[Link]()
+        notices: list[Command] = []
         for command in commands:
             if type(command) is Send:
-                driver.send(command.replica, command.order)
-            elif type(command) in _NOTICES:
+                # A link that could not be made, or has ended, is about to report its death.
+                if link := driver.links.get(command.replica):
+                    link.send(command.order)
+                    written.add(link)
+            elif type(command) is Finish or type(command) is Record or type(command) is ParamsSet:
                 notices.append(command)
+            elif isinstance(command, Reserved):
+                self._reserved = command.buffer
             elif isinstance(command, Start):
                 if command.because:
-                    _log.warning("worker %r %s; starting it again", command.worker, command.because)
+                    log.warning("worker %r %s; starting it again", command.worker, command.because)
                 driver.start(command)
-            elif isinstance(command, Kill):
-                driver.kill(command.replica)
+            elif isinstance(command, Kill) and command.replica in driver.links:
+                driver.links[command.replica].kill()
             elif isinstance(command, Discard) and driver.memory:
-                driver.memory.discard(command.buffer)
+                # At worst the pages stay until the buffer is used again.
+                with suppress(OSError, MemoryError):
+                    driver.memory.discard(command.buffer)
             elif isinstance(command, Store) and (memory := driver.memory):
                 target = memory.write(command.buffer, size_of(command.tensor))
                 store(command.tensor, target, memory.read)
-            elif isinstance(command, ParamsSet):
-                change = self._param_changes.popleft()
-                change.set_exception(command.error) if command.error else change.set_result(None)
+        for link in written:
+            link.flush()
+        for notice in notices:
+            if type(notice) is Finish:
+                self._listener.on_finish(notice.ticket, self._outcome_of(notice))
+            elif type(notice) is Record:
+                self._listener.on_record(notice)
+            elif type(notice) is ParamsSet:
+                self.params = dict(self._machine.params)
+                self._listener.on_params_set(self, notice)
 
-    def _lend(self, buffers: tuple[int, ...]) -> dict[int, Array]:
+    def _outcome_of(self, finish: Finish) -> Outcome:
+        if not finish.buffers:
+            return Outcome(finish.outputs, error=finish.error)
         assert self._driver.memory is not None
-        views = {buffer: self._driver.memory.read(buffer) for buffer in buffers}
+        try:
+            views = {buffer: self._driver.memory.read(buffer) for buffer in finish.buffers}
+        except Exception as error:
+            self.post(self.handle, Release(finish.buffers))
+            return Outcome(error=UnavailableError(f"the result could not be read: {error!r}"))
         for buffer, view in views.items():
-            weakref.finalize(view, self._take_back, buffer).atexit = False
-        return views
+            weakref.finalize(view, self.post, self.handle, Release((buffer,))).atexit = False
+        return Outcome(finish.outputs, views)
 
-    def _take_back(self, buffer: int) -> None:
-        if not self._is_closed:
-            self._dropped.append(buffer)
-            if self._machine.awaits_buffers:
-                self._release_soon()
+    def _reserve(self, source: str, packer: Packer, leases: list[int]) -> tuple[int, Array] | None:
+        if (memory := self._driver.memory) is None:
+            return None
+        self.handle(Reserve(source, packer.size))
+        if self._closing:
+            raise RuntimeError("the dispatcher is closed")
+        leases.append(self._reserved)
+        return leases[-1], memory.write(leases[-1], packer.size)
 
-    def _release_soon(self) -> None:
-        with suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self.handle, Release(()))
+    def _copied(self, request: Request, leases: list[int], error: BaseException | None) -> None:
+        if error is None and request.state != DONE:
+            used = {buffer for value in request.inputs.values() for buffer in buffers_of(value)}
+            self._start_request(request, tuple(set(leases) - used))
+            return
+        self.handle(Release(tuple(leases)))
+        if request.state != DONE:
+            failure = UnavailableError(f"the request's inputs could not be copied: {error!r}")
+            self._listener.on_finish(request.ticket, Outcome(error=failure))
 
-    def _flush(self) -> None:
-        with self._lock:
-            self._loop_thread, self._is_flush_due = threading.get_ident(), False
-            if not self._is_closed:
-                self._driver.flush()
+    def _start_request(self, request: Request, unused: tuple[int, ...]) -> None:
+        inputs, request.inputs, request.unpacked = request.inputs, {}, {}
+        request.advance(RUNNING)
+        if unused:
+            self.handle(Release(unused))
+        self.handle(
+            Submit(request.ticket, inputs, request.outputs, request.deadline, request.is_warmup)
+        )
 
-    def _set_timer(self) -> None:
+    def _redact(self, event: Event) -> None:
+        """Every error, log line and statistic that quotes a replica has its text from here."""
+        redact = self.version.redact
+        if isinstance(event, Died):
+            event.cause = redact(event.cause)
+        for reply in event.replies if isinstance(event, Received) else ():
+            if isinstance(reply, Report | ParamsApplied | StartFailed) and reply.failure:
+                reply.failure.text = redact(reply.failure.text)
+            elif isinstance(reply, Exiting):
+                reply.reason = redact(reply.reason)
+
+    def _read_inbox(self) -> None:
+        self._is_inbox_due = False
+        for _ in range(len(self._inbox)):
+            action, args = self._inbox.popleft()
+            self.guard(action, *args)
+
+    def _set_timer(self, wake_at: float, now: float) -> None:
         if self._timer:
             self._timer.cancel()
-        if self._wake_at < inf and not self._is_closed:
-            self._timer = self._loop.call_later(self._wake_at - monotonic(), self._tick)
+        self._wake_at = wake_at
+        self._timer = self.loop.call_later(wake_at - now, self.guard, self._tick)
 
     def _tick(self) -> None:
-        with self._lock:
-            self._wake_at = inf
+        # The loop may have been held up, and a reply that has come in time must not look late.
+        if self._machine.has_timers_due(monotonic()):
+            self._read_inbox()
+            for link in list(self._driver.links.values()):
+                link.poll()
+        self._wake_at = inf
         self.handle(Tick())
+
+    def _on_crash(self, error: Exception) -> None:
+        name, now = self.version.graph.name, monotonic()
+        events = "".join(
+            f"\n  {now - at:9.6f} s ago: {kind.__name__} {subject}".rstrip()
+            for at, kind, subject in self._last_events
+        )
+        log.error("pipeline %r had an internal error, after:%s", name, events, exc_info=error)
+        if not self._closing:
+            self.crash = self.version.redact(f"pipeline {name!r} had an internal error: {error!r}")
+            self.close()
+            self._listener.on_crash(self, UnavailableError(self.crash))
+
+
+# The field by which an event is logged.
+_SUBJECTS = {Submit: "ticket", Cancel: "ticket", Received: "replica", Died: "replica"}
+
+
+def _copy_inputs(request: Request, targets: dict[str, tuple[int, Array] | None]) -> None:
+    inputs = request.inputs
+    for source, packer in request.unpacked.items():
+        target = targets[source]
+        inputs[source] = packer.pack_into(*target) if target else packer.pack()

@@ -1,72 +1,116 @@
-"""Checks a request's inputs, and captures the small ones."""
+"""Checks what a caller asks, and makes a request of it. On any thread: it changes nothing."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from time import monotonic
 
-from msgspec import Struct
-from numpy import ndarray
-
-from ...scheduler.graph import INPUTS, source_of
+from ...scheduler.errors import InputError
+from ...scheduler.graph import INPUTS, Graph, source_of, split_source
+from ...scheduler.machine.messages import ParamUpdate
 from ...scheduler.signature import TensorType
-from ...scheduler.values import INLINE_BYTES, Inline, Value
-from ..tensors.arrays import DTYPE_NAMES, conform_request
-from ..tensors.packing import Packer
+from ...scheduler.values import INLINE_BYTES
+from ..tensors.arrays import Data, conform, conform_request, unknown_name
+from ..tensors.packing import Packer, pack, pack_small, unpack
+from .request import Request, new_ticket
 
-_REMEMBERED_LAYOUTS = 1024
-
-
-class Inputs(Struct, gc=False):
-    """By source."""
-
-    packed: dict[str, Value]
-    # Left until the request is accepted, since they may go straight to shared memory.
-    unpacked: dict[str, Packer]
-    size: int
+_LONGEST_REQUEST_ID = 1024
+# Event loops cannot set a timer for any time at all.
+_FOREVER_S = 1e9
 
 
 class InputChecker:
-    def __init__(self, ports: Mapping[str, TensorType]) -> None:
-        self._ports = ports
-        self.sources = {name: source_of(INPUTS, name) for name in ports}
-        # The names, dtypes and shapes of requests that passed. No check looks at the numbers.
-        self._valid: set[tuple[object, ...]] = set()
+    """The inputs and outputs of one version of a pipeline."""
 
-    def take(self, inputs: Mapping[str, object]) -> Inputs:
-        """Raises InputError."""
-        if type(inputs) is not dict:
-            return self.check(inputs)
-        packed: dict[str, Value] = {}
-        layout: tuple[object, ...] = ()
-        size = 0
-        for name, array in inputs.items():
-            if type(array) is not ndarray or (length := array.nbytes) > INLINE_BYTES:
-                return self.check(inputs)
-            dtype, shape = DTYPE_NAMES.get(array.dtype), array.shape
-            if dtype is None or name not in self.sources:
-                return self.check(inputs)
-            packed[self.sources[name]] = Inline(dtype, shape, array.tobytes())
-            layout += (name, dtype, shape)
-            size += length
-        if layout not in self._valid:
-            conform_request(inputs, self._ports)
-            if len(self._valid) >= _REMEMBERED_LAYOUTS:
-                self._valid.clear()
-            self._valid.add(layout)
-        return Inputs(packed, {}, size)
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.sources = {name: source_of(INPUTS, name) for name in graph.inputs}
+        self.all_outputs = tuple(graph.outputs)
 
-    def check(self, inputs: Mapping[str, object]) -> Inputs:
-        """As `take`, for inputs of any kind, and with none of them packed yet."""
-        checked = Inputs({}, {}, 0)
-        for name, data in conform_request(inputs, self._ports).items():
-            packer = checked.unpacked[self.sources[name]] = Packer(data, self._ports[name].dtype)
-            checked.size += packer.size
-        return checked
+    def request(
+        self,
+        inputs: Mapping[str, object],
+        outputs: Iterable[str] | None = None,
+        deadline: float | None = None,
+        request_id: str | None = None,
+        received_at: float | None = None,
+    ) -> Request:
+        """Raises InputError. `deadline` is in seconds, from `received_at` or else from now."""
+        graph = self._graph
+        wanted = self.all_outputs if outputs is None else self._selection(outputs)
+        request = Request(new_ticket(), graph, wanted, wants_all=outputs is None)
+        if deadline is not None and (seconds := seconds_of(deadline, "deadline")) is not None:
+            request.deadline = (received_at or monotonic()) + seconds
+        checked = conform_request(inputs, graph.inputs)
+        for name, data in checked.items():
+            source = self.sources[name]
+            if inline := pack_small(data):
+                request.inputs[source] = inline
+                request.size += len(inline.data)
+                continue
+            packer = Packer(data, graph.inputs[name].dtype)
+            request.size += packer.cost
+            if packer.size > INLINE_BYTES:
+                request.unpacked[source] = packer
+            else:
+                request.inputs[source] = packer.pack()
+        if request_id is not None:
+            request.identity = _checked_id(request_id), _digest(checked, wanted)
+        return request
+
+    def check_again(self, request: Request) -> None:
+        """For a request that was checked against another version. Raises InputError."""
+        if request.graph is not self._graph:
+            inputs = {source: unpack(value) for source, value in request.inputs.items()}
+            inputs |= {source: packer.data for source, packer in request.unpacked.items()}
+            conform_request({split_source(s)[1]: v for s, v in inputs.items()}, self._graph.inputs)
+            request.outputs = (
+                self.all_outputs if request.wants_all else self._selection(request.outputs)
+            )
+            request.graph = self._graph
+
+    def update(self, group: str, params: Mapping[str, object], incremental: bool) -> ParamUpdate:
+        """The checked arguments of `set_params`."""
+        self.module_of(group)
+        if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
+            raise InputError("params must be a mapping from names to arrays")
+        tensor = TensorType(sequence=False)
+        values = {n: pack(conform(v, tensor, f"parameter {n!r}")) for n, v in params.items()}
+        return ParamUpdate(values, bool(incremental))
+
+    def module_of(self, group: str) -> str:
+        if not isinstance(group, str) or group not in self._graph.params:
+            raise InputError(unknown_name("parameter group", group, self._graph.params))
+        return self._graph.params[group]
+
+    def _selection(self, outputs: Iterable[str]) -> tuple[str, ...]:
+        if isinstance(outputs, str) or not isinstance(outputs, Iterable):
+            raise InputError(f"outputs must be a list of names, not {type(outputs).__name__}")
+        names, known = list(outputs), self._graph.outputs
+        for name in names:
+            if not isinstance(name, str) or name not in known:
+                raise InputError(unknown_name("output", name, known))
+        return tuple(name for name in known if name in names)
 
 
-def digest_of(checked: Inputs, outputs: tuple[str, ...]) -> bytes:
+def seconds_of(value: object, what: str) -> float | None:
+    """None for no limit."""
+    if value is None:
+        return None
+    if not isinstance(value, Real) or value != value:
+        raise InputError(f"{what} must be a number of seconds, not {value!r}")
+    return None if not value < _FOREVER_S else 0.0 if value <= 0 else float(value)
+
+
+def _checked_id(request_id: object) -> str:
+    if not isinstance(request_id, str) or len(request_id) > _LONGEST_REQUEST_ID:
+        raise InputError(f"request_id must be a string of at most {_LONGEST_REQUEST_ID} characters")
+    return request_id
+
+
+def _digest(inputs: dict[str, Data], outputs: tuple[str, ...]) -> bytes:
     """Tells what one request asks from what any other does."""
-    packers = checked.unpacked
-    digest = hashlib.sha256(repr((sorted(packers), outputs)).encode())
-    for source in sorted(packers):
-        packers[source].digest_into(digest.update)
+    digest = hashlib.sha256(repr((sorted(inputs), outputs)).encode())
+    for name in sorted(inputs):
+        Packer(inputs[name]).digest_into(digest.update)
     return digest.digest()

@@ -1,6 +1,14 @@
 """What a running pipeline reports, for metrics and traces. Times are `time.monotonic` seconds."""
 
+from collections.abc import Callable, Sequence
+from time import monotonic
+
 from msgspec import Struct
+
+from ...scheduler.machine.events import Record
+from ..system.logs import log
+from .request import Request
+from .table import outcome_name
 
 
 class TaskRecord(Struct, frozen=True):
@@ -26,6 +34,8 @@ class TaskRecord(Struct, frozen=True):
 
 
 class RequestRecord(Struct, frozen=True):
+    """One request, from its acceptance to its outcome."""
+
     pipeline: str
     ticket: str
     accepted_at: float
@@ -38,10 +48,49 @@ class RequestRecord(Struct, frozen=True):
 
 
 class Observer:
-    """Its methods run on the dispatcher's path, on any thread: they must be quick."""
+    """Its methods run on the engine's loop, so they must be quick."""
 
     def task_finished(self, record: TaskRecord) -> None:
         """A replica reported on a task."""
 
     def request_finished(self, record: RequestRecord) -> None:
         """An accepted request got its outcome."""
+
+
+class Observers:
+    """The observers of one pipeline. One that fails harms no request."""
+
+    def __init__(self, pipeline: str, observers: Sequence[Observer]) -> None:
+        self._pipeline = pipeline
+        self._observers = tuple(observers)
+
+    def __bool__(self) -> bool:
+        return bool(self._observers)
+
+    def request_finished(self, request: Request) -> None:
+        if self._observers:
+            record = RequestRecord(
+                self._pipeline,
+                request.ticket,
+                request.accepted_at,
+                request.finished_at,
+                outcome_name(request.outcome),
+                request.outcome.error,
+                request.traceparent,
+            )
+            self._tell(lambda observer: observer.request_finished(record))
+
+    def task_finished(self, record: Record) -> None:
+        report = record.report
+        where = record.stage, record.worker, record.index, record.tickets
+        times = record.queued_at, record.sent_at, report.started_at, report.ended_at, monotonic()
+        parts = record.queue_s, record.transfer_s, report.compute_s
+        task = TaskRecord(self._pipeline, *where, *times, *parts, report.failure is not None)
+        self._tell(lambda observer: observer.task_finished(task))
+
+    def _tell(self, news: Callable[[Observer], None]) -> None:
+        for observer in self._observers:
+            try:
+                news(observer)
+            except Exception:
+                log.exception("an observer of pipeline %r failed", self._pipeline)

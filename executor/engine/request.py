@@ -1,26 +1,32 @@
-"""An accepted request, as those who wait for it see it."""
+"""A request: the message that a front submits to an engine, and later its outcome."""
 
 import asyncio
-import logging
 import os
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from copy import copy
+from functools import partial
+from typing import Any
 
 from msgspec import Struct
 
 from ...scheduler.errors import StagewiseError
-from ...scheduler.signature import TensorType
+from ...scheduler.graph import Graph
 from ...scheduler.values import Value
+from ..system.logs import log
 from ..tensors.arrays import Array, Data
-from ..tensors.packing import unpack
+from ..tensors.packing import Packer, unpack
 
-_log = logging.getLogger("stagewise")
 _TICKET_BYTES = 16
 # Drawn many at a time, which saves a system call for each request.
 _tickets: list[str] = []
 os.register_at_fork(after_in_child=_tickets.clear)
+
+# A request's states, in order. It may skip some.
+NEW = 0
+WAITING = 1  # for room
+ADMITTED = 2  # and its large inputs are being copied
+RUNNING = 3
+DONE = 4
 
 
 def new_ticket() -> str:
@@ -31,99 +37,83 @@ def new_ticket() -> str:
             _tickets.extend(os.urandom(64 * _TICKET_BYTES).hex(" ", _TICKET_BYTES).split())
 
 
-class Request(Struct, eq=False):
-    ticket: str
-    output_types: dict[str, TensorType]
-    # The bytes of its inputs while it runs, and then of its outputs.
-    size: int
-    accepted_at: float
-    traceparent: str | None = None
-    # The caller's `request_id`, and a digest of what was asked under it.
-    identity: tuple[str, bytes] | None = None
-    finished_at: float = 0.0
-    done: bool = False
-    error: StagewiseError | None = None
-    _outputs: dict[str, Value] = {}
-    _views: dict[int, Array] = {}
-    # No lock: whichever thread takes a callback off the list calls it.
-    _callbacks: "list[Callable[[Request], object]]" = []
+class Outcome(Struct, frozen=True):
+    """What became of a request. Any thread may read it."""
 
-    def complete(
-        self, outputs: dict[str, Value], views: dict[int, Array], error: StagewiseError | None
-    ) -> None:
-        self._outputs, self._views, self.error = outputs, views, error
-        self.done = True
-        while self._callbacks:
-            try:
-                callback = self._callbacks.pop(0)
-            except IndexError:
-                return
-            try:
-                callback(self)
-            except Exception:
-                _log.exception("a callback of request %s failed", self.ticket)
+    outputs: dict[str, Value] = {}
+    # The shared buffers that the outputs lie in, which stay leased while these live.
+    views: dict[int, Array] = {}
+    error: StagewiseError | None = None
 
     def result(self) -> dict[str, Data]:
         """Read-only arrays, which stay valid for as long as they are referenced."""
         if self.error:
             # A copy, so that tracebacks do not pile up on an error that is fetched many times.
             raise copy(self.error)
-        view, arrays = self._views.__getitem__, {}
-        for name, value in self._outputs.items():
-            arrays[name] = unpack(value, view)
-        return arrays
+        view = self.views.__getitem__
+        return {name: unpack(value, view) for name, value in self.outputs.items()}
 
-    def add_done_callback(self, callback: "Callable[[Request], object]") -> None:
-        self._callbacks.append(callback)
-        if self.done and self._forget(callback):
-            callback(self)
 
-    def wait(self, timeout: float | None = None) -> bool:
-        if self.done:
-            return True
-        gate = threading.Lock()
-        gate.acquire()
+class Request(Struct, eq=False):
+    """Made on any thread. Once it is submitted, only its engine's loop touches it."""
 
-        def open_gate(_: Request) -> None:
-            gate.release()
+    ticket: str
+    # The version that it was checked against.
+    graph: Graph
+    outputs: tuple[str, ...]
+    # By source: the small inputs, and the large ones, which are copied only once it is admitted.
+    inputs: dict[str, Value] = {}
+    unpacked: dict[str, Packer] = {}
+    # The bytes of its inputs while it runs, and then of its outputs.
+    size: int = 0
+    deadline: float | None = None
+    # The caller's `request_id`, and a digest of what was asked under it.
+    identity: tuple[str, bytes] | None = None
+    traceparent: str | None = None
+    # Its result is kept for whoever has its ticket.
+    keep: bool = False
+    wants_all: bool = True
+    is_warmup: bool = False
 
-        self.add_done_callback(open_gate)
-        try:
-            seconds = -1 if timeout is None else timeout
-            return gate.acquire(timeout=seconds)
-        finally:
-            self._forget(open_gate)
+    state: int = NEW
+    # The dispatcher that runs it.
+    dispatcher: Any = None
+    accepted_at: float = 0.0
+    finished_at: float = 0.0
+    outcome: Outcome = Outcome()
+    _watchers: list[tuple[int, Callable[[], object]]] = []
 
-    async def finished(self) -> None:
-        if self.done:
+    def advance(self, state: int) -> None:
+        self.state = state
+        if watchers := self._watchers:
+            self._watchers = [watcher for watcher in watchers if watcher[0] > state]
+            for wanted, callback in watchers:
+                try:
+                    if wanted <= state:
+                        callback()
+                except Exception:
+                    log.exception("a callback of request %s failed", self.ticket)
+
+    def watch(self, state: int, callback: Callable[[], object]) -> None:
+        """Calls back once it has reached `state`. The callback must not call the engine."""
+        if self.state >= state:
+            callback()
+        else:
+            self._watchers.append((state, callback))
+
+    async def until(self, state: int) -> None:
+        if self.state >= state:
             return
-        loop, thread = asyncio.get_running_loop(), threading.get_ident()
-        future: asyncio.Future[None] = loop.create_future()
-
-        def wake(_: Request) -> None:
-            if threading.get_ident() == thread:
-                _resolve(future)
-            else:
-                with suppress(RuntimeError):
-                    loop.call_soon_threadsafe(_resolve, future)
-
-        self.add_done_callback(wake)
+        future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        watcher = state, partial(_resolve, future)
+        self._watchers.append(watcher)
         try:
             await future
         finally:
-            self._forget(wake)
-
-    def _forget(self, callback: "Callable[[Request], object]") -> bool:
-        """Whether it was still to be called."""
-        if not self._callbacks:
-            return False
-        try:
-            self._callbacks.remove(callback)
-        except ValueError:
-            return False
-        return True
+            if self.state < state:
+                self._watchers.remove(watcher)
 
 
-def _resolve(future: asyncio.Future[None]) -> None:
+def _resolve(future: "asyncio.Future[None]") -> None:
     if not future.done():
         future.set_result(None)

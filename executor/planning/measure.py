@@ -11,8 +11,9 @@ from ...scheduler.passes.workers import unplaced
 from ...scheduler.plan import Plan, Stage
 from ...scheduler.redaction import Redactor
 from ..backends.registry import find_backend
+from ..system.helper import HelperLost
 from .messages import Began, Failed, Measure, Measured, Timed
-from .probe import Probe, ProbeLost
+from .probe import Probe
 
 _LIMIT_VARIABLE = "STAGEWISE_MEASURE_S"
 _MADE_UP_LIMIT_S = 2.0
@@ -56,7 +57,7 @@ def measure(graph: Graph, plan: Plan, probe: Probe) -> Measurements:
             elif isinstance(answer, Measured):
                 request_bytes = answer.request_bytes
                 break
-    except ProbeLost as loss:
+    except HelperLost as loss:
         failed.add(latest)
         notes.append(f"the process that measured {loss}" + (f", in {latest!r}" if latest else ""))
     samples = len({sample for by_sample in runs.values() for sample in by_sample})

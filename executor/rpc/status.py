@@ -7,7 +7,7 @@ from grpc import StatusCode
 
 from ...proto import pipeline_executor_pb2 as pb
 from ...scheduler import errors
-from ...scheduler.errors import AuthError, ModuleError, StagewiseError, TooLargeError
+from ...scheduler.errors import AuthError, ModuleError, RejectedError, StagewiseError, TooLargeError
 
 ERROR_TRAILER = "stagewise-error-bin"
 # A request header: how much error text the caller takes in the trailer.
@@ -67,13 +67,15 @@ def encode_error(error: StagewiseError) -> pb.Error:
         kind=_kind_of(error)[0],
         # A module's exception can hold lone surrogates, from a file name for instance.
         message=str(error).encode(errors="backslashreplace").decode(),
-        module=error.module if isinstance(error, ModuleError) else "",
+        module=error.module if isinstance(error, ModuleError | RejectedError) else "",
     )
 
 
 def decode_error(message: pb.Error) -> StagewiseError:
     if message.kind == pb.Error.MODULE:
         return ModuleError(message.message, message.module)
+    if message.kind == pb.Error.INPUT and message.module:
+        return RejectedError(message.message, message.module)
     return _CLASSES.get(message.kind, StagewiseError)(message.message)
 
 

@@ -3,11 +3,13 @@
 from struct import Struct
 from typing import Any, Generic, TypeVar
 
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
 T = TypeVar("T")
 READ_BYTES = 1 << 16
 _HEADER_BYTES = 8
+# Text or other stray bytes read as a far greater length, whose end would never come.
+_LONGEST_BYTES = 1 << 36
 _header_of = Struct("<q").pack
 _encode = msgpack.Encoder().encode
 
@@ -18,9 +20,15 @@ def frame(message: object) -> bytes:
 
 
 class FrameReader(Generic[T]):
+    """Cuts the bytes of a socket into messages."""
+
     def __init__(self, message_type: Any) -> None:
         self._decode = msgpack.Decoder(message_type).decode
         self._partial = bytearray()
+
+    @property
+    def has_partial(self) -> bool:
+        return bool(self._partial)
 
     def feed(self, chunk: bytes) -> list[T]:
         """The messages that `chunk` completes. Raises msgspec.DecodeError on anything else."""
@@ -34,6 +42,8 @@ class FrameReader(Generic[T]):
         start, size = 0, len(data)
         while (body := start + _HEADER_BYTES) <= size:
             end = body + int.from_bytes(data[start:body], "little")
+            if end - body > _LONGEST_BYTES:
+                raise DecodeError(f"a message cannot be {end - body} bytes long")
             if end > size:
                 break
             messages.append(self._decode(data[body:end]))

@@ -13,8 +13,21 @@ from numpy import ndarray
 
 from ...scheduler.errors import InputError
 from ...scheduler.signature import TEXT_DTYPES
-from ...scheduler.values import Inline, Joined, Stored, Tensor, TensorList, Texts, Value
-from .arrays import NUMPY_DTYPES, Array, Data, dtype_name
+from ...scheduler.values import (
+    ELEMENT_BYTES,
+    INLINE_BYTES,
+    MAX_ITEMS,
+    Inline,
+    Joined,
+    Stored,
+    Tensor,
+    TensorList,
+    Texts,
+    Value,
+    holds_conditions,
+)
+from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, Data, dtype_name
+from .raw import Piece, raw_bytes
 
 _ALIGNMENT = 64
 _OFFSET_BYTES = 8
@@ -26,12 +39,15 @@ View = Callable[[int], Array]
 class Packer:
     """Data that has been measured, and waits to be packed."""
 
-    __slots__ = ("_is_list", "_pieces", "size")
+    __slots__ = ("_is_list", "_pieces", "cost", "data", "size")
 
     def __init__(self, data: Data, expected_dtype: str | None = None) -> None:
         self._is_list = isinstance(data, list)
         self._pieces: list[tuple[str, Array, list[bytes] | None, int]] = []
+        self.data = data
         self.size = 0
+        if isinstance(data, list) and len(data) > MAX_ITEMS:
+            raise InputError(f"a sequence has {len(data):,} elements; the limit is {MAX_ITEMS:,}")
         for array in data if isinstance(data, list) else (data,):
             dtype = dtype_name(array, expected_dtype)
             texts = _encode_texts(array, dtype) if dtype in TEXT_DTYPES else None
@@ -41,6 +57,8 @@ class Packer:
                 self.size += array.nbytes
             else:
                 self.size += _OFFSET_BYTES * (len(texts) + 1) + sum(map(len, texts))
+        # What it counts as against the memory limit.
+        self.cost = self.size + ELEMENT_BYTES * len(data) if self._is_list else self.size
 
     def pack(self) -> Value:
         """Copies the data into a value that needs no shared memory."""
@@ -53,20 +71,27 @@ class Packer:
         """Copies the data into a shared buffer, whose `memory` is given as writable uint8."""
         tensors: list[Tensor] = []
         for dtype, array, texts, offset in self._pieces:
-            # A lone bool stays in the message, where `when` can read it.
-            if dtype == "bool" and array.size == 1:
+            if holds_conditions(dtype, array.shape):
                 tensors.append(_inline(dtype, array, texts))
             else:
                 _write(memory[offset:], array, texts)
                 tensors.append(Stored(dtype, array.shape, buffer, offset))
         return TensorList(tensors) if self._is_list else tensors[0]
 
-    def digest_into(self, update: Callable[[bytes], None]) -> None:
+    def digest_into(self, update: Callable[[Piece], None]) -> None:
         """Feeds a hash function with all that tells this data from other data."""
         update(repr((self._is_list, len(self._pieces))).encode())
         for dtype, array, texts, _ in self._pieces:
             update(repr((dtype, array.shape, [len(text) for text in texts or ()])).encode())
-            update(array.tobytes() if texts is None else b"".join(texts))
+            update(raw_bytes(array) if texts is None else b"".join(texts))
+
+
+def pack_small(data: Data) -> Inline | None:
+    """The usual case, without a Packer: a numeric array that rides in messages."""
+    if isinstance(data, list) or data.nbytes > INLINE_BYTES:
+        return None
+    dtype = DTYPE_NAMES.get(data.dtype)
+    return Inline(dtype, data.shape, data.tobytes()) if dtype else None
 
 
 def pack(data: Data, expected_dtype: str | None = None) -> Value:

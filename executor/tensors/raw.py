@@ -1,6 +1,5 @@
 """Numeric arrays as the raw bytes that every protocol carries them in."""
 
-import sys
 from collections.abc import Sequence
 from math import prod
 
@@ -8,14 +7,13 @@ import numpy as np
 
 from ...scheduler.errors import InputError
 from ...scheduler.signature import MAX_RANK, format_shape
+from ...scheduler.values import MAX_ELEMENTS
 from .arrays import NUMPY_DTYPES, Array
 
 Piece = bytes | memoryview
 
 # Below this size, copying an array out costs less than making a view of its bytes.
 _SMALL_BYTES = 16 * 1024
-# NumPy refuses even an empty array whose other axes overflow its byte count.
-_MAX_ELEMENTS = sys.maxsize // 16
 
 
 def raw_bytes(array: Array) -> Piece:
@@ -32,7 +30,7 @@ def count_elements(shape: Sequence[int]) -> int:
     if shape and min(shape) < 0:
         raise InputError(f"has a negative size in its shape, {format_shape(shape)}")
     count = prod(shape)
-    if (count or prod(filter(None, shape))) > _MAX_ELEMENTS:
+    if (count or prod(filter(None, shape))) > MAX_ELEMENTS:
         raise InputError(f"has a shape that overflows, {format_shape(shape)}")
     return count
 

@@ -4,7 +4,7 @@ import re
 import traceback
 from pathlib import Path
 
-from ...scheduler.errors import ModuleError, StagewiseError
+from ...scheduler.errors import ModuleError, RejectedError, StagewiseError
 from ...scheduler.machine.messages import Failure
 
 _MOST_CHARACTERS = 16_000
@@ -14,6 +14,9 @@ _OWN_CODE = str(Path(__file__).parents[1])
 
 def describe_failure(module: str, error: BaseException, doing: str = "") -> Failure:
     """`doing` is what the module was about, if that was not a call: " while it loaded"."""
+    if isinstance(error, RejectedError) and not doing:
+        text = f"module {module!r} rejected its input: {error}"
+        return Failure(module, _bounded(text), RejectedError.__name__)
     if isinstance(error, ModuleError) and error.module and not _frames_outside(error):
         return Failure(error.module, _bounded(str(error)))
     if isinstance(error, StagewiseError) and not _frames_outside(error):
@@ -25,7 +28,16 @@ def describe_failure(module: str, error: BaseException, doing: str = "") -> Fail
             detail = traceback.TracebackException.from_exception(error)
             detail.stack[:] = [f for f in detail.stack if not f.filename.startswith(_OWN_CODE)]
             text += "\n" + "".join(detail.format()).rstrip()
-    return Failure(module, _bounded(text), type(error).__name__)
+    return Failure(module, _bounded(text))
+
+
+def describe_exit(error: BaseException) -> tuple[int, str]:
+    """The exit status of a replica that this ends, and the reason that the status cannot give."""
+    if not isinstance(error, SystemExit):
+        return 1, _bounded("".join(traceback.format_exception(error)).rstrip())
+    if isinstance(error.code, int | None):
+        return 1 if error.code is None else error.code, ""
+    return 1, _bounded(str(error.code))
 
 
 def _frames_outside(error: BaseException) -> bool:

@@ -7,6 +7,7 @@ import os
 import select
 import socket
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from queue import SimpleQueue
 
 from ...scheduler.machine.messages import (
     ApplyParams,
+    Exiting,
     Grant,
     NeedBuffer,
     Order,
@@ -24,18 +26,17 @@ from ...scheduler.machine.messages import (
     RunTask,
     Unpin,
 )
-from ..system.framing import READ_BYTES, FrameReader
+from ..system.framing import READ_BYTES, FrameReader, frame
+from ..system.logs import configure_logging
 from ..tensors.arena import Arena
 from ..tensors.arrays import Array
 from .context import TaskContext
-from .outbox import Outbox
+from .failures import describe_exit
 from .runner import Runner
-from .setup import PROGRESS_BYTES, Launch
-
-_STEP, _TASK = range(2)
+from .setup import PROGRESS_BYTES, Setup
 
 
-class _Dismissed(BaseException):
+class _Closed(BaseException):
     """The dispatcher has closed the channel."""
 
 
@@ -43,7 +44,7 @@ class _Process(TaskContext):
     """Runs one task at a time, and reads the channel in between."""
 
     shares_memory = True
-    fatal = (SystemExit, _Dismissed)
+    fatal = (SystemExit, _Closed)
 
     def __init__(self, channel: socket.socket, arena: Arena, progress: int) -> None:
         self._channel = channel
@@ -56,7 +57,6 @@ class _Process(TaskContext):
         # Whether each task that has not been reported on is still wanted.
         self._wanted: dict[int, bool] = {}
         self._grants: dict[int, SimpleQueue[int]] = {}
-        self._outbox = Outbox(channel)
         # The channel was empty a moment ago, so no revocation can be waiting there.
         self._has_just_read = False
         self._is_fork = False
@@ -69,14 +69,11 @@ class _Process(TaskContext):
                 self._has_just_read = self._receive() < READ_BYTES
             self._obey(runner, self._orders.popleft())
 
-    def send(self, reply: Reply, *, can_wait: bool = False) -> None:
+    def send(self, reply: Reply) -> None:
         try:
-            if can_wait:
-                self._outbox.hold(reply)
-            else:
-                self._outbox.send(reply)
+            self._channel.sendall(frame(reply))
         except OSError:
-            raise _Dismissed from None
+            raise _Closed from None
 
     def read(self, buffer: int) -> Array:
         return self._arena.read(buffer)
@@ -96,12 +93,19 @@ class _Process(TaskContext):
         return not self._wanted[task]
 
     def before_step(self, position: int) -> None:
-        self._progress[_STEP] = position
+        self._progress[0] = position
 
     def after_step(self) -> None:
         # A module's fork that returns must not go on to write the task's results.
         if self._is_fork:
             os._exit(0)
+
+    def exit(self, error: BaseException) -> None:
+        """Tells why, and ends the process: a death is recovered from, and a lost task is not."""
+        status, reason = describe_exit(error)
+        with suppress(_Closed):
+            self.send(Exiting(reason))
+        _leave(status)
 
     def _disown(self) -> None:
         self._is_fork = True
@@ -118,11 +122,6 @@ class _Process(TaskContext):
             return
         report = runner.run(order)
         del self._wanted[order.task]
-        following = self._orders[0] if order.is_brief and self._orders else None
-        if type(following) is RunTask and following.is_brief:
-            self.send(report, can_wait=True)
-            self._progress[_TASK] = following.task
-            return
         self.send(report)
         if runner.unpinned:
             self._unpin(runner.unpinned)
@@ -138,7 +137,7 @@ class _Process(TaskContext):
         except ConnectionError:
             data = b""
         if not data:
-            raise _Dismissed
+            raise _Closed
         for order in self._reader.feed(data):
             if isinstance(order, RunTask):
                 self._wanted[order.task] = True
@@ -163,6 +162,11 @@ class _ConcurrentProcess(_Process):
         super().__init__(channel, arena, progress)
         self._threads = ThreadPoolExecutor(calls)
         self._on_revoke: dict[int, Callable[[], object]] = {}
+        self._sending = threading.Lock()
+
+    def send(self, reply: Reply) -> None:
+        with self._sending:
+            super().send(reply)
 
     def is_revoked(self, task: int) -> bool:
         return not self._wanted[task]
@@ -181,11 +185,10 @@ class _ConcurrentProcess(_Process):
     def _obey_now(self, runner: Runner, order: RunTask | ApplyParams) -> None:
         try:
             super()._obey(runner, order)
-        except _Dismissed:
+        except _Closed:
             return
-        except BaseException:
-            # A task that is never reported on would hang its request; a death is recovered from.
-            os._exit(1)
+        except BaseException as error:
+            self.exit(error)
         if isinstance(order, RunTask):
             self._on_revoke.pop(order.task, None)
 
@@ -195,20 +198,20 @@ class _ConcurrentProcess(_Process):
             callback()
 
 
-def serve(channel_descriptor: int, arena_descriptor: int, progress: int) -> None:
-    channel, arena = socket.socket(fileno=channel_descriptor), Arena(arena_descriptor)
-    # Nothing follows the launch message until this replica has said that it is ready.
-    reader: FrameReader[Launch] = FrameReader(Launch)
-    while not (launches := reader.feed(data := channel.recv(READ_BYTES))):
+def serve(channel: socket.socket, arena_descriptor: int, progress: int) -> None:
+    # Nothing follows the setup until this replica has said that it is ready.
+    reader: FrameReader[Setup] = FrameReader(Setup)
+    while not (setups := reader.feed(data := channel.recv(READ_BYTES))):
         if not data:
             return
-    setup, sys.path[:] = launches[0].setup, launches[0].sys_path
+    setup, arena = setups[0], Arena(arena_descriptor)
+    configure_logging(setup.log, in_worker=True)
     if setup.concurrency > 1:
         process: _Process = _ConcurrentProcess(channel, arena, progress, setup.concurrency)
     else:
         process = _Process(channel, arena, progress)
     runner = Runner(setup, process)
-    with suppress(_Dismissed):
+    with suppress(_Closed):
         outcome = runner.load()
         process.after_step()
         gc.freeze()
@@ -216,8 +219,8 @@ def serve(channel_descriptor: int, arena_descriptor: int, progress: int) -> None
         if isinstance(outcome, Ready):
             try:
                 process.serve(runner)
-            except SystemExit as leaving:
-                _leave(leaving.code if isinstance(leaving.code, int) else 1)
+            except (Exception, SystemExit) as error:
+                process.exit(error)
     runner.close()
     _leave(0)
 

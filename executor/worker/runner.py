@@ -22,6 +22,7 @@ from ...scheduler.values import TensorList, Value
 from ..backends.base import Instance, Resources
 from ..backends.devices import fatal_cuda_error
 from ..backends.registry import find_backend
+from ..system.logs import current_module
 from ..tensors.arrays import Array, Data, conform, is_numeric_array
 from ..tensors.packing import unpack
 from .context import TaskContext
@@ -37,6 +38,8 @@ _REFUSALS = (InputError, LookupError, TypeError, ValueError)
 
 
 class Runner:
+    """The loaded modules of one replica."""
+
     def __init__(self, setup: Setup, context: TaskContext) -> None:
         self._setup = setup
         self._context = context
@@ -56,12 +59,14 @@ class Runner:
                 for step in stage.steps:
                     name, module = step.parts[0], step.module
                     resources = Resources(worker.threads or 1, module.device or worker.device)
+                    current_module.set(name)
                     backend = find_backend(module.spec.kind)
                     instance = backend.load(module.spec, module.signature, resources)
                     self._instances.setdefault(number, []).append(instance)
                     self._by_module |= dict.fromkeys(step.parts, (step, instance))
-            for name, params in self._setup.params.items():
-                self._set_params(name, params)
+            for name, updates in self._setup.params.items():
+                for update in updates:
+                    self._set_params(name, update.values)
         except BaseException as error:
             return StartFailed(describe_failure(name, error, " while it loaded"))
         return Ready()
@@ -88,6 +93,7 @@ class Runner:
     def close(self) -> None:
         for number, instances in reversed(self._instances.items()):
             for step, instance in zip(self._setup.stages[number].steps, instances, strict=False):
+                current_module.set(step.parts[0])
                 try:
                     instance.close()
                 except Exception as error:
@@ -98,6 +104,7 @@ class Runner:
 
     def _set_params(self, module: str, params: dict[str, Value]) -> None:
         step, instance = self._by_module[module]
+        current_module.set(module)
         prefix = f"{module}." if len(step.parts) > 1 else ""
         arrays: dict[str, Any] = {prefix + name: unpack(value) for name, value in params.items()}
         instance.set_params(arrays)
@@ -120,6 +127,7 @@ class Runner:
                 transfer.outputs, transfer.leaving = instruction.ports, instruction.leaving
                 inputs = _inputs_of(instruction, cells)
                 copies = copy_inputs(inputs, instruction.guarded) if instruction.guarded else None
+                current_module.set(instruction.step.parts[0])
                 began = monotonic()
                 try:
                     results = instruction.instance.run(inputs, transfer)

@@ -4,30 +4,27 @@ from msgspec import Struct
 
 from ...scheduler.graph import Worker
 from ...scheduler.machine.events import Start
+from ...scheduler.machine.messages import ParamUpdate
 from ...scheduler.plan import Plan, Stage
-from ...scheduler.values import Value
+from ..system.logs import LogSettings, log_settings
 
-# Two shared words, in which a process notes the step and the task that it has reached.
-PROGRESS_BYTES = 16
+# A shared word, in which a process notes the step that it has reached.
+PROGRESS_BYTES = 8
 
 
 class Setup(Struct):
+    """The first message to a replica."""
+
     worker: Worker
     concurrency: int
     # By number.
     stages: dict[int, Stage]
-    params: dict[str, dict[str, Value]]
+    params: dict[str, list[ParamUpdate]]
+    log: LogSettings
 
     @classmethod
     def of(cls, plan: Plan, start: Start) -> "Setup":
         numbered = enumerate(plan.root.walk())
         stages = {number: stage for number, stage in numbered if stage.worker == start.worker}
         concurrency = plan.concurrency.get(start.worker, 1)
-        return cls(plan.workers[start.worker], concurrency, stages, start.params)
-
-
-class Launch(Struct):
-    """The first message to a replica that is a process."""
-
-    setup: Setup
-    sys_path: list[str]
+        return cls(plan.workers[start.worker], concurrency, stages, start.params, log_settings())

@@ -7,15 +7,18 @@ from math import prod
 
 from numpy import ndarray
 
-from ...scheduler.machine.buffers import capacity_of
+from ...scheduler.errors import InputError
+from ...scheduler.machine.buffers import ADDRESS_SPACE, capacity_of
 from ...scheduler.machine.messages import Report, Row, RunTask
 from ...scheduler.signature import ITEM_SIZES
-from ...scheduler.values import INLINE_BYTES, Inline, Stored, Value
+from ...scheduler.values import INLINE_BYTES, Inline, Stored, Value, holds_conditions
 from ..backends.base import Call
 from ..tensors.arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, Data
-from ..tensors.packing import Packer, unpack
+from ..tensors.packing import Packer, pack_small, unpack
 from .context import TaskContext
 from .program import Result
+
+_LARGEST_BYTES = ADDRESS_SPACE >> 6
 
 
 class Transfer(Call):
@@ -52,6 +55,7 @@ class Transfer(Call):
         if (
             position is None
             or size <= INLINE_BYTES
+            or holds_conditions(dtype, shape)
             or not (is_alone and self._context.shares_memory)
         ):
             return None
@@ -68,22 +72,18 @@ class Transfer(Call):
         row: Row = []
         for output, result in kept:
             data = cells[result.cell]
-            if (
-                type(data) is ndarray
-                and data.nbytes <= INLINE_BYTES
-                and (name := DTYPE_NAMES.get(data.dtype))
-            ):
-                row.append(Inline(name, data.shape, data.tobytes()))
-            else:
-                row.append(None if data is None else self.pack(output, data, result.type.dtype))
+            row.append(None if data is None else self.pack(output, data, result.type.dtype))
         return row
 
     def pack(self, output: int, data: Data, dtype: str | None) -> Value:
+        if inline := pack_small(data):
+            return inline
         if (direct := self._direct.get(output)) and data is direct[0]:
             return Stored(DTYPE_NAMES[direct[0].dtype], direct[0].shape, direct[1])
         if (
             type(data) is ndarray
             and data.dtype in DTYPE_NAMES
+            and not holds_conditions(DTYPE_NAMES[data.dtype], data.shape)
             and (buffer := self._context.adopt(output, data)) is not None
         ):
             self._report.sizes[output] = data.nbytes
@@ -114,6 +114,11 @@ class Transfer(Call):
         return view
 
     def _buffer_for(self, output: int, size: int) -> tuple[int, Array]:
+        # Such as a broadcast view, whose buffer would use up the pipeline's address space.
+        if size > _LARGEST_BYTES:
+            raise InputError(
+                f"an output takes {size >> 30} GB; the limit is {_LARGEST_BYTES >> 30}"
+            )
         buffer = self._task.grants.pop(output, None)
         if buffer is None or capacity_of(buffer) < size:
             buffer = self._context.ask_for_buffer(self._task.task, output, size)

@@ -28,7 +28,7 @@ def _exponent_for(size: int) -> int:
 
 
 class _Group:
-    """Tensors that take turns in the same buffers."""
+    """Tensors that reuse the same buffers."""
 
     def __init__(self) -> None:
         # With the time at which each came free, the latest last.
@@ -49,6 +49,8 @@ class _Group:
 
 
 class BufferPool:
+    """The shared buffers of one pipeline, by storage group."""
+
     def __init__(self, discard: Callable[[int], None], *, reuses: bool = True) -> None:
         self._discard = discard
         self._reuses = reuses

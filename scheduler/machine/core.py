@@ -7,7 +7,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from ..errors import CancelledError, DeadlineError, StagewiseError
+from ..errors import CancelledError, DeadlineError
 from ..plan import Plan
 from .buffers import IDLE_S, BufferPool
 from .events import (
@@ -27,6 +27,7 @@ from .events import (
 )
 from .flow import Flow
 from .messages import (
+    Exiting,
     InputsFetched,
     InputsLost,
     Loading,
@@ -42,12 +43,14 @@ from .params import ParamChanges
 from .recovery import Recovery
 from .replicas import Replicas
 from .routes import build_route, build_stages
-from .state import Phase, Request, Shared, StageCounters, WorkerState
+from .state import ParamChange, Phase, Request, Shared, StageCounters, WorkerState
 from .tasks import Tasks
 from .timers import Timers
 
 
 class Machine:
+    """The scheduling state of one version of a pipeline. It does no IO and reads no clock."""
+
     def __init__(
         self,
         plan: Plan,
@@ -76,11 +79,14 @@ class Machine:
         self._flow = Flow(shared)
         self._tasks = Tasks(shared, self._flow, max_bytes, keep_records)
         self._replicas = Replicas(shared, self._flow, self._tasks)
-        self._changes = ParamChanges(shared, self._flow, self._tasks, self._replicas)
+        self._changes = ParamChanges(
+            shared, self._flow, self._tasks, self._replicas.params, max_bytes
+        )
         self._recovery = Recovery(shared, self._flow, self._tasks, self._expire)
         self._is_trim_due = False
-        # When the machine next wants a `Tick`.
-        self.wake_at = shared.timers.earliest
+        self._accepted = 0
+        # By module, the updates that a new replica starts with.
+        self.params = self._replicas.params
         self._handlers: dict[type, Callable[[Any], None]] = {
             Begin: self._begin,
             Reserve: self._reserve,
@@ -96,9 +102,12 @@ class Machine:
     def handle(self, event: Event, now: float) -> list[Command]:
         shared = self._shared
         shared.now = now
+        if self._tasks.timeouts.starting:
+            self._tasks.timeouts.start_clocks()
         self._handlers[type(event)](event)
-        self._flow.settle()
-        if self._changes.backlog:
+        if self._flow.pending:
+            self._flow.settle()
+        if shared.changes:
             self._changes.advance()
         self._tasks.dispatch()
         if self.pool.managed_bytes and not self._is_trim_due and self.pool.has_idle:
@@ -107,10 +116,16 @@ class Machine:
         commands, shared.commands = shared.commands, []
         return commands
 
-    @property
-    def awaits_buffers(self) -> bool:
-        """If not, a `Release` may wait for the next event, which is sure to come."""
-        return not self._shared.running or self._tasks.is_short_of_memory
+    def wake_at(self) -> float | None:
+        """When the machine next wants a `Tick`."""
+        if self._flow.pending or self._tasks.timeouts.starting:
+            return self._shared.now
+        return self._shared.timers.earliest()
+
+    def has_timers_due(self, now: float) -> bool:
+        """If so, every reply that has arrived must be handled before the `Tick`."""
+        when = self._shared.timers.earliest()
+        return when is not None and when <= now
 
     @property
     def problem(self) -> str | None:
@@ -150,7 +165,12 @@ class Machine:
         return commands
 
     def _begin(self, event: Begin) -> None:
+        self.params.update(event.params)
         for worker in self.workers.values():
+            for stage in worker.stages:
+                if event.lost_state and stage.head.stateful:
+                    name = stage.head.name
+                    stage.lost_state = f"the state of module {name!r} is lost: {event.lost_state}"
             for index in range(worker.size):
                 self._replicas.start(worker, index)
 
@@ -163,28 +183,26 @@ class Machine:
 
     def _submit(self, event: Submit) -> None:
         route = self._route(event.outputs)
-        request = Request(event.ticket, route, event.inputs, event.deadline, event.is_warmup)
+        number = self._accepted = self._accepted + 1
+        request = Request(
+            event.ticket, route, event.inputs, event.deadline, event.is_warmup, number
+        )
         self._flow.admit(request)
         if event.deadline is not None:
             if event.deadline <= self._shared.now:
                 self._expire(request)
                 return
             request.timer = self._shared.timers.add(event.deadline, partial(self._expire, request))
-        if self._changes.backlog:
-            self._changes.backlog[request] = None
-        else:
-            self._flow.begin(request)
+        self._flow.begin(request)
 
     def _cancel(self, event: Cancel) -> None:
         if request := self._flow.requests.get(event.ticket):
-            self._abort(request, CancelledError("the request was cancelled"))
+            self._flow.finish(request, CancelledError("the request was cancelled"))
 
     def _expire(self, request: Request) -> None:
-        self._abort(request, DeadlineError("the request's deadline passed before it finished"))
-
-    def _abort(self, request: Request, error: StagewiseError) -> None:
-        self._changes.backlog.pop(request, None)
-        self._flow.finish(request, error)
+        self._flow.finish(
+            request, DeadlineError("the request's deadline passed before it finished")
+        )
 
     def _set_params(self, event: SetParams) -> None:
         (worker,) = (
@@ -192,7 +210,7 @@ class Machine:
             for worker in self.workers.values()
             if any(event.module in stage.stage.modules for stage in worker.stages)
         )
-        self._changes.ask(event, worker)
+        self._changes.add(ParamChange(event, worker, self._accepted))
 
     def _on_replies(self, event: Received) -> None:
         replica = self._replicas.by_id.get(event.replica)
@@ -222,6 +240,8 @@ class Machine:
                 self._changes.on_reply(replica, reply)
             elif isinstance(reply, StartFailed):
                 replica.failure = reply.failure
+            elif isinstance(reply, Exiting):
+                replica.exit_reason = reply.reason
 
     def _on_replica_died(self, event: Died) -> None:
         if replica := self._replicas.by_id.get(event.replica):

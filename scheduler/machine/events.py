@@ -1,17 +1,21 @@
 """Events go into the state machine and commands come out.
 
-A replica's id is new for every start, so what a dead one said cannot be taken for its successor's.
+A replica's id is new for every start, so a dead one's reply cannot be taken for its successor's.
 """
 
 from msgspec import Struct
 
 from ..errors import StagewiseError
 from ..values import Tensor, Value
-from .messages import Order, Reply, Report
+from .messages import Order, ParamUpdate, Reply, Report
 
 
 class Begin(Struct):
     """Start the workers."""
+
+    # From an earlier machine that this one replaces: what was set, and why its state is lost.
+    params: dict[str, list[ParamUpdate]] = {}
+    lost_state: str | None = None
 
 
 class Reserve(Struct):
@@ -40,30 +44,33 @@ class Submit(Struct):
 
 
 class Cancel(Struct):
+    """End a request with CancelledError."""
+
     ticket: str
 
 
 class SetParams(Struct):
-    """Answered by `ParamsSet`, in the order of asking."""
+    """Answered by `ParamsSet`."""
 
+    id: int
     module: str
-    params: dict[str, Value]
+    update: ParamUpdate
 
 
 class Received(Struct):
+    """Replies from a replica, in the order in which it sent them."""
+
     replica: int
     replies: list[Reply]
 
 
 class Died(Struct):
-    """The replica is reaped, and all that it said has been heard."""
+    """The replica is reaped, and all that it sent has been received."""
 
     replica: int
     cause: str
     # The step of its stage that it had reached, where the driver knows.
     step: int = 0
-    # The task that it had reached, if it held back its reports on earlier ones.
-    task: int = 0
 
 
 class Tick(Struct):
@@ -78,7 +85,7 @@ class Start(Struct):
     worker: str
     index: int
     # The parameters set so far, by module.
-    params: dict[str, dict[str, Value]]
+    params: dict[str, list[ParamUpdate]]
     # What became of the replica that it replaces.
     because: str | None = None
 
@@ -121,6 +128,7 @@ class Finish(Struct):
 
 
 class ParamsSet(Struct):
+    id: int
     error: StagewiseError | None
 
 

@@ -6,6 +6,7 @@ The rules:
 - A request holds a lease on each of its values until the last stage that reads it has ended.
 - A request finishes once: when its last stage ends, or at its first failure.
 - A stateful stage takes requests in the order in which they began.
+- One event does a bounded amount of work. The rest is left pending for the next.
 """
 
 from collections import deque
@@ -16,14 +17,26 @@ from typing import Any
 from ..errors import InputError, ModuleError, StagewiseError, UnavailableError
 from ..graph import INPUTS, Binding, source_of, split_source
 from ..signature import ITEM_SIZES
-from ..values import INLINE_BYTES, Inline, Joined, Stored, Value, buffers_of, size_of, truth_of
+from ..values import (
+    INLINE_BYTES,
+    Inline,
+    Joined,
+    Stored,
+    Value,
+    buffers_of,
+    holds_conditions,
+    size_of,
+    truth_of,
+)
 from .batching import classify
 from .events import Finish, Send, Store
-from .fan_out import fan_out_over, gather
+from .fan_out import FanOut
 from .messages import Revoke, Row
-from .state import Call, FanOut, Frame, Phase, Request, Route, Shared, StageState, Vertex
+from .state import Call, Frame, Phase, Request, Route, Shared, StageState, Vertex
 
 _FIRED = -1
+# Pending actions for each event: a few milliseconds' worth.
+_ACTIONS_PER_EVENT = 500
 
 
 def _first_present(values: dict[str, Value | None], binding: Binding) -> Value | None:
@@ -38,11 +51,14 @@ def _known_absent(values: dict[str, Value | None], binding: Binding) -> bool:
 
 
 class Flow:
+    """The running requests, and what each may do next."""
+
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self._ranks = count()
+        self.actions_per_event = _ACTIONS_PER_EVENT
         # Consequences wait here instead of on the stack, which a long chain would overflow.
-        self._pending: deque[tuple[Callable[[Any, Any], None], object, object]] = deque()
+        self.pending: deque[tuple[Callable[[Any, Any], None], object, object]] = deque()
         self.requests: dict[str, Request] = {}
 
     def admit(self, request: Request) -> None:
@@ -65,9 +81,10 @@ class Flow:
         self._enter(request.root)
 
     def settle(self) -> None:
-        """Follows up all that the event in hand has set in motion."""
-        while self._pending:
-            action, subject, detail = self._pending.popleft()
+        pending, left = self.pending, self.actions_per_event
+        while pending and left:
+            left -= 1
+            action, subject, detail = pending.popleft()
             action(subject, detail)
 
     def deliver(self, call: Call, results: Row) -> None:
@@ -77,10 +94,10 @@ class Flow:
             self._end(frame, call.vertex, results)
             return
         for value in results:
-            self._hold(frame.request, buffers_of(value))
-        fan_out.results[call.item] = results
-        fan_out.returned += 1
-        self._feed(frame, call.vertex, fan_out)
+            fan_out.leases += (buffers := buffers_of(value))
+            self._hold(frame.request, buffers)
+        fan_out.add(call.item, results)
+        self._feed(frame, (call.vertex, fan_out))
 
     def enqueue(self, call: Call, *, first: bool = False) -> None:
         stage, request = call.vertex.stage, call.frame.request
@@ -93,6 +110,9 @@ class Flow:
             self.finish(request, error)
         elif worker.start_failure and worker.problem:
             self.finish(request, UnavailableError(worker.problem))
+        elif self._shared.changes and self._awaits_params(call):
+            call.task = None
+            request.calls[call] = stage.held[call] = None
         else:
             call.task = None
             request.calls[call] = stage.queue[call] = None
@@ -132,18 +152,30 @@ class Flow:
         for stage in request.route.stateful:
             self._leave_order(stage, request)
 
+    def _awaits_params(self, call: Call) -> bool:
+        return any(
+            module in call.vertex.modules and changes[0].after < call.frame.request.number
+            for module, changes in self._shared.changes.items()
+        )
+
     def _withdraw_calls(self, request: Request) -> None:
         calls, request.calls = request.calls, {}
         for call in calls:
             stage = call.vertex.stage
-            if call.task is None and stage.worker:
+            if call in stage.held:
+                del stage.held[call]
+            elif call.task is None and stage.worker:
                 del stage.queue[call]
                 self._shared.needs_dispatch[stage.worker] = None
                 if not stage.queue:
                     del stage.worker.waiting[stage]
         for task in dict.fromkeys(call.task for call in calls if call.task):
             unwanted = all(call.frame.request.finished for call in task.calls)
-            if unwanted and task.replica.phase is Phase.READY and task.id in task.replica.tasks:
+            if (
+                unwanted
+                and task.replica.phase is not Phase.KILLED
+                and task.id in task.replica.tasks
+            ):
                 self._shared.commands.append(Send(task.replica.id, Revoke(task.id)))
 
     def _open(
@@ -171,7 +203,7 @@ class Flow:
             self._close(frame)
         for vertex in frame.route.roots:
             frame.waits[vertex.index] = _FIRED
-            self._pending.append((self._fire, frame, vertex))
+            self.pending.append((self._fire, frame, vertex))
 
     def _close(self, frame: Frame) -> None:
         bindings = frame.route.outputs
@@ -231,37 +263,37 @@ class Flow:
             self._issue(Call(frame, vertex, inputs, frame.rank, self._shared.now))
             return
         try:
-            fan_out = fan_out_over(vertex, inputs)
+            fan_out = FanOut(vertex.stage.stage, vertex.keep, inputs)
         except ValueError as error:
             sources = (
                 source for slot in vertex.stage.slots if slot.each for source in slot.binding
             )
             self._reject(frame, vertex, str(error), sources)
         else:
-            self._feed(frame, vertex, fan_out)
+            self._feed(frame, (vertex, fan_out))
 
-    def _feed(self, frame: Frame, vertex: Vertex, fan_out: FanOut) -> None:
+    def _feed(self, frame: Frame, subject: tuple[Vertex, FanOut]) -> None:
         """Keeps a window of items under way, each ranked as a new request would be."""
-        request, total = frame.request, len(fan_out.results)
-        while fan_out.issued < min(total, fan_out.returned + vertex.stage.window):
-            inputs, rank = next(fan_out.items), next(self._ranks)
-            fan_out.issued += 1
-            self._issue(
-                Call(frame, vertex, inputs, rank, self._shared.now, fan_out, fan_out.issued - 1)
-            )
-        if fan_out.returned < total:
+        (vertex, fan_out), request = subject, frame.request
+        if request.finished or fan_out.has_ended:
             return
+        while fan_out.issued < min(fan_out.total, fan_out.returned + vertex.stage.window):
+            item, inputs = fan_out.next_item()
+            self._issue(
+                Call(frame, vertex, inputs, next(self._ranks), self._shared.now, fan_out, item)
+            )
         try:
-            results = gather(vertex, fan_out)
+            if fan_out.collect():
+                self.pending.append((self._feed, frame, subject))
+            if (results := fan_out.finish()) is None:
+                return
         except ValueError as error:
             self._reject(frame, vertex, str(error), ())
             return
         leases = self._consolidate(vertex, results) if vertex.successors else []
         self._end(frame, vertex, results)
         self._shared.pool.release(leases, self._shared.now)
-        for row in fan_out.results:
-            for value in row:
-                self._drop(request, buffers_of(value))
+        self._drop(request, tuple(fan_out.leases))
 
     def _consolidate(self, vertex: Vertex, results: Row) -> list[int]:
         """Moves large gathered tensors into a buffer each, or every call would carry the pieces."""
@@ -269,7 +301,9 @@ class Flow:
         for column, value in enumerate(results if shared.shares_memory else ()):
             if not isinstance(value, Inline | Joined) or value.dtype not in ITEM_SIZES:
                 continue
-            if (size := size_of(value)) > INLINE_BYTES:
+            if (size := size_of(value)) > INLINE_BYTES and not holds_conditions(
+                value.dtype, value.shape
+            ):
                 leases.append(shared.pool.acquire(vertex.stage.groups[vertex.keep[column]], size))
                 shared.commands.append(Store(leases[-1], value))
                 results[column] = Stored(value.dtype, value.shape, leases[-1])
@@ -278,7 +312,7 @@ class Flow:
     def _issue(self, call: Call) -> None:
         vertex = call.vertex
         if vertex.body:
-            self._pending.append((self._descend, call, vertex.body))
+            self.pending.append((self._descend, call, vertex.body))
             return
         if batch := vertex.stage.head.batch:
             classify(call, batch)
@@ -313,10 +347,10 @@ class Flow:
             left = waits[successor.index] = waits[successor.index] - 1
             if left == 0:
                 waits[successor.index] = _FIRED
-                self._pending.append((self._fire, frame, successor))
+                self.pending.append((self._fire, frame, successor))
             elif left > 0 and self._is_ruled_out(frame, successor):
                 waits[successor.index] = _FIRED
-                self._pending.append((self._skip, frame, successor))
+                self.pending.append((self._skip, frame, successor))
         frame.unfinished -= 1
         if not frame.unfinished:
             self._close(frame)
@@ -338,7 +372,7 @@ class Flow:
         stage.order.pop(request, None)
         if stage.active_request is request:
             stage.active_request = None
-        self._pending.append((Flow._run_next_in_order, self, stage))
+        self.pending.append((Flow._run_next_in_order, self, stage))
 
     def _run_next_in_order(self, stage: StageState) -> None:
         while stage.order and stage.active_request is None:
@@ -346,7 +380,7 @@ class Flow:
             if ready is None or request.root is None:
                 return
             del stage.order[request]
-            # One call keeps its place in the queue; several must be through before the next's.
+            # One call keeps its order in the queue; several must be through before the next's.
             if stage.head.for_each or stage.stage.body:
                 stage.active_request = request
             self._run(request.root, *ready)

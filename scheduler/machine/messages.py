@@ -24,8 +24,6 @@ class RunTask(Message, tag=0):
     seconds_left: float | None = None
     # If not 0, the pipeline has nothing else to do, and the task may use this many threads.
     lone_threads: int = 0
-    # It is harmless to run twice and should be quick, so reports may wait for one another.
-    is_brief: bool = False
 
 
 class Revoke(Message, tag=1):
@@ -39,6 +37,14 @@ class Grant(Message, tag=2):
 
     task: int
     buffer: int
+
+
+class ParamUpdate(Struct, array_like=True, gc=False):
+    """The arguments of one `set_params`."""
+
+    values: dict[str, Value]
+    # It builds on the updates before it, so none may be merged with it.
+    incremental: bool = False
 
 
 class ApplyParams(Message, tag=3):
@@ -65,7 +71,7 @@ class Ready(Message, tag=10):
 class Failure(Struct, array_like=True, gc=False):
     module: str
     text: str
-    # The name of the error's class.
+    # The name of the class in `errors` that the caller gets.
     kind: str = "ModuleError"
 
 
@@ -131,6 +137,12 @@ class Loading(Message, tag=19):
     """In a cluster, the replica has a node and its files, and begins to load."""
 
 
+class Exiting(Message, tag=20):
+    """The replica is about to exit, for a reason that its exit status cannot carry."""
+
+    reason: str
+
+
 Reply = (
     Ready
     | Report
@@ -142,4 +154,5 @@ Reply = (
     | InputsLost
     | Overran
     | Loading
+    | Exiting
 )

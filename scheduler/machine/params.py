@@ -1,116 +1,167 @@
 """Changes a module's parameters between two requests, in all of its replicas or in none.
 
-A change waits for the requests before it, and the requests after it wait for the change. If a
-replica fails to apply it, those that may have are replaced, and start with the old values.
+The rules:
+- A change waits for the earlier requests that need its module. Later requests run until they reach
+  that module, and wait there for the change.
+- Each replica finishes its tasks, takes the change, and goes on with its other modules.
+- If one fails to take it, those that may have are replaced, and start with the old values.
 """
 
-from collections import OrderedDict
-from dataclasses import dataclass, field
+from collections import deque
 from functools import partial
 
-from ..errors import InputError, ModuleError, StagewiseError, UnavailableError
-from .events import ParamsSet, Send, SetParams
+from ..errors import InputError, ModuleError, StagewiseError, TooLargeError, UnavailableError
+from ..values import ELEMENT_BYTES, size_of
+from .events import ParamsSet, Send
 from .flow import Flow
-from .messages import ApplyParams, Failure, ParamsApplied
-from .replicas import Replicas, load_limit_s
-from .state import Phase, Replica, Request, Shared, WorkerState
+from .messages import ApplyParams, Failure, ParamsApplied, ParamUpdate
+from .replicas import load_limit_s
+from .state import ParamChange, Phase, Replica, Shared, WorkerState
 from .tasks import Tasks
 
 
-@dataclass(slots=True, eq=False)
-class _Change:
-    event: SetParams
-    worker: WorkerState
-    awaited: list[Replica] = field(default_factory=list)
-    touched: list[Replica] = field(default_factory=list)
-    failure: Failure | None = None
-    timer: int = 0
-
-
 class ParamChanges:
-    def __init__(self, shared: Shared, flow: Flow, tasks: Tasks, replicas: Replicas) -> None:
+    """The changes that are not decided yet. A worker applies one at a time."""
+
+    def __init__(
+        self,
+        shared: Shared,
+        flow: Flow,
+        tasks: Tasks,
+        history: dict[str, list[ParamUpdate]],
+        max_bytes: int,
+    ) -> None:
         self._shared = shared
         self._flow = flow
         self._tasks = tasks
-        self._replicas = replicas
-        self._applying: _Change | None = None
-        # The first change that is not done, and all that came after it.
-        self.backlog: OrderedDict[Request | _Change, None] = OrderedDict()
+        self._history = history
+        self._max_bytes = max_bytes
+        self._applying: dict[WorkerState, ParamChange] = {}
 
-    def ask(self, event: SetParams, worker: WorkerState) -> None:
-        self.backlog[_Change(event, worker)] = None
+    def add(self, change: ParamChange) -> None:
+        self._shared.changes.setdefault(change.event.module, deque()).append(change)
 
     def advance(self) -> None:
-        while self.backlog and self._applying is None:
-            first = next(iter(self.backlog))
-            if isinstance(first, Request):
-                del self.backlog[first]
-                self._flow.begin(first)
-                self._flow.settle()
-            elif self._shared.running:
-                return
-            elif problem := first.worker.problem:
-                self._conclude(first, UnavailableError(problem))
-            elif first.worker.ready and not any(
-                replica.phase is Phase.STARTING for replica in first.worker.replicas
-            ):
-                self._apply(first)
-            else:
-                return
+        while any(map(self._step, [changes[0] for changes in self._shared.changes.values()])):
+            pass
 
     def on_reply(self, replica: Replica, reply: ParamsApplied) -> None:
-        change = self._applying
-        if change is None or replica not in change.awaited:
-            return
-        change.awaited.remove(replica)
+        change = self._applying[replica.worker]
+        self._shared.timers.cancel(change.asked[replica])
+        change.asked[replica] = 0
         change.failure = change.failure or reply.failure
         if reply.changed:
-            change.touched.append(replica)
-        if not change.awaited:
-            self._decide(change)
+            change.changed.append(replica)
+        if replica.phase is Phase.DRAINING:
+            self._tasks.resume(replica)
 
     def on_died(self, replica: Replica, cause: str) -> None:
-        if self._applying:
-            module = self._applying.event.module
+        change = self._applying.get(replica.worker)
+        if change and change.asked.get(replica):
+            module = change.event.module
             text = f"the process of module {module!r} {cause} while parameters were being set"
-            self.on_reply(replica, ParamsApplied(Failure(module, text), changed=False))
+            failure = Failure(module, text) if replica in change.sent else None
+            self.on_reply(replica, ParamsApplied(failure, changed=False))
 
-    def _apply(self, change: _Change) -> None:
-        self._applying = change
-        self._replicas.postpone_starts()
-        change.awaited = list(change.worker.ready)
-        order = ApplyParams(change.event.module, change.event.params)
-        self._shared.commands += [Send(replica.id, order) for replica in change.awaited]
-        limit = load_limit_s(change.worker)
-        give_up = partial(self._give_up, change, limit)
-        change.timer = self._shared.timers.add(self._shared.now + limit, give_up)
+    def _step(self, change: ParamChange) -> bool:
+        """Whether the change has been decided."""
+        worker = change.worker
+        if self._applying.get(worker) is not change:
+            if worker in self._applying or self._has_earlier_readers(change):
+                return False
+            if refusal := self._refusal(change):
+                return self._conclude(change, refusal)
+            self._applying[worker] = change
+        # A replica that starts meanwhile has the old values, so it is asked as well.
+        for replica in [] if change.failure else list(worker.ready):
+            if replica not in change.asked:
+                self._start_timer(change, replica)
+                self._tasks.drain(replica, partial(self._send, change, replica))
+        if any(change.asked.values()):
+            return False
+        if change.failure:
+            return self._undo(change, change.failure)
+        if not change.changed and (problem := worker.problem):
+            return self._conclude(change, UnavailableError(problem))
+        if not change.changed or any(r.phase is Phase.STARTING for r in worker.replicas):
+            return False
+        self._record(change.event.module, change.event.update)
+        return self._conclude(change, None)
 
-    def _give_up(self, change: _Change, limit: float) -> None:
+    def _has_earlier_readers(self, change: ParamChange) -> bool:
+        for request in self._shared.running:
+            if request.number > change.after:
+                break
+            if change.event.module in request.route.modules:
+                return True
+        return False
+
+    def _refusal(self, change: ParamChange) -> StagewiseError | None:
+        module, update = change.event.module, change.event.update
+        if not update.incremental:
+            return None
+        updates = [*self._history.get(module, ()), update]
+        size = sum(ELEMENT_BYTES + sum(map(size_of, each.values.values())) for each in updates)
+        if size <= self._max_bytes:
+            return None
+        return TooLargeError(
+            f"the incremental changes of module {module!r}, which are kept for new replicas, "
+            f"would pass limits.max_memory_mb of {self._max_bytes / (1 << 20):g}"
+        )
+
+    def _send(self, change: ParamChange, replica: Replica) -> None:
+        if change.failure:
+            self.on_reply(replica, ParamsApplied(changed=False))
+            return
+        change.sent.append(replica)
+        self._start_timer(change, replica)
+        order = ApplyParams(change.event.module, change.event.update.values)
+        self._shared.commands.append(Send(replica.id, order))
+
+    def _start_timer(self, change: ParamChange, replica: Replica) -> None:
+        timers, limit = self._shared.timers, load_limit_s(change.worker)
+        timers.cancel(change.asked.get(replica, 0))
+        give_up = partial(self._give_up, change, replica, limit)
+        change.asked[replica] = timers.add(self._shared.now + limit, give_up)
+
+    def _give_up(self, change: ParamChange, replica: Replica, limit: float) -> None:
+        calls = (call for task in replica.tasks.values() for call in task.calls)
+        # It is still draining, and a call that somebody waits for may take as long as it needs.
+        if any(not call.frame.request.finished for call in calls):
+            self._start_timer(change, replica)
+            return
         module = change.event.module
         text = f"module {module!r} did not take its parameters within {limit:.0f} s"
         change.failure = change.failure or Failure(module, text)
-        for replica in change.awaited:
-            self._tasks.mark_for_restart(replica)
+        self._tasks.mark_for_restart(replica)
 
-    def _decide(self, change: _Change) -> None:
-        self._shared.timers.cancel(change.timer)
-        module, failure = change.event.module, change.failure
-        error: StagewiseError | None = None
-        if failure is None:
-            self._replicas.params[module] = (
-                self._replicas.params.get(module, {}) | change.event.params
-            )
-        else:
-            is_bad_input = failure.kind == InputError.__name__
-            error = InputError(failure.text) if is_bad_input else ModuleError(failure.text, module)
-            # State is worth more than undoing whatever a lone replica did before it raised.
-            if not any(stage.head.stateful for stage in change.worker.stages):
-                for replica in change.touched:
-                    self._tasks.mark_for_restart(replica)
-        self._applying = None
-        self._replicas.resume_starts()
-        self._conclude(change, error)
+    def _record(self, module: str, update: ParamUpdate) -> None:
+        updates = list(self._history.get(module, ()))
+        if updates and not (update.incremental or updates[-1].incremental):
+            update = ParamUpdate(updates.pop().values | update.values)
+        self._history[module] = [*updates, update]
 
-    def _conclude(self, change: _Change, error: StagewiseError | None) -> None:
-        del self.backlog[change]
-        self._shared.commands.append(ParamsSet(error))
+    def _undo(self, change: ParamChange, failure: Failure) -> bool:
+        # State is worth more than undoing whatever a lone replica did before it raised.
+        if not any(stage.head.stateful for stage in change.worker.stages):
+            for replica in change.changed:
+                if replica.phase is Phase.READY:
+                    self._tasks.drain(replica, partial(self._tasks.mark_for_restart, replica))
+        if failure.kind == InputError.__name__:
+            return self._conclude(change, InputError(failure.text))
+        return self._conclude(change, ModuleError(failure.text, change.event.module))
+
+    def _conclude(self, change: ParamChange, error: StagewiseError | None) -> bool:
+        changes, module = self._shared.changes, change.event.module
+        self._applying.pop(change.worker, None)
+        changes[module].popleft()
+        if not changes[module]:
+            del changes[module]
+        self._shared.commands.append(ParamsSet(change.event.id, error))
+        for stage in change.worker.stages:
+            held, stage.held = stage.held, {}
+            for call in held:
+                call.frame.request.calls.pop(call, None)
+            for call in held:
+                self._flow.enqueue(call)
+        return True

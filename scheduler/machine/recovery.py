@@ -1,7 +1,7 @@
 """Computes again what was lost with a node of a cluster.
 
 The rules:
-- A request that needs a lost buffer starts over from its inputs, and keeps its place in line.
+- A request that needs a lost buffer starts over from its inputs, and keeps its rank.
 - If a module with side effects has been called for it, it fails instead.
 - The other calls of the task that found the loss go back to the queue unmarked.
 """
@@ -25,6 +25,8 @@ _T = TypeVar("_T")
 
 
 class Recovery:
+    """Handles a task's finding that its inputs are lost."""
+
     def __init__(
         self, shared: Shared, flow: Flow, tasks: Tasks, expire: Callable[[Request], None]
     ) -> None:
@@ -61,7 +63,7 @@ class Recovery:
     def _start_over(self, old: Request) -> None:
         """As a new request, so that whatever is still under way for the old one is ignored."""
         shared, flow = self._shared, self._flow
-        new = Request(old.ticket, old.route, old.inputs, old.deadline, old.is_warmup)
+        new = Request(old.ticket, old.route, old.inputs, old.deadline, old.is_warmup, old.number)
         new.restarts = old.restarts + 1
         shared.pool.retain({b for value in old.inputs.values() for b in buffers_of(value)})
         for stage in old.route.stateful:

@@ -12,10 +12,9 @@ from functools import partial
 from itertools import count
 
 from ..errors import ModuleError, UnavailableError
-from ..values import Value
 from .events import Died, Kill, Start
 from .flow import Flow
-from .messages import Failure
+from .messages import Failure, ParamUpdate
 from .state import Phase, Replica, Request, Shared, StageState, Task, WorkerState
 from .tasks import Tasks
 
@@ -43,6 +42,8 @@ def _explain(cause: str, tasks: list[Task]) -> str:
 
 
 class Replicas:
+    """The replicas of all workers."""
+
     def __init__(self, shared: Shared, flow: Flow, tasks: Tasks) -> None:
         self._shared = shared
         self._flow = flow
@@ -50,16 +51,11 @@ class Replicas:
         self._ids = count(1)
         self.by_id: dict[int, Replica] = {}
         # All that has been set, by module: what a new replica starts with.
-        self.params: dict[str, dict[str, Value]] = {}
-        # Starts put off while a change of parameters is undecided.
-        self._postponed: list[tuple[WorkerState, int, str | None, int]] | None = None
+        self.params: dict[str, list[ParamUpdate]] = {}
 
     def start(
         self, worker: WorkerState, index: int, because: str | None = None, failed_starts: int = 0
     ) -> None:
-        if self._postponed is not None:
-            self._postponed.append((worker, index, because, failed_starts))
-            return
         replica = Replica(next(self._ids), worker, index, failed_starts)
         replica.started_at = self._shared.now
         # In a cluster, finding a node and sending it files have no part in the limit.
@@ -76,14 +72,6 @@ class Replicas:
             limit = load_limit_s(replica.worker)
             give_up = partial(self._give_up, replica, limit)
             replica.start_timer = self._shared.timers.add(self._shared.now + limit, give_up)
-
-    def postpone_starts(self) -> None:
-        self._postponed = []
-
-    def resume_starts(self) -> None:
-        postponed, self._postponed = self._postponed, None
-        for start in postponed or ():
-            self.start(*start)
 
     def on_ready(self, replica: Replica) -> None:
         if replica.failure:
@@ -108,16 +96,18 @@ class Replicas:
         worker.replicas.remove(replica)
         if phase is Phase.READY:
             worker.ready.remove(replica)
-        replica.phase = Phase.KILLED
+        replica.phase, replica.on_idle = Phase.KILLED, None
+        if replica.exit_reason:
+            death = Died(death.replica, f"{death.cause}: {replica.exit_reason}", death.step)
         if phase is Phase.STARTING:
             self._back_off(replica, f"{death.cause} while it loaded", MAX_ATTEMPTS)
         else:
-            self._recover(replica, death, by_itself=phase is Phase.READY)
+            self._recover(replica, death, by_itself=phase is not Phase.KILLED)
             worker.restarts += 1
             is_early = (
                 self._shared.now - replica.ready_at < _EARLY_DEATH_S and not replica.has_worked
             )
-            is_early = is_early and phase is Phase.READY
+            is_early = is_early and phase is not Phase.KILLED
             if is_early and replica.failed_starts:
                 self._back_off(replica, f"{death.cause} just after it loaded", _MOST_EARLY_DEATHS)
             else:
@@ -146,7 +136,7 @@ class Replicas:
             if stage.head.stateful:
                 cause = death.cause if by_itself else "was replaced"
                 self._report_lost_state(stage, cause, [t for t in tasks if t.stage is stage])
-        running = [task for task in tasks if task.id == death.task] or tasks[: worker.concurrency]
+        running = tasks[: worker.concurrency]
         for task in reversed(tasks):
             if by_itself and task in running:
                 self._blame(task, death)
@@ -189,4 +179,4 @@ class Replicas:
 
 
 def _requests_queued_at(*stages: StageState) -> list[Request]:
-    return [call.frame.request for stage in stages for call in stage.queue]
+    return [call.frame.request for stage in stages for call in (*stage.queue, *stage.held)]

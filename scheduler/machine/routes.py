@@ -36,7 +36,6 @@ def _build_block(
             state.window = 1 if stage.head.stateful else widest + len(state.body)
         elif worker:
             worker.stages.append(state)
-            state.is_steady = all(step.is_model for step in stage.steps)
             if batch := stage.head.batch:
                 state.max_overtakes = batch.max_size * (_PAD_CHOICE if batch.pad else 1)
             state.window = 2 * worker.size * worker.concurrency * max(2, state.max_overtakes)
@@ -73,6 +72,7 @@ def build_route(block: Block, stages: list[StageState], outputs: tuple[str, ...]
         readers=dict(readers),
         presets=presets | block.defaults,
         outputs=bindings,
+        modules=frozenset().union(*(vertex.modules for vertex in vertices)),
     )
 
 
@@ -112,4 +112,5 @@ def _build_vertex(state: StageState, readers: Counter[str], absent: set[str]) ->
         kept_sources=tuple(kept.values()),
         body=body,
         is_plain=not has_rule,
+        modules=body.modules if body else frozenset(p for step in steps for p in step.parts),
     )

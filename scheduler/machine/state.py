@@ -3,10 +3,19 @@
 A request runs in a *frame*, which holds its values. When a stage's inputs are there it makes a
 *call*, or under `for_each` a *fan-out* of calls. Calls wait in their stage's queue, and leave it
 in a *task*: alone, or as a batch. The call of a nested pipeline runs in a frame of its own.
+
+    a request   running -> finished     its last stage ends, or it fails, expires or is cancelled
+    a call      held -> queued          the `set_params` before its request is decided
+                queued -> in a task     a replica has room
+                in a task -> queued     its replica dies, or its batch fails
+                any -> gone             its task is reported on, or its request finishes
+    a replica   starting -> ready       it has loaded its modules
+                ready <-> draining      it takes no new task, so as to get parameters or be replaced
+                any -> killed           it has timed out, is being replaced, or has died
 """
 
-from collections import OrderedDict
-from collections.abc import Iterator
+from collections import OrderedDict, deque
+from collections.abc import Callable
 
 from msgspec import Struct, field
 
@@ -14,7 +23,8 @@ from ..graph import Binding, Condition, Module
 from ..plan import Slot, Stage
 from ..values import Value
 from .buffers import BufferPool
-from .events import Command
+from .events import Command, SetParams
+from .fan_out import FanOut
 from .messages import Failure, Row
 from .timers import Timers
 
@@ -29,6 +39,8 @@ class StageCounters(Struct, eq=False):
 
 
 class StageState(Struct, eq=False):
+    """A stage of the plan, with its queue."""
+
     number: int
     stage: Stage
     name: str
@@ -47,8 +59,8 @@ class StageState(Struct, eq=False):
     queue: "OrderedDict[Call, None]" = field(default_factory=OrderedDict)
     # The outputs that have been large lately, and for how many more tasks each counts as such.
     large: dict[int, int] = field(default_factory=dict)
-    # It runs only models, whose time does not jump from one call to the next.
-    is_steady: bool = False
+    # Calls that wait for a change of parameters, in order.
+    held: "dict[Call, None]" = field(default_factory=dict)
     # A moving average of a task's time in the replica.
     typical_s: float = float("inf")
     batch_timer: int = 0
@@ -75,6 +87,8 @@ class Vertex(Struct, eq=False):
     body: "Route | None"
     # With all its inputs there, it makes one call as soon as it fires.
     is_plain: bool
+    # The modules that run, at any depth.
+    modules: frozenset[str]
     successors: "list[Vertex]" = field(default_factory=list)
 
 
@@ -91,14 +105,19 @@ class Route(Struct, eq=False):
     # Every input as absent, then the defaults.
     presets: dict[str, Value | None]
     outputs: dict[str, Binding]
+    modules: frozenset[str]
 
 
 class Request(Struct, eq=False):
+    """A request that has not had its outcome."""
+
     ticket: str
     route: Route
     inputs: dict[str, Value]
     deadline: float | None
     is_warmup: bool
+    # Rises in the order of acceptance.
+    number: int
     timer: int = 0
     finished: bool = False
     root: "Frame | None" = None
@@ -113,6 +132,8 @@ class Request(Struct, eq=False):
 
 
 class Frame(Struct, eq=False):
+    """The values of one run of a pipeline, or of a nested one."""
+
     request: Request
     route: Route
     # Lower runs first.
@@ -128,17 +149,9 @@ class Frame(Struct, eq=False):
     readers: dict[str, int] = field(default_factory=dict)
 
 
-class FanOut(Struct, eq=False):
-    items: Iterator[Row]
-    results: list[Row]
-    # The size of each named axis of the inputs, which types the results of no items.
-    axes: dict[str, int]
-    as_sequence: bool
-    issued: int = 0
-    returned: int = 0
-
-
 class Call(Struct, eq=False):
+    """One set of inputs for a stage."""
+
     frame: Frame
     vertex: Vertex
     inputs: Row
@@ -159,6 +172,8 @@ class Call(Struct, eq=False):
 
 
 class Task(Struct, eq=False):
+    """Calls that have been sent to a replica together."""
+
     id: int
     stage: StageState
     calls: list[Call]
@@ -180,15 +195,18 @@ class Phase:
 
     STARTING = "starting"
     READY = "ready"
-    # Told to die: what it says no longer counts.
+    DRAINING = "draining"
+    # Its replies no longer count.
     KILLED = "killed"
 
 
 class Replica(Struct, eq=False):
+    """One start of a worker's process, thread or actor."""
+
     id: int
     worker: "WorkerState"
     index: int
-    # How many starts in a row have failed in this place.
+    # How many starts in a row have failed at this index.
     failed_starts: int
     phase: str = Phase.STARTING
     started_at: float = 0.0
@@ -200,8 +218,9 @@ class Replica(Struct, eq=False):
     tasks: dict[int, Task] = field(default_factory=dict)
     # Of all the values that have ridden to it in messages.
     sent_bytes: int = 0
-    # A task that has been found to take long, so that none may wait behind it.
-    stuck_on: int = 0
+    # While it drains: what to do once it has no task.
+    on_idle: Callable[[], None] | None = None
+    exit_reason: str = ""
     pins: list[int] = field(default_factory=list)
     last_ended_at: float = 0.0
     # Empty unless it runs in a cluster.
@@ -209,6 +228,8 @@ class Replica(Struct, eq=False):
 
 
 class WorkerState(Struct, eq=False):
+    """A worker of the plan, with its replicas."""
+
     name: str
     size: int
     concurrency: int
@@ -217,6 +238,7 @@ class WorkerState(Struct, eq=False):
     # The stages that have calls queued.
     waiting: dict[StageState, None] = field(default_factory=dict)
     replicas: list[Replica] = field(default_factory=list)
+    # Those that take tasks.
     ready: list[Replica] = field(default_factory=list)
     restarts: int = 0
     slowest_start_s: float | None = None
@@ -224,10 +246,28 @@ class WorkerState(Struct, eq=False):
     start_failure: Failure | None = None
 
     @property
+    def loaded(self) -> list[Replica]:
+        return [each for each in self.replicas if each.phase in (Phase.READY, Phase.DRAINING)]
+
+    @property
     def problem(self) -> str | None:
-        if self.ready or self.start_failure is None:
+        if self.start_failure is None or self.loaded:
             return None
         return f"worker {self.name!r} cannot start: {self.start_failure.text}"
+
+
+class ParamChange(Struct, eq=False):
+    """A `set_params` that is not decided yet."""
+
+    event: SetParams
+    worker: WorkerState
+    # Requests up to this number see the old values.
+    after: int
+    # Each replica that has been asked, with its timer until it answers.
+    asked: dict[Replica, int] = field(default_factory=dict)
+    sent: list[Replica] = field(default_factory=list)
+    changed: list[Replica] = field(default_factory=list)
+    failure: Failure | None = None
 
 
 class Shared(Struct, eq=False):
@@ -244,5 +284,7 @@ class Shared(Struct, eq=False):
     now: float = 0.0
     # The requests that have begun and not finished, oldest first.
     running: OrderedDict[Request, None] = field(default_factory=OrderedDict)
+    # By module, oldest first.
+    changes: dict[str, deque[ParamChange]] = field(default_factory=dict)
     # The workers that may be able to take a task.
     needs_dispatch: dict[WorkerState, None] = field(default_factory=dict)

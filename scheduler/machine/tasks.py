@@ -9,18 +9,18 @@ The rules:
 - Calls that a replica leaves out of a batch go back to the head of the queue.
 """
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from itertools import count
 
-from ..errors import ModuleError
+from ..errors import module_error
 from ..values import Inline, buffers_of, inline_size_of
 from .batching import choose
 from .events import Kill, Record, Send
 from .flow import Flow
 from .locality import nearest
 from .messages import Failure, Grant, NeedBuffer, Report, RunTask
-from .prefetch import Lookout, has_room, is_brief, may_wait
+from .prefetch import may_prefetch
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
 from .timeouts import Timeouts
 
@@ -29,10 +29,11 @@ _LARGE_FOR_TASKS = 8
 
 
 class Tasks:
+    """The traffic between the stages' queues and the replicas."""
+
     def __init__(self, shared: Shared, flow: Flow, max_bytes: int, keep_records: bool) -> None:
         self._shared = shared
         self._flow = flow
-        self._lookout = Lookout(shared, flow)
         self.timeouts = Timeouts(shared, self.mark_for_restart, self._fail)
         self._max_bytes = max_bytes
         self._keep_records = keep_records
@@ -41,10 +42,6 @@ class Tasks:
         self._held_back: dict[WorkerState, None] = {}
         self.copies = 0
         self.bytes_moved = 0
-
-    @property
-    def is_short_of_memory(self) -> bool:
-        return bool(self._held_back)
 
     def dispatch(self) -> None:
         needs_dispatch = self._shared.needs_dispatch
@@ -63,16 +60,14 @@ class Tasks:
                 if len(other.tasks) < len(replica.tasks):
                     replica = other
         is_free = len(replica.tasks) < worker.concurrency
-        if not is_free and not has_room(replica):
-            if (roomy := next(filter(has_room, worker.ready), None)) is None:
-                return False
-            replica = roomy
+        if not is_free and worker.size > 1:
+            return False
         stages: Collection[StageState] = worker.waiting
         if len(stages) > 1:
             stages = sorted(stages, key=_urgency)
         for stage in stages:
             # It needs an idle replica, and younger calls must not keep every one busy.
-            if not is_free and not may_wait(stage, replica):
+            if not is_free and not may_prefetch(stage, replica):
                 return False
             if stage.large and not self._has_memory_for(stage):
                 self._held_back[worker] = None
@@ -80,8 +75,6 @@ class Tasks:
                 if replica.node:
                     replica = nearest(replica, calls, self._shared.pool.homes)
                 self._send(stage, calls, replica)
-                if not is_free:
-                    self._lookout.watch(replica)
                 return True
         return False
 
@@ -146,8 +139,6 @@ class Tasks:
             order.seconds_left = self._seconds_left(calls)
         if worker.lone_threads and len(shared.running) == 1 and len(request.calls) == 1:
             order.lone_threads = worker.lone_threads
-        if stage.is_steady:
-            order.is_brief = is_brief(task)
         shared.commands.append(Send(replica.id, order))
 
     def _seconds_left(self, calls: list[Call]) -> float | None:
@@ -166,15 +157,31 @@ class Tasks:
         return buffer
 
     def mark_for_restart(self, replica: Replica) -> None:
-        if replica.phase is Phase.READY:
-            replica.worker.ready.remove(replica)
-            replica.phase = Phase.KILLED
+        if replica.phase is not Phase.KILLED:
+            if replica.phase is Phase.READY:
+                replica.worker.ready.remove(replica)
+            replica.phase, replica.on_idle = Phase.KILLED, None
             self._shared.commands.append(Kill(replica.id))
+
+    def drain(self, replica: Replica, on_idle: Callable[[], None]) -> None:
+        """A ready replica gets no new task until `resume`."""
+        replica.worker.ready.remove(replica)
+        replica.phase = Phase.DRAINING
+        if replica.tasks:
+            replica.on_idle = on_idle
+        else:
+            on_idle()
+
+    def resume(self, replica: Replica) -> None:
+        replica.phase = Phase.READY
+        replica.worker.ready.append(replica)
+        self._mark_for_dispatch(replica.worker)
 
     def grant(self, replica: Replica, need: NeedBuffer) -> None:
         task = replica.tasks[need.task]
         buffer = self._lease(task, need.output, need.size)
         self._shared.commands.append(Send(replica.id, Grant(task.id, buffer)))
+        self.timeouts.restart(task)
 
     def commit(self, replica: Replica, report: Report) -> None:
         shared = self._shared
@@ -211,6 +218,9 @@ class Tasks:
         self.retire(task)
         if replica.tasks:
             self.timeouts.start(next(iter(replica.tasks.values())))
+        elif replica.on_idle:
+            on_idle, replica.on_idle = replica.on_idle, None
+            on_idle()
         if replica.worker.waiting:
             self._shared.needs_dispatch[replica.worker] = None
 
@@ -230,7 +240,8 @@ class Tasks:
             return
         for call in task.calls:
             item = f"item {call.item}: " if call.fan_out else ""
-            self._flow.finish(call.frame.request, ModuleError(item + failure.text, failure.module))
+            error = module_error(failure.kind, item + failure.text, failure.module)
+            self._flow.finish(call.frame.request, error)
 
     def _learn(self, stage: StageState, report: Report) -> None:
         took = report.ended_at - report.started_at
@@ -264,7 +275,7 @@ class Tasks:
         if report.copies:
             self.copies += report.copies
             self.bytes_moved += report.bytes_moved
-        if self._keep_records:
+        if self._keep_records and not calls[0].frame.request.is_warmup:
             tickets = tuple([call.frame.request.ticket for call in calls])
             where = task.stage.name, replica.worker.name, replica.index
             times = queued_at, task.sent_at, queue_s, transfer_s

@@ -2,6 +2,8 @@
 
 The rules:
 - A task's time begins when it is first in line at its replica, and has its inputs there.
+- The dispatcher's own delays do not count. The clock starts at the event after the one that sent
+  the task, and starts again when the task has had to wait for a buffer.
 - Its replica is replaced, unless it is of a kind whose calls only wait.
 - In a cluster, silence may be a dead node's, whose calls must be run again instead of failed. So
   the call fails only on a sign of life, or once the node would have been declared dead.
@@ -19,6 +21,8 @@ _NODE_DEATH_S = 30.0
 
 
 class Timeouts:
+    """The clocks of the tasks that have a timeout."""
+
     def __init__(
         self,
         shared: Shared,
@@ -28,12 +32,25 @@ class Timeouts:
         self._shared = shared
         self._mark_for_restart = mark_for_restart
         self._fail = fail
+        # Tasks whose clocks start at the next event.
+        self.starting: dict[Task, None] = {}
 
     def start(self, task: Task) -> None:
-        timeout_s = task.stage.head.timeout_s
-        if timeout_s is not None and not task.timer and not task.is_fetching:
-            action = partial(self._check_alive if task.replica.node else self._end, task)
-            task.timer = self._shared.timers.add(self._shared.now + timeout_s, action)
+        if task.stage.head.timeout_s is not None and not task.timer and not task.is_fetching:
+            self.starting[task] = None
+
+    def restart(self, task: Task) -> None:
+        if task.timer and task.calls and not task.replica.node:
+            self._shared.timers.cancel(task.timer)
+            task.timer = 0
+            self.start(task)
+
+    def start_clocks(self) -> None:
+        for task in self.starting:
+            if task.id in task.replica.tasks:
+                action = partial(self._check_alive if task.replica.node else self._end, task)
+                task.timer = self._shared.timers.add(self._shared.now + _limit_s(task), action)
+        self.starting.clear()
 
     def note_fetched(self, replica: Replica, number: int) -> None:
         if task := replica.tasks.get(number):
@@ -57,7 +74,7 @@ class Timeouts:
 
     def _end(self, task: Task) -> None:
         replica, name = task.replica, task.stage.head.name
-        if replica.phase is not Phase.READY:
+        if replica.phase is Phase.KILLED:
             return
         if replica.worker.concurrency > 1:
             self._shared.commands.append(Send(replica.id, Revoke(task.id)))

@@ -6,6 +6,8 @@ from itertools import count
 
 
 class Timers:
+    """A heap of actions, each of which can be cancelled by its id."""
+
     def __init__(self) -> None:
         self._heap: list[tuple[float, int]] = []
         self._actions: dict[int, Callable[[], None]] = {}

@@ -26,18 +26,16 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..executor.engine.engine import Engine
-    from ..tuning.load import apply_load, saturating_concurrency
+    from ..tuning.load import apply_load, running, saturating_concurrency
     from ..tuning.report import format_report, report
 
     hide_tokens()
-    with keep_stdout():
-        engine = Engine(args.config, mode=args.mode, optimize=not args.no_optimize)
-        try:
-            requests = read_workload(args, engine.graph)
-            alone = apply_load(engine, requests, 1, args.seconds / 3)
-            concurrency = args.concurrency or saturating_concurrency(engine, alone, args.seconds)
-            figures = report(engine, alone, apply_load(engine, requests, concurrency, args.seconds))
-        finally:
-            engine.stop(drain=False)
+    with (
+        keep_stdout(),
+        running(args.config, mode=args.mode, optimize=not args.no_optimize) as engine,
+    ):
+        requests = read_workload(args, engine.graph)
+        alone = apply_load(engine, requests, 1, args.seconds / 3)
+        concurrency = args.concurrency or saturating_concurrency(engine, alone, args.seconds)
+        figures = report(engine, alone, apply_load(engine, requests, concurrency, args.seconds))
     print(json.dumps(figures, indent=2) if args.json else format_report(figures))

@@ -9,10 +9,12 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, BinaryIO, TextIO, TypeAlias
 
+import msgspec
 from tqdm import tqdm
 
 from ..executor.tensors.arrays import Data
 from ..scheduler.errors import InputError, OverloadedError, StagewiseError
+from ..scheduler.signature import TensorType
 from . import FAILED, MISUSED, exit_status, results, values
 from .options import read_token
 from .stdout import keep_stdout
@@ -105,7 +107,7 @@ def _outcomes(
             while type(ticket := _try(submit, text)) is OverloadedError:
                 if pending:
                     yield oldest()
-                else:  # Other clients have the server's places.
+                else:  # Other clients have taken the server's room.
                     time.sleep(_ROOM_POLL_S)
             pending.append((number, ticket))
             if len(pending) >= _WINDOW_REQUESTS:
@@ -113,7 +115,7 @@ def _outcomes(
         while pending:
             yield oldest()
     finally:
-        # A run that is cut short gives its places back to the server.
+        # A run that is cut short gives its room back to the server.
         for _, ticket in reversed(pending):
             if isinstance(ticket, str):
                 with suppress(StagewiseError):
@@ -139,6 +141,10 @@ def _wanted(args: argparse.Namespace) -> list[str] | None:
     return [name.strip() for name in args.outputs.split(",")] if args.outputs else None
 
 
+def _ports_of(pipeline: AnyPipeline) -> values.Ports:
+    return msgspec.convert(pipeline.describe()["inputs"], dict[str, TensorType])
+
+
 @contextmanager
 def _open_pipeline(args: argparse.Namespace) -> Iterator[tuple[AnyPipeline, values.Ports]]:
     if args.target:
@@ -153,18 +159,18 @@ def _open_pipeline(args: argparse.Namespace) -> Iterator[tuple[AnyPipeline, valu
             tls_key=args.tls_key,
         ) as client:
             remote = client.pipeline(args.config)
-            yield remote, remote._ports
+            yield remote, _ports_of(remote)
         return
 
-    from ..executor.pipeline import Pipeline
+    from ..executor.pipeline import ObservedPipeline
     from ..monitoring.timeline import observe_into
 
     if args.tls or args.tls_ca or args.tls_cert or args.tls_key:
         raise InputError("the TLS flags need --target")
     with observe_into(args.trace) as observers:
         optimize = not args.no_optimize
-        pipeline = Pipeline(args.config, mode=args.mode, optimize=optimize, _observers=observers)
+        pipeline = ObservedPipeline(args.config, observers, mode=args.mode, optimize=optimize)
         try:
-            yield pipeline, pipeline._engine.graph.inputs
+            yield pipeline, _ports_of(pipeline)
         finally:
             pipeline.stop(drain=False)

@@ -1,6 +1,7 @@
 """`stagewise serve`: serves pipelines over gRPC until it is told to stop."""
 
 import argparse
+import logging
 import os
 
 from ..scheduler.errors import ConfigError
@@ -69,7 +70,7 @@ def add_parser(subparsers: Subparsers) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ..monitoring.logs import configure_logging
+    from ..executor.system.logs import LogSettings, configure_logging
     from ..server.process import run_server
     from ..server.settings import Settings
 
@@ -78,7 +79,8 @@ def run(args: argparse.Namespace) -> None:
     paths = args.paths or list(filter(None, os.getenv("STAGEWISE_PATHS", "").split(os.pathsep)))
     if not paths:
         raise ConfigError("serve needs a pipeline file or a folder, as PATH or in STAGEWISE_PATHS")
-    configure_logging(args.log_format, args.log_level)
+    level = logging.getLevelNamesMapping()[args.log_level.upper()]
+    configure_logging(LogSettings(args.log_format, level))
     settings = Settings(
         paths=tuple(paths),
         host=args.host,

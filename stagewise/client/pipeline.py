@@ -12,7 +12,7 @@ from ..executor.rpc.status import was_answered
 from ..executor.rpc.tensors import decode_ports, encode_tensors
 from ..executor.tensors.arrays import conform
 from ..proto import pipeline_executor_pb2 as pb
-from ..scheduler.errors import InputError, NotFoundError, StagewiseError, WaitTimeout
+from ..scheduler.errors import InputError, NotFoundError, RejectedError, StagewiseError, WaitTimeout
 from ..scheduler.signature import TensorType
 from .connection import Connection
 from .requests import (
@@ -106,6 +106,8 @@ class RemotePipeline:
             try:
                 request = encode_request(options, inputs, ports)
                 return decode_reply(await self._connection.asend("Infer", request))
+            except RejectedError:
+                raise
             except InputError:
                 if not await asyncio.to_thread(self._is_stale, ports):
                     raise
@@ -120,6 +122,8 @@ class RemotePipeline:
             for request, reply in replies:
                 try:
                     result = decode_reply(reply)
+                except RejectedError:
+                    raise
                 except InputError:
                     if not (self._is_stale(request.ports) and request.is_unchanged(options)):
                         raise
@@ -131,7 +135,9 @@ class RemotePipeline:
         request = pb.CancelRequest(pipeline=self.name, ticket=checked_text(ticket, "a ticket"))
         self._connection.call("Cancel", request, pb.CancelReply)
 
-    def set_params(self, group: str, params: Mapping[str, object]) -> None:
+    def set_params(
+        self, group: str, params: Mapping[str, object], *, incremental: bool = False
+    ) -> None:
         """Earlier requests see only the old values, later ones only the new."""
         if not isinstance(params, Mapping):
             raise InputError(f"params must be a mapping by name, not {type(params).__name__}")
@@ -142,6 +148,7 @@ class RemotePipeline:
             for name, value in params.items()
         }
         head = pb.SetParamsRequest(pipeline=self.name, group=checked_text(group, "a group"))
+        head.incremental = bool(incremental)
         pieces = encode_tensors(pb.SetParamsRequest.PARAMS_FIELD_NUMBER, arrays, {})
         request = b"".join([head.SerializeToString(), *pieces])
         self._connection.send("SetParams", request)
@@ -169,6 +176,8 @@ class RemotePipeline:
             ports = self._ports
             try:
                 return self._connection.send(method, encode_request(options, inputs, ports))
+            except RejectedError:
+                raise
             except InputError:
                 if not self._is_stale(ports):
                     raise

@@ -18,7 +18,7 @@ from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
 from ..executor.engine.observer import Observer, RequestRecord, TaskRecord
-from ..executor.engine.store import OUTCOMES
+from ..executor.engine.table import OUTCOMES
 
 # `Engine.stats()` by pipeline, each with `ready` added.
 Stats = Mapping[str, Mapping[str, Any]]

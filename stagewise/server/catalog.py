@@ -1,10 +1,9 @@
 """The pipelines of one server, by name. Everything here is called on the event loop."""
 
 import asyncio
-import logging
 from collections import defaultdict
-from collections.abc import Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,7 +11,9 @@ from typing import Any, TypeVar
 from ..executor.engine.engine import Engine
 from ..executor.engine.observer import Observer
 from ..executor.engine.request import Request
-from ..executor.tensors.arrays import Data
+from ..executor.engine.version import Version
+from ..executor.system.logs import log
+from ..executor.system.threads import in_thread
 from ..scheduler.errors import (
     ConfigError,
     NotFoundError,
@@ -23,20 +24,22 @@ from ..scheduler.errors import (
 from ..scheduler.signature import closest
 from . import discovery
 from .settings import Settings
+from .submission import Backlog, LongWork
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
-# Each control call holds a thread while it waits, which for a drain can be long.
-_CONTROL_THREADS = 64
+# A SIGHUP reloads one pipeline at a time, but waits no longer than this for each.
+_RELOAD_WAIT_S = 30.0
 
 
 class Catalog:
+    """The engines of a server, and the loads that will start or replace them."""
+
     def __init__(self, settings: Settings, observers: Sequence[Observer] = ()) -> None:
         self.observers = tuple(observers)
         # The latest engine of each pipeline that was ever started; it may be stopped.
         self.engines: dict[str, Engine] = {}
-        self.starting: set[str] = set()
+        self.backlog = Backlog(settings.max_message_mb << 20)
         # From when the files named at start-up are running, until shutdown begins.
         self.ready = False
         self.closing = asyncio.Event()
@@ -49,12 +52,11 @@ class Catalog:
         self._folders = [path for path in paths if path.is_dir()]
         self._files = discovery.name_files(path for path in paths if not path.is_dir())
         self._found = discovery.scan_folders(self._folders)
-        self._paths: dict[str, Path] = {}
         # Stopped engines that a new one replaced, while their results are kept.
         self._retired: defaultdict[str, list[Engine]] = defaultdict(list)
-        self._locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._changes: set[asyncio.Task[Any]] = set()
-        self._threads = ThreadPoolExecutor(_CONTROL_THREADS, "stagewise-control")
+        # The start or reload of each pipeline that has one under way.
+        self._loads: dict[str, asyncio.Task[Engine]] = {}
+        self._scan: asyncio.Task[dict[str, list[Path]]] | None = None
 
     @property
     def names(self) -> list[str]:
@@ -66,9 +68,22 @@ class Catalog:
         return self.ready and not any(engine.problem for engine in running)
 
     @property
-    def busy(self) -> bool:
-        """A pipeline is being started, reloaded or stopped."""
-        return bool(self._changes)
+    def starting(self) -> list[str]:
+        return [name for name in list(self._loads) if not self._running(name)]
+
+    def max_bytes_of(self, name: str) -> int:
+        """The pipeline's memory limit; for an unknown one, the largest of all."""
+        engines = [self.engines[name]] if name in self.engines else list(self.engines.values())
+        return max((engine.version.max_bytes for engine in engines), default=64 << 20)
+
+    async def decode(self, read: Callable[..., T], data: bytes, *args: Any) -> T:
+        """Calls `read(catalog, data, *args)`: on the loop, or on a thread if it is long work."""
+        try:
+            return read(self, data, *args)
+        except LongWork:
+            pass
+        with self.backlog.hold(len(data)):
+            return await asyncio.to_thread(read, self, data, *args)
 
     def is_serving(self, name: str) -> bool:
         engine = self.engines.get(name)
@@ -113,67 +128,115 @@ class Catalog:
     async def start(self) -> None:
         """One by one, since the planner times the modules as it loads them."""
         for name in self._files:
-            await self.init(name)
+            with suppress(StoppedError):
+                await self.init(name)
         self.ready = not self.closing.is_set()
 
     async def rescan(self) -> None:
+        """Callers share a scan, so that a stuck disk holds only one thread."""
         if self._folders:
-            self._found = await self._in_thread(partial(discovery.scan_folders, self._folders))
+            # One that is under way may have passed the caller's new file already.
+            if self._scan and not self._scan.done():
+                await asyncio.wait([self._scan])
+            if self._scan is None or self._scan.done():
+                scan = partial(discovery.scan_folders, self._folders)
+                self._scan = self._loop.create_task(in_thread(scan))
+            self._found = await asyncio.shield(self._scan)
 
     async def init(self, name: str, *, reload: bool = False) -> Engine:
-        engine = self.engines.get(name)
-        if engine is None or engine.stopped:
+        """A load goes on if its caller hangs up. A reload replaces any load that is under way."""
+        if not self._running(name):
             await self.rescan()
         self.check_known(name)
-        return await self._see_through(self._init(name, reload))
+        self._check_open()
+        if not reload and (engine := self._running(name)):
+            return engine
+        load = self._begin_load(name) if reload or name not in self._loads else self._loads[name]
+        while True:
+            await asyncio.wait([load])
+            if not load.cancelled():
+                return load.result()
+            self._check_open()
+            if name not in self._loads:
+                raise StoppedError(f"pipeline {name!r} was stopped while it loaded")
+            load = self._loads[name]
 
     async def reload_running(self) -> None:
         """Failures are logged, and leave the old version serving."""
         for name in list(self.engines):
-            await asyncio.wait([self._spawn(self._reload_if_running(name))])
+            if self._running(name) and not self.closing.is_set():
+                await asyncio.wait([self._begin_load(name)], timeout=_RELOAD_WAIT_S)
 
-    async def stop(self, name: str, *, drain: bool = True) -> None:
-        self.check_known(name)
-        await self._see_through(self._stop(name, drain))
-
-    async def set_params(self, name: str, group: str, params: Mapping[str, Data]) -> None:
-        await self._in_thread(partial(self.accepting_engine(name).set_params, group, params))
-        log.info("pipeline %r has new values for %r", name, group)
+    async def stop(self, name: str, *, drain: bool = True, grace: float | None = None) -> None:
+        """It goes on if its caller hangs up."""
+        if name not in self._loads:
+            self.check_known(name)
+        was_active = name in self._loads or self._running(name)
+        ending: list[asyncio.Task[Any]] = []
+        if load := self._loads.pop(name, None):
+            load.cancel()
+            ending.append(load)
+        # Those that a new Init has replaced may still be draining.
+        for engine in filter(None, (*self._retired.get(name, ()), self.engines.get(name))):
+            ending.append(engine.stop(drain=drain, grace=grace))
+        if ending:
+            await asyncio.wait(ending)
+        if was_active:
+            log.info("pipeline %r is stopped", name)
 
     async def close(self, grace: float) -> None:
         """Refuses new work and stops every pipeline, cancelling what outlasts `grace` seconds."""
         self.ready = False
         self.closing.set()
-        stops = [partial(engine.stop, drain=True, grace=grace) for engine in self.engines.values()]
-        await asyncio.gather(*map(self._in_thread, stops))
+        await asyncio.gather(
+            *(self.stop(name, grace=grace) for name in {*self.engines, *self._loads})
+        )
 
-    async def _init(self, name: str, reload: bool) -> Engine:
-        async with self._locks[name]:
-            self._check_open()
-            engine = self.engines.get(name)
-            if engine is None or engine.stopped:
-                return await self._start(name)
-            if reload:
-                await self._reload(name, engine)
-            return engine
+    def _running(self, name: str) -> Engine | None:
+        engine = self.engines.get(name)
+        return engine if engine and not engine.stopped else None
+
+    def _begin_load(self, name: str) -> "asyncio.Task[Engine]":
+        if earlier := self._loads.get(name):
+            earlier.cancel()
+        engine = self._running(name)
+        load = self._loop.create_task(self._reload(engine) if engine else self._start(name))
+        load.add_done_callback(partial(self._on_load_ended, name))
+        self._loads[name] = load
+        return load
+
+    def _on_load_ended(self, name: str, load: "asyncio.Task[Engine]") -> None:
+        if self._loads.get(name) is load:
+            del self._loads[name]
+        error = None if load.cancelled() else load.exception()
+        if error and not isinstance(error, StagewiseError):
+            log.error("pipeline %r failed to load", name, exc_info=error)
+
+    async def _read(self, path: Path | str) -> Version:
+        settings = self._settings
+        return await in_thread(
+            partial(Version, path, mode=settings.mode, optimize=settings.optimize)
+        )
 
     async def _start(self, name: str) -> Engine:
-        path = self._path_of(name)
-        settings = self._settings
-        load = partial(Engine, path, mode=settings.mode, optimize=settings.optimize)
-        self.starting.add(name)
-        try:
-            engine = await self._in_thread(partial(load, loop=self._loop, observers=self.observers))
-        finally:
-            self.starting.discard(name)
+        engine = await Engine.start(await self._read(self._path_of(name)), self.observers)
         if old := self.engines.get(name):
             self._retired[name].append(old)
             self._forget_later(name, old)
-        self.engines[name], self._paths[name] = engine, path
-        if self.closing.is_set():
-            await self._in_thread(engine.stop)
-        self._check_open()
+        self.engines[name] = engine
         log.info("pipeline %r is ready", name)
+        return engine
+
+    async def _reload(self, engine: Engine) -> Engine:
+        name, path = engine.name, engine.version.path
+        try:
+            if name not in self._files:
+                discovery.check_inside(Path(path), self._folders)
+            await engine.reload(await self._read(path))
+        except StagewiseError as error:
+            log.error("pipeline %r keeps its old version:\n%s", name, error)
+            raise
+        log.info("pipeline %r is reloaded", name)
         return engine
 
     def _path_of(self, name: str) -> Path:
@@ -196,48 +259,6 @@ class Catalog:
 
         self._loop.call_later(max(engine.graph.limits.result_ttl_s, 1), forget)
 
-    async def _reload_if_running(self, name: str) -> None:
-        async with self._locks[name]:
-            if not self.engines[name].stopped:
-                await self._reload(name, self.engines[name])
-
-    async def _reload(self, name: str, engine: Engine) -> None:
-        try:
-            if name not in self._files:
-                discovery.check_inside(self._paths[name], self._folders)
-            await self._in_thread(engine.reload)
-        except StagewiseError as error:
-            log.error("pipeline %r keeps its old version:\n%s", name, error)
-            raise
-        log.info("pipeline %r is reloaded", name)
-
-    async def _stop(self, name: str, drain: bool) -> None:
-        # The lock is not kept for the drain, which a second Stop may want to cut short.
-        async with self._locks[name]:
-            engine = self.engines.get(name)
-        if engine is not None:
-            await self._in_thread(partial(engine.stop, drain=drain))
-            log.info("pipeline %r is stopped", name)
-
     def _check_open(self) -> None:
         if self.closing.is_set():
             raise UnavailableError("the server is shutting down")
-
-    def _see_through(self, change: Coroutine[Any, Any, T]) -> "asyncio.Future[T]":
-        """A change goes on if its caller hangs up, or an engine could be left with no owner."""
-        return asyncio.shield(self._spawn(change))
-
-    def _spawn(self, change: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-        task = self._loop.create_task(change)
-        self._changes.add(task)
-        task.add_done_callback(self._change_ended)
-        return task
-
-    def _change_ended(self, task: "asyncio.Task[Any]") -> None:
-        self._changes.discard(task)
-        error = None if task.cancelled() else task.exception()
-        if error and not isinstance(error, StagewiseError):
-            log.error("a control call failed", exc_info=error)
-
-    def _in_thread(self, blocking: Callable[[], T]) -> "asyncio.Future[T]":
-        return self._loop.run_in_executor(self._threads, blocking)

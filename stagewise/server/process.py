@@ -3,18 +3,16 @@
 import asyncio
 import ctypes
 import gc
-import logging
-import os
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvloop
 
+from ..executor.system.logs import log
 from .server import Server
 from .settings import Settings
-
-log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
@@ -34,27 +32,28 @@ def run_server(settings: Settings) -> None:
 async def _serve(settings: Settings) -> None:
     server = Server(settings)
     stop_signals: asyncio.Queue[None] = asyncio.Queue()
-    reload_wanted = asyncio.Event()
+    reloads: list[asyncio.Task[None]] = []
     loop = asyncio.get_running_loop()
     for stop_signal in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(stop_signal, stop_signals.put_nowait, None)
-    loop.add_signal_handler(signal.SIGHUP, reload_wanted.set)
 
-    reloader = asyncio.create_task(_reload_on_demand(server, reload_wanted))
+    def reload() -> None:
+        while reloads:
+            reloads.pop().cancel()
+        reloads.append(asyncio.create_task(server.catalog.reload_running()))
+
+    loop.add_signal_handler(signal.SIGHUP, reload)
+    # More threads of Python would only take the interpreter's lock from the loop more often.
+    loop.set_default_executor(ThreadPoolExecutor(2, "stagewise-long-work"))
     try:
         if await _finishes_first(asyncio.create_task(server.start()), stop_signals):
             print(f"listening on {server.address}", flush=True)
             await stop_signals.get()
-        reloader.cancel()
         log.info("draining for up to %g s; signal again to stop at once", settings.grace_s)
         await _finishes_first(asyncio.create_task(server.drain(settings.grace_s)), stop_signals)
     finally:
         await server.catalog.close(grace=0)
         await server.stop()
-    if server.catalog.busy:
-        # A load cannot be interrupted, and Python would wait for its thread. Workers follow us.
-        logging.shutdown()
-        os._exit(0)
 
 
 async def _finishes_first(work: "asyncio.Task[Any]", stop_signals: "asyncio.Queue[None]") -> bool:
@@ -66,12 +65,6 @@ async def _finishes_first(work: "asyncio.Task[Any]", stop_signals: "asyncio.Queu
         return False
     work.result()
     return True
-
-
-async def _reload_on_demand(server: Server, wanted: asyncio.Event) -> None:
-    while await wanted.wait():
-        wanted.clear()
-        await server.catalog.reload_running()
 
 
 def _keep_large_blocks() -> None:

@@ -1,25 +1,24 @@
 """A server: its services on one port, from start-up to the end of the drain."""
 
 import asyncio
-import logging
+import resource
 
 import grpc
 from grpc_reflection.v1alpha import reflection
 
 from ..executor.rpc.channels import message_limit, server_credentials
+from ..executor.system.logs import log
 from ..scheduler.errors import UnavailableError
 from .access import Access
 from .address import resolve_address
 from .catalog import Catalog
 from .grpc import health
-from .grpc.calls import Gate
+from .grpc.calls import Handlers
 from .grpc.native import add_pipeline_executor
 from .grpc.open_inference import add_open_inference
 from .grpc.reflection import reflection_pool
 from .monitor import Monitor
 from .settings import Settings
-
-log = logging.getLogger(__name__)
 
 _OPTIONS = (
     # With gRPC's default, two servers share a port unnoticed.
@@ -54,11 +53,11 @@ class Server:
         self._monitor = Monitor(settings)
         self.catalog = Catalog(settings, self._monitor.observers)
         limit = ("grpc.max_receive_message_length", message_limit(settings.max_message_mb))
-        self._grpc = grpc.aio.server(options=[*_OPTIONS, limit])
+        self._grpc = grpc.aio.server(options=[*_OPTIONS, limit, _connection_limit()])
 
-        gate = Gate(self.access, traced=self._monitor.needs_traceparent)
+        handlers = Handlers(self.catalog, self.access, traced=self._monitor.needs_traceparent)
         adders = (add_pipeline_executor, add_open_inference)
-        services = [add(self._grpc, self.catalog, gate) for add in adders]
+        services = [add(self._grpc, self.catalog, handlers) for add in adders]
         health.add_health(self._grpc, self.catalog, services)
         listed = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
         reflection.enable_server_reflection(listed, self._grpc, reflection_pool(listed))
@@ -103,3 +102,10 @@ class Server:
             log.warning("anyone who can reach %s can send requests: see --token", self.address)
         if self._credentials is None and (settings.token or settings.admin_token):
             log.warning("tokens will cross the network as plain text: see --tls-cert")
+
+
+def _connection_limit() -> tuple[str, int]:
+    """Idle connections must leave descriptors for workers, shared memory and reloads."""
+    descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    descriptors = min(descriptors, 1 << 30) if descriptors > 0 else 1 << 30
+    return "grpc.max_allowed_incoming_connections", descriptors - min(descriptors // 4, 1024)

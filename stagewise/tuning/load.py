@@ -1,16 +1,22 @@
 """Keeps a number of requests in flight, and measures what comes of it."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from math import ceil
-from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
 from ..executor.engine.engine import Engine
-from ..executor.engine.request import Request
+from ..executor.engine.inbox import call
+from ..executor.engine.request import DONE, Request
+from ..executor.engine.version import Version
 from ..scheduler.errors import OverloadedError
+from ..scheduler.graph import Mode
 
 Requests = Sequence[Mapping[str, object]]
 _COUNTERS = ("tasks", "calls", "queue_s", "transfer_s", "compute_s")
@@ -35,6 +41,18 @@ class Load:
         return self.latencies_s[ceil(len(self.latencies_s) * percentile / 100) - 1]
 
 
+@contextmanager
+def running(
+    path: str | os.PathLike[str], *, mode: Mode | None = None, optimize: bool = True
+) -> Iterator[Engine]:
+    """An engine on the background loop, which is where the load is made too."""
+    engine: Engine = call(Engine.start, Version(path, mode=mode, optimize=optimize))
+    try:
+        yield engine
+    finally:
+        call(partial(engine.stop, drain=False))
+
+
 def saturating_concurrency(engine: Engine, alone: Load, seconds: float) -> int:
     """Enough to keep the pipeline full, but no more than it can work off in about `seconds`."""
     replicas = sum(worker.replicas for worker in engine.plan.workers.values())
@@ -47,35 +65,40 @@ def apply_load(engine: Engine, requests: Requests, concurrency: int, seconds: fl
 
     The time runs from an empty pipeline to an empty one, so that no work is counted twice or lost.
     """
+    return call(_measure, engine, requests, concurrency, seconds)
+
+
+async def _measure(engine: Engine, requests: Requests, concurrency: int, seconds: float) -> Load:
     settling_s = seconds * _SETTLING_SHARE
-    _keep_full(engine, requests, concurrency, settling_s, ramp_up=True)
+    await _keep_full(engine, requests, concurrency, settling_s, ramp_up=True)
     before, began = engine.stats()["stages"], monotonic()
-    latencies_s = _keep_full(engine, requests, concurrency, seconds, ramp_up=False)
+    latencies_s = await _keep_full(engine, requests, concurrency, seconds, ramp_up=False)
     took_s, after = monotonic() - began, engine.stats()["stages"]
     stages = {name: _growth(before[name], counters) for name, counters in after.items()}
     return Load(concurrency, took_s, sorted(latencies_s), stages)
 
 
-def _keep_full(
+async def _keep_full(
     engine: Engine, requests: Requests, concurrency: int, seconds: float, *, ramp_up: bool
 ) -> list[float]:
-    finished: SimpleQueue[Request] = SimpleQueue()
-    turns, end = cycle(requests), monotonic() + seconds
+    finished: asyncio.Queue[Request] = asyncio.Queue()
+    inputs, end = cycle(requests), monotonic() + seconds
     latencies_s: list[float] = []
     in_flight = 0
     while (is_sending := monotonic() < end or not (latencies_s or in_flight)) or in_flight:
         window = min(concurrency, 2 + len(latencies_s)) if ramp_up else concurrency
         while is_sending and in_flight < window:
             try:
-                engine.submit(next(turns), keep=False).add_done_callback(finished.put)
+                request = engine.submit(engine.version.checker.request(next(inputs)))
             except OverloadedError:
                 if not in_flight:
                     raise
                 break
+            request.watch(DONE, partial(finished.put_nowait, request))
             in_flight += 1
-        request = finished.get()
+        request = await finished.get()
         in_flight -= 1
-        engine.fetch(request)
+        engine.fetch(request).result()
         latencies_s.append(request.finished_at - request.accepted_at)
     return latencies_s
 

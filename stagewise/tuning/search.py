@@ -3,19 +3,20 @@
 import os
 import secrets
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..executor.backends.registry import find_backend
 from ..executor.engine.engine import Engine
+from ..executor.engine.inbox import call
 from ..executor.planning.meter import private_bytes
 from ..executor.planning.planner import make_plan, scratch_folder
 from ..executor.system.budget import cpu_budget, memory_budget
 from ..scheduler.errors import InputError, StagewiseError
 from ..scheduler.graph import Graph, Module
 from ..scheduler.passes.costs import counted
-from .load import Load, Requests, apply_load, saturating_concurrency
+from .load import Load, Requests, apply_load, running, saturating_concurrency
 from .placements import Placement, Placements, modules_to_place
 from .report import busy_shares
 from .rewrite import PipelineFile
@@ -113,15 +114,13 @@ class Tuner:
 
     def _try(self, placement: Placement, requests: Requests, goal: Goal) -> Trial:
         try:
-            with self._draft(placement, []) as draft:
-                engine = Engine(draft)
-            try:
+            with ExitStack() as stack:
+                with self._draft(placement, []) as draft:
+                    engine = stack.enter_context(running(draft))
                 load, is_within_bound = _best_load(engine, requests, goal)
-                workers = engine.stats()["workers"].values()
+                workers = call(engine.stats)["workers"].values()
                 sizes = [private_bytes(pid) for worker in workers for pid in worker["pids"]]
                 memory = max(sizes, default=0), sum(sizes)
-            finally:
-                engine.stop(drain=False)
         except StagewiseError as error:
             return Trial(placement, error=error)
         return Trial(placement, load, is_within_bound, busy_shares(engine.plan, load), memory)

@@ -44,6 +44,8 @@ def test_a_call_whose_process_dies_is_retried(bench, misbehaving):
     ("how", "cause"),
     [
         ("kill", "module 'unruly'"),
+        ("complain", "exited with status 1: no licence file"),
+        pytest.param("garble", "sent a message that does not decode", marks=pytest.mark.local_only),
         pytest.param("segfault", "SIGSEGV", marks=pytest.mark.local_only),
         pytest.param("exit", "exited with status 3", marks=pytest.mark.local_only),
     ],
@@ -145,3 +147,15 @@ def test_lost_state_is_always_noticed(bench):
     with pytest.raises(stagewise.ModuleError, match="state is lost"):
         pipeline.infer({"x": 4})
     assert pipeline.infer({"x": 5})["y"].tolist() == [5]
+
+
+@in_both_modes
+def test_a_module_may_reject_its_input_and_spare_its_batch(bench, mode):
+    batch = {"max_size": 2, "max_wait_ms": 60_000}
+    pipeline = bench.start({"m": module("picky", batch=batch)}, mode=mode)
+    bad, good = pipeline.run({"x": [-1]}), pipeline.run({"x": [1]})
+    with pytest.raises(stagewise.InputError) as raised:
+        pipeline.get_output(bad)
+    assert (type(raised.value), raised.value.module) == (stagewise.RejectedError, "m")
+    assert str(raised.value) == "module 'm' rejected its input: negative numbers are not images"
+    assert pipeline.get_output(good)["y"] == [1]

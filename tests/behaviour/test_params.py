@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -60,3 +61,48 @@ def test_initializers_are_set_and_survive_a_restart(bench):
     os.kill(pipeline.stats()["workers"]["w"]["pids"][0], signal.SIGKILL)
     assert pipeline.infer({"x": [0, 0]})["y"].tolist() == [11, 21]
     assert pipeline.stats()["workers"]["w"]["restarts"] == 1
+
+
+@pytest.mark.local_only
+@pytest.mark.parametrize(("incremental", "after"), [(True, [1, 2, 3]), (False, [3])])
+def test_a_new_replica_gets_every_incremental_change_in_order(bench, incremental, after):
+    pipeline = bench.start({"m": module("Index", worker={})}, params={"index": "m"})
+    for row in (1, 2, 3):
+        pipeline.set_params("index", {"rows": [row]}, incremental=incremental)
+    assert pipeline.infer({"x": 0})["y"].tolist() == [1, 2, 3]
+    os.kill(pipeline.stats()["workers"]["m"]["pids"][0], signal.SIGKILL)
+    assert pipeline.infer({"x": 0})["y"].tolist() == after
+
+
+def test_incremental_changes_count_against_the_memory_limit(bench):
+    limits = {"max_memory_mb": 1}
+    pipeline = bench.start({"m": module("Index")}, params={"index": "m"}, limits=limits)
+    rows = {"rows": np.ones(600_000, np.int8)}
+    pipeline.set_params("index", rows, incremental=True)
+    with pytest.raises(stagewise.OverloadedError, match="incremental changes of module 'm'"):
+        pipeline.set_params("index", rows, incremental=True)
+    assert len(pipeline.infer({"x": 0})["y"]) == 600_000
+
+
+@pytest.mark.parametrize("shares_a_worker", [False, True])
+def test_only_requests_that_need_the_module_wait_for_a_change(bench, shares_a_worker):
+    modules = {
+        "slow": module("gated", args=bench.args, worker="w"),
+        "shift": module(
+            "Shift", {"x": "slow.y"}, args=bench.args, worker="w" if shares_a_worker else {}
+        ),
+        "other": module("identity", worker="w"),
+    }
+    outputs, workers = {"y": "shift.y", "z": "other.y"}, {"w": {"replicas": 2}}
+    pipeline = bench.start(modules, outputs, params={"group": "shift"}, workers=workers)
+    earlier = bench.hold(pipeline)
+    with ThreadPoolExecutor(1) as thread:
+        try:
+            change = thread.submit(pipeline.set_params, "group", {"by": 5})
+            wait_until(lambda: pipeline._engine._changes)
+            later = pipeline.run({"x": 1})
+            assert pipeline.infer({"x": 2}, outputs=["z"]) == {"z": 2}
+            assert not change.done()
+        finally:
+            bench.open_gate()
+    assert [pipeline.get_output(ticket)["y"] for ticket in (earlier, later)] == [-1, 6]

@@ -84,7 +84,7 @@ def test_a_crash_is_one_module_s_mistake(project):
         "python: 'stages.py:one'",
     )
     killed, exited, forked, unbound = project.errors(text, "parallel")
-    assert "module 'm0': the process that was loading it was killed by signal 9" in killed
+    assert "module 'm0': the process that was loading it was killed by SIGKILL" in killed
     assert "module 'm1'" in exited
     assert "SystemExit: 3" in exited
     assert "module 'm2': the process that was loading it exited with status 4" in forked

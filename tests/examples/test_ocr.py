@@ -61,7 +61,7 @@ def test_a_corrupt_image_fails_alone(ocr):
     images = [page.png, b"not an image", b"", page.png[:200], page.png]
     first, *corrupt, last = [ocr.run({"image": image}) for image in images]
     for ticket in corrupt:
-        with pytest.raises(stagewise.ModuleError, match="not an image") as caught:
+        with pytest.raises(stagewise.RejectedError, match="not an image") as caught:
             ocr.get_output(ticket)
         assert caught.value.module == "load"
     assert list(ocr.get_output(first)["text"]) == page.lines

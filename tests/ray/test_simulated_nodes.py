@@ -20,7 +20,7 @@ from stagewise.scheduler.passes.storage import separate_storage
 from stagewise.scheduler.passes.workers import place_apart
 from stagewise.scheduler.values import buffers_of
 
-ACTIONS = ["submit"] * 3 + ["step"] * 12 + ["hear"] * 12
+ACTIONS = ["submit"] * 3 + ["step"] * 12 + ["receive"] * 12
 NODES = ["a", "b", "c"]
 # Fewer than the attempts of a call, so nothing may fail for having been tried too often.
 LOSSES = 2
@@ -30,12 +30,12 @@ class ReplicaOnNode(SimulatedReplica):
     def step(self):
         if not self.is_loaded:
             super().step()
-            self.unsaid[-1].node = self.node
+            self.unsent[-1].node = self.node
             return
         rows = getattr(self.orders[0], "calls", []) if self.orders else []
         needed = {buffer for row in rows for value in row for buffer in buffers_of(value)}
         if lost := needed & self.world.lost:
-            self.unsaid.append(messages.InputsLost(self.orders.popleft().task, list(lost)))
+            self.unsent.append(messages.InputsLost(self.orders.popleft().task, list(lost)))
             self.world.losses_found += 1
         else:
             super().step()
@@ -61,7 +61,7 @@ class Nodes(World):
     def lose(self, node):
         self.lost |= {buffer for buffer, home in self.machine.pool.homes.items() if home == node}
         for replica in [replica for replica in self.replicas.values() if replica.node == node]:
-            replica.unsaid.clear()
+            replica.unsent.clear()
             self.kill(replica)
 
 
@@ -84,8 +84,8 @@ def play(seed, folder):
                 busy := [r for r in replicas if r.orders or not r.is_loaded]
             ):
                 dice.choice(busy).step()
-            elif action == "hear" and (talking := [r for r in replicas if r.unsaid]):
-                world.hear(dice.choice(talking))
+            elif action == "receive" and (talking := [r for r in replicas if r.unsent]):
+                world.receive(dice.choice(talking))
         world.lose(dice.choice(list(world.machine.pool.homes.values()) or NODES))
     world.settle()
     return pipeline, world, requests
@@ -188,7 +188,7 @@ def test_a_timed_call_that_ends_late_without_a_sign_of_life_still_fails(timed):
     timed.submit("t", {"x": np.array(7)}, ["y"])
     (replica,) = timed.replicas.values()
     replica.step()
-    replica.unsaid[0].compute_s = 10.0
+    replica.unsent[0].compute_s = 10.0
     timed.wait(10)
     timed.settle()
     assert "timeout_ms" in str(timed.outcomes["t"].error)

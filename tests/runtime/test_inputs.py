@@ -3,6 +3,7 @@ import pytest
 
 from stagewise import InputError
 from stagewise.executor.engine.inputs import InputChecker
+from stagewise.scheduler.graph import Graph
 from stagewise.scheduler.signature import TensorType
 
 ROW = np.ones((2, 3), np.float32)
@@ -19,8 +20,10 @@ ROW = np.ones((2, 3), np.float32)
     ],
 )
 def test_a_request_that_passed_vouches_for_no_other_kind(inputs, message):
-    input_checker = InputChecker(dict.fromkeys("ab", TensorType("float32", ("n", 3))))
-    assert input_checker.take({"a": ROW, "b": ROW}).size == 48
+    input_checker = InputChecker(
+        Graph("p", dict.fromkeys("ab", TensorType("float32", ("n", 3))), {}, {}, {})
+    )
+    assert input_checker.request({"a": ROW, "b": ROW}).size == 48
     for _ in range(2):
         with pytest.raises(InputError, match=message):
-            input_checker.take(inputs)
+            input_checker.request(inputs)

@@ -157,7 +157,7 @@ print(pipeline.stats()['requests']['running'])
     assert python("-c", code).stdout == "0\n"
 
 
-def test_callers_that_take_turns_at_the_sockets_lose_no_reply_and_no_death(bench):
+def test_callers_on_many_threads_lose_no_reply_and_no_death(bench):
     pipeline = bench.start(CHAIN)
     is_over = threading.Event()
 
@@ -196,7 +196,7 @@ def test_reports_on_brief_models_all_arrive_though_their_replica_is_killed(bench
 
 def test_a_cancel_reaches_calls_that_wait_behind_more_than_a_socket_holds(bench):
     pipeline = bench.start({"m": module("gated", args=bench.args, worker={})})
-    stage = pipeline._engine._version.dispatcher._machine.workers["m"].stages[0]
+    stage = pipeline._engine._current._machine.workers["m"].stages[0]
     stage.typical_s = 0.0
     held = bench.hold(pipeline)
     for ticket in [pipeline.run({"x": np.full(30_000, 7, np.int8)}) for _ in range(15)]:
@@ -210,7 +210,7 @@ def test_a_cancel_reaches_calls_that_wait_behind_more_than_a_socket_holds(bench)
 def test_a_report_is_not_held_for_a_model_that_turns_out_slow(bench):
     text_model(bench.folder / "count.onnx", COUNT)
     pipeline = bench.start({"m": {"onnx": "count.onnx", "inputs": {"x": "inputs.x"}, "worker": {}}})
-    stage = pipeline._engine._version.dispatcher._machine.workers["m"].stages[0]
+    stage = pipeline._engine._current._machine.workers["m"].stages[0]
     stage.typical_s = 0.0
     os.kill(pid := pipeline.stats()["workers"]["m"]["pids"][0], signal.SIGSTOP)
     quick, _ = pipeline.run({"x": 2}), pipeline.run({"x": 1 << 60})

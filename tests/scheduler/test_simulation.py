@@ -1,6 +1,11 @@
 """Random pipelines under random faults: one outcome each, the right one, and no buffer lost."""
 
+import hashlib
+import os
 import random
+import re
+import subprocess
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -19,7 +24,7 @@ from stagewise.scheduler.passes.merge import merge_stages
 from stagewise.scheduler.passes.storage import separate_storage, share_storage
 from stagewise.scheduler.passes.workers import place_apart, share_threads
 
-PROGRESS = ["submit"] * 3 + ["step"] * 8 + ["hear"] * 8 + ["cancel", "set_params", "pause"]
+PROGRESS = ["submit"] * 3 + ["step"] * 8 + ["receive"] * 8 + ["cancel", "set_params", "pause"]
 FAULTS = ["kill", "kill_mid_call", "stall"]
 
 
@@ -30,7 +35,9 @@ class Scenario:
         graph = load_graph(self.pipeline.write(), mode="serial")
         plan = merge_stages(share_threads(place_apart(lower(graph), 2), 2))
         max_bytes = self.random.choice([1, 500_000, 1 << 40])
-        self.world = World(share_storage(separate_storage(plan)), max_bytes)
+        self.world = World(share_storage(separate_storage(plan)), max_bytes, seed)
+        self.world.durations = self.random.choice([[0.0001], [0.01], [0.0001, 0.01]])
+        self.world.machine._flow.actions_per_event = self.random.choice([1, 3, 500])
         self.world.settle()
         self.requests, self.offsets = {}, []
         self.cancelled, self.with_deadline = set(), set()
@@ -53,8 +60,8 @@ class Scenario:
             world.wait(0.003 if action == "pause" else 0.6)
         elif action == "step" and replicas:
             choose([r for r in replicas if r.orders or not r.is_loaded] or replicas).step()
-        elif action == "hear" and replicas:
-            world.hear(choose([r for r in replicas if r.unsaid] or replicas))
+        elif action == "receive" and replicas:
+            world.receive(choose([r for r in replicas if r.unsent] or replicas))
         elif action.startswith("kill") and replicas:
             victim = choose([r for r in replicas if r.orders] or replicas)
             world.kill(victim, mid_call=action == "kill_mid_call")
@@ -105,6 +112,28 @@ class Scenario:
             assert not module.get("stateful") or numbers == sorted(numbers)
 
 
+def play(seed, steps, faults):
+    with tempfile.TemporaryDirectory() as folder:
+        scenario = Scenario(seed, Path(folder))
+    for _ in range(steps):
+        scenario.act(scenario.random.choice(PROGRESS * (3 - faults) + FAULTS * bool(faults)))
+    scenario.world.settle()
+    return scenario
+
+
+def digest_of_runs():
+    text = "".join(repr(play(seed, 200, seed % 3).world.trace) for seed in range(12))
+    return hashlib.sha256(re.sub(r"/tmp\w+/", "/", text).encode()).hexdigest()
+
+
+def test_a_seed_replays_every_event_and_command_in_any_process():
+    code = f"import runpy; print(runpy.run_path({__file__!r})['digest_of_runs']())"
+    variables = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1]), "PYTHONHASHSEED": "7"}
+    command = [sys.executable, "-P", "-c", code]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert done.stdout.strip() == digest_of_runs(), done.stderr
+
+
 @settings(
     max_examples=400,
     derandomize=True,
@@ -114,11 +143,7 @@ class Scenario:
 )
 @given(seed=st.integers(0, 2**32), steps=st.integers(20, 300), faults=st.integers(0, 2))
 def test_every_request_gets_its_own_outcome_once(seed, steps, faults):
-    with tempfile.TemporaryDirectory() as folder:
-        scenario = Scenario(seed, Path(folder))
-    for _ in range(steps):
-        scenario.act(scenario.random.choice(PROGRESS * (3 - faults) + FAULTS * bool(faults)))
-    scenario.world.settle()
+    scenario = play(seed, steps, faults)
     scenario.check_outcomes()
     scenario.check_effects()
     scenario.world.settle()

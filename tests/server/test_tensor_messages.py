@@ -1,6 +1,7 @@
 """Any tensor message gives an array or an InputError, and arrays come back exact."""
 
 import tracemalloc
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -37,6 +38,8 @@ TENSORS = st.recursive(
     max_leaves=3,
 )
 
+NO_LIMIT = SimpleNamespace(max_bytes_of=lambda name: 1 << 40)
+
 
 @settings(max_examples=500, derandomize=True, deadline=None)
 @given(TENSORS)
@@ -62,7 +65,7 @@ def test_a_damaged_request_gives_arrays_or_an_input_error(data):
     message = bytearray(b"".join(encode_tensors(2, tensors, {})))
     message[data.draw(st.integers(0, len(message) - 1))] = data.draw(st.integers(0, 255))
     try:
-        decoded = decode_tensors(parse(pb.RunRequest, bytes(message)).inputs, "input")
+        decoded = decode_tensors(parse(NO_LIMIT, pb.RunRequest, bytes(message)).inputs, "input")
     except InputError:
         return
     assert all(isinstance(value, np.ndarray | list) for value in decoded.values())
@@ -127,7 +130,7 @@ def test_a_large_message_reads_the_same_in_place_even_if_damaged(data):
 
     def read(rest, views):
         try:
-            arrays = decode_tensors(parse(pb.RunRequest, rest).inputs, "input", views)
+            arrays = decode_tensors(parse(NO_LIMIT, pb.RunRequest, rest).inputs, "input", views)
         except InputError as error:
             return str(error)
         return b"".join(encode_tensors(2, arrays, {}))

@@ -69,6 +69,12 @@ def misbehave(how, folder):
         ctypes.string_at(0)
     if "exit" in how:
         sys.exit(3)
+    if "complain" in how:
+        sys.exit("no licence file")
+    if "garble" in how:
+        sockets = [n for n in range(3, 64) if "socket" in os.path.realpath(f"/proc/self/fd/{n}")]
+        os.write(sockets[0], b"this is no message")
+        time.sleep(600)
     if "hang" in how:
         time.sleep(600)
     if "raise" in how:
@@ -184,3 +190,35 @@ def first_element(x):
 
 def is_positive(x):
     return bool(np.ravel(x)[0] > 0)
+
+
+def square(x):
+    return x[:, :, None] * x[:, None, :]
+
+
+def broadcast(x):
+    return np.broadcast_to(np.int8(1), (int(x),))
+
+
+def flatten(x):
+    return x.ravel()
+
+
+def picky(x):
+    import stagewise
+
+    if (x < 0).any():
+        raise stagewise.RejectedError("negative numbers are not images")
+    return x
+
+
+class Index:
+    """Each `set_params` adds rows."""
+
+    rows = ()
+
+    def set_params(self, params):
+        self.rows += tuple(params["rows"].tolist())
+
+    def __call__(self, x):
+        return np.array(self.rows)

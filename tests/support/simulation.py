@@ -1,10 +1,12 @@
 """Drives the state machine by hand: no process, thread or clock.
 
 Replicas are real runners, stepped one task at a time, and what they say is delivered whenever the
-test chooses. A buffer is scribbled over as soon as the machine holds no lease on it.
+test chooses. A buffer is scribbled over as soon as the machine holds no lease on it, and the
+machine's invariants are checked after every event. A seed decides all that the machine sees.
 """
 
-from collections import deque
+import random
+from collections import Counter, deque
 
 import numpy as np
 
@@ -20,6 +22,8 @@ from stagewise.scheduler.passes.lower import lower
 from stagewise.scheduler.passes.storage import separate_storage
 from stagewise.scheduler.values import INLINE_BYTES, buffers_of
 
+from .invariants import check_invariants
+
 
 class SimulatedReplica(TaskContext):
     shares_memory = True
@@ -28,7 +32,7 @@ class SimulatedReplica(TaskContext):
         self.world, self.id = world, command.replica
         self.runner = Runner(Setup.of(world.plan, command), self)
         self.is_loaded = self.is_killed = False
-        self.orders, self.unsaid, self.revoked = deque(), deque(), set()
+        self.orders, self.unsent, self.revoked = deque(), deque(), set()
         self.granted = None
 
     def read(self, buffer):
@@ -42,9 +46,9 @@ class SimulatedReplica(TaskContext):
 
     def ask_for_buffer(self, task, output, size):
         self.granted = None
-        self.unsaid.append(messages.NeedBuffer(task, output, size))
-        while self.unsaid:
-            self.world.hear(self)
+        self.unsent.append(messages.NeedBuffer(task, output, size))
+        while self.unsent:
+            self.world.receive(self)
         if self.granted is None:
             raise SystemExit("killed while it waited")
         return self.granted
@@ -52,13 +56,18 @@ class SimulatedReplica(TaskContext):
     def step(self):
         if not self.is_loaded:
             self.is_loaded = True
-            self.unsaid.append(self.runner.load())
+            self.unsent.append(self.runner.load())
         elif self.orders:
             order = self.orders[0]
             is_task = isinstance(order, messages.RunTask)
             reply = self.runner.run(order) if is_task else self.runner.apply(order)
+            if is_task:
+                # In place of the real clock, by which the machine would judge a stage brief.
+                reply.started_at = self.world.now
+                reply.compute_s = self.world.random.choice(self.world.durations)
+                reply.ended_at = reply.started_at + reply.compute_s
             self.orders.popleft()
-            self.unsaid.append(reply)
+            self.unsent.append(reply)
 
     def buffers_in_use(self):
         for order in self.orders:
@@ -68,12 +77,17 @@ class SimulatedReplica(TaskContext):
 
 
 class World:
-    def __init__(self, plan, max_bytes=1 << 40, **options):
+    def __init__(self, plan, max_bytes=1 << 40, seed=0, **options):
         self.plan, self.now = plan, 0.0
         self.machine = Machine(plan, max_bytes, **options)
         self.replicas, self.memory, self.outcomes, self.param_answers = {}, {}, {}, []
         self.peak_bytes = 0
-        self._leased = set()
+        self.random, self.durations = random.Random(seed), [0.0001]
+        # Every event with its commands, to compare runs by.
+        self.trace = []
+        # The leases that the machine has given out.
+        self.lent = Counter()
+        self._leased, self._sent = set(), {}
         self.handle(events.Begin())
 
     def memory_of(self, buffer):
@@ -84,8 +98,15 @@ class World:
     def handle(self, event):
         in_use = {b for replica in self.replicas.values() for b in replica.buffers_in_use()}
         commands = self.machine.handle(event, self.now)
+        self.trace.append((event, commands))
+        if isinstance(event, events.Release):
+            self.lent.subtract(event.buffers)
+        elif isinstance(event, events.Submit):
+            self.lent.subtract({b for value in event.inputs.values() for b in buffers_of(value)})
+        self._check_no_needless_rerun(event)
         for command in commands:
             self._carry_out(command, in_use)
+        check_invariants(self.machine, self.lent)
         leased = set(self.machine.pool.leases)
         assert in_use <= leased, "a buffer was freed while a living replica could use it"
         for buffer in self._leased - leased:
@@ -94,14 +115,27 @@ class World:
         self.peak_bytes = max(self.peak_bytes, self.machine.pool.leased_bytes)
         return commands
 
+    def _check_no_needless_rerun(self, event):
+        """A call is sent again only if its replica died, or if it was in a batch."""
+        living = {r for worker in self.machine.workers.values() for r in worker.replicas}
+        for task in (task for replica in living for task in replica.tasks.values()):
+            for call in task.calls:
+                before, was_batched = self._sent.get(call, (task, False))
+                lost = before.replica not in living or before.replica.node
+                assert before is task or was_batched or lost, "a call ran twice with no death"
+                self._sent[call] = task, len(task.calls) > 1
+
     def _carry_out(self, command, in_use):
-        if isinstance(command, events.Start):
+        if isinstance(command, events.Reserved):
+            self.lent[command.buffer] += 1
+        elif isinstance(command, events.Start):
             self.replicas[command.replica] = SimulatedReplica(self, command)
         elif isinstance(command, events.Kill):
             self.replicas[command.replica].is_killed = True
         elif isinstance(command, events.Finish):
             assert command.ticket not in self.outcomes, "a second outcome"
             self.outcomes[command.ticket] = command
+            self.lent.update(command.buffers)
         elif isinstance(command, events.Store):
             store(command.tensor, self.memory_of(command.buffer), self.memory_of)
         elif isinstance(command, events.ParamsSet):
@@ -130,24 +164,28 @@ class World:
         self.handle(events.Submit(ticket, values, tuple(outputs), deadline))
 
     def set_params(self, module, **params):
-        self.handle(events.SetParams(module, {k: pack(np.array(v)) for k, v in params.items()}))
+        update = messages.ParamUpdate({k: pack(np.array(v)) for k, v in params.items()})
+        self.handle(events.SetParams(0, module, update))
 
-    def hear(self, replica):
-        if replica.unsaid:
-            self.handle(events.Received(replica.id, [replica.unsaid.popleft()]))
+    def receive(self, replica):
+        if replica.unsent:
+            self.handle(events.Received(replica.id, [replica.unsent.popleft()]))
 
     def kill(self, replica, *, mid_call=False):
         """With `mid_call`, its next task has had its effects, and the report comes too late."""
-        while replica.unsaid:
-            self.hear(replica)
+        while replica.unsent:
+            self.receive(replica)
         if mid_call:
             replica.step()
         del self.replicas[replica.id]
         self.handle(events.Died(replica.id, "was killed"))
-        while replica.unsaid:
-            self.hear(replica)
+        while replica.unsent:
+            self.receive(replica)
 
     def wait(self, seconds):
+        # As the dispatcher would have by now, if the machine has asked for one at once.
+        if (when := self.machine.wake_at()) is not None and when <= self.now:
+            self.handle(events.Tick())
         self.now += seconds
         self.handle(events.Tick())
 
@@ -157,14 +195,14 @@ class World:
             busy = [
                 replica
                 for replica in self.replicas.values()
-                if replica.is_killed or replica.orders or replica.unsaid or not replica.is_loaded
+                if replica.is_killed or replica.orders or replica.unsent or not replica.is_loaded
             ]
             for replica in busy:
                 if replica.is_killed:
                     self.kill(replica)
                 else:
                     replica.step()
-                    self.hear(replica)
+                    self.receive(replica)
             if not busy:
                 if (when := self.machine.wake_at()) is None:
                     return

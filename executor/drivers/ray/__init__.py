@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import Graph
@@ -11,7 +12,7 @@ from ..base import Driver
 LOCAL = "local"
 
 
-def driver_for_cluster(graph: Graph) -> Callable[..., Driver]:
+def driver_for_cluster(graph: Graph) -> Callable[..., Driver[Any]]:
     # Ray reads these as it is imported. It would answer SIGTERM with a stack trace.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     if graph.ray_address == LOCAL:

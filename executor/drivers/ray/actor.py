@@ -17,6 +17,7 @@ from ray.exceptions import ObjectLostError
 
 from ....scheduler.machine.messages import (
     ApplyParams,
+    Exiting,
     Failure,
     InputsLost,
     Report,
@@ -24,10 +25,12 @@ from ....scheduler.machine.messages import (
     StartFailed,
 )
 from ...system.budget import usable_cpus
+from ...system.logs import configure_logging
 from ...tensors.arrays import Array
 from ...worker.context import TaskContext
+from ...worker.failures import describe_exit
 from ...worker.runner import Runner
-from ...worker.setup import Launch
+from ...worker.setup import Setup
 from .file_cache import FileCache
 from .objects import Ref
 from .relocation import relocate
@@ -111,6 +114,7 @@ class StagewiseReplica:
         # Ray copies what is printed here to the server, whose standard output is for results.
         os.dup2(2, 1)
         self._node = _Node()
+        self._exit: Exiting | None = None
         self._file_cache = FileCache()
 
     def introduce(self) -> tuple[str, int, str]:
@@ -132,10 +136,10 @@ class StagewiseReplica:
     def seal(self, manifest: bytes) -> None:
         self._file_cache.seal(manifest)
 
-    def load(self, message: bytes) -> bytes:
-        launch = msgpack.decode(message, type=Launch)
-        setup = launch.setup
-        sys.path += [entry for entry in launch.sys_path if entry not in sys.path]
+    def load(self, message: bytes, sys_path: list[str]) -> bytes:
+        setup = msgpack.decode(message, type=Setup)
+        configure_logging(setup.log, in_worker=True)
+        sys.path += [entry for entry in sys_path if entry not in sys.path]
         # Ray has set these too, but with any `$` in them expanded.
         os.environ.update(setup.worker.env)
         if problem := _pin(setup.worker.cpu_affinity):
@@ -160,9 +164,11 @@ class StagewiseReplica:
         task, buffers = _decode_task(message), self._node.buffers
         began = monotonic()
         buffers.inputs, buffers.outputs, task.grants = {}, {}, {}
-        reply: Report | InputsLost
+        reply: Report | InputsLost | Exiting
         try:
-            if self._node.is_revoked(task.task):
+            if self._exit:
+                reply = self._exit
+            elif self._node.is_revoked(task.task):
                 reply = Report(task.task, started_at=began, ended_at=began)
             elif inputs and (lost := _fetch(inputs, buffers.inputs)):
                 reply = InputsLost(task.task, lost)
@@ -179,13 +185,16 @@ class StagewiseReplica:
     def close(self) -> None:
         self._runner.close()
 
-    def _run(self, task: RunTask, began: float) -> Report:
+    def _run(self, task: RunTask, began: float) -> Report | Exiting:
         if task.seconds_left is not None:
             task.seconds_left -= monotonic() - began
         try:
             report = self._runner.run(task)
         except SystemExit as leaving:
-            os._exit(leaving.code if isinstance(leaving.code, int) else 1)
+            # The dispatcher ends the actor. No task that is queued here may start meanwhile.
+            status, reason = describe_exit(leaving)
+            self._exit = Exiting(f"exited with status {status}{reason and ': '}{reason}")
+            return self._exit
         report.started_at = began
         # Nothing is reused here, and Ray keeps an object for as long as an array looks at it.
         report.pinned = []

@@ -1,31 +1,34 @@
 """A thread that makes, in order, the calls to Ray, any of which may block."""
 
-import logging
+import asyncio
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from queue import SimpleQueue
 
 import ray
 
-_log = logging.getLogger("stagewise")
+from ...system.logs import log
 
 
 class CallQueue:
+    """Built on the event loop."""
+
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="stagewise-courier", daemon=True)
-        self._thread.start()
+        self._loop = asyncio.get_running_loop()
+        self._ended = asyncio.Event()
+        threading.Thread(target=self._run, name="stagewise-ray-calls", daemon=True).start()
 
     def post(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
 
-    def dismiss(self) -> None:
-        """It ends after the errands that it has."""
+    async def close(self, last: Callable[[], None], seconds: float) -> None:
+        """Waits for the calls that it has, and for `last`, which is made even with Ray gone."""
+        self._last = last
         self._calls.put(None)
-
-    def close(self, seconds: float) -> None:
-        self.dismiss()
-        self._thread.join(seconds)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._ended.wait(), seconds)
 
     def _run(self) -> None:
         while call := self._calls.get():
@@ -34,6 +37,11 @@ class CallQueue:
                 if ray.is_initialized():
                     call()
             except Exception:
-                _log.exception("a call to Ray failed")
+                log.exception("a call to Ray failed")
             # It may hold the last reference to an object.
             del call
+        try:
+            self._last()
+        finally:
+            with suppress(RuntimeError):
+                self._loop.call_soon_threadsafe(self._ended.set)

@@ -15,9 +15,9 @@ from ray.exceptions import GetTimeoutError
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.machine.messages import Ready, StartFailed
+from ...system.child import environment_for
 from ...system.import_path import inherited_path
-from ...worker.setup import Launch, Setup
-from ..child import environment_for
+from ...worker.setup import Setup
 from .actor import CONTROL, StagewiseReplica
 from .needs import Amounts, actor_options, describe_wait, is_off_limits, shortfall
 from .objects import Ref
@@ -50,6 +50,8 @@ class Job:
 
 
 class Launcher:
+    """Starts an actor, sends it its files, and has it load its modules."""
+
     def __init__(self, job: Job, setup: Setup, killed: threading.Event) -> None:
         self._job = job
         self._setup = setup
@@ -81,9 +83,8 @@ class Launcher:
         if "GPU" in self._job.needs and setup.worker.device != "cpu":
             # Ray chooses the card, and hides the others.
             setup = replace(setup, worker=replace(setup.worker, device="cuda:0"))
-        launch = msgpack.encode(Launch(setup, inherited_path()))
         on_loading()
-        reply = self._result(self.actor.load.remote(launch))
+        reply = self._result(self.actor.load.remote(msgpack.encode(setup), inherited_path()))
         outcome: Ready | StartFailed = msgpack.decode(reply, type=Ready | StartFailed)
         return Ready(node) if isinstance(outcome, Ready) else outcome
 

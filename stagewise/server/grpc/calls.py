@@ -1,19 +1,19 @@
-"""The way of a call through any of the server's services: admission, the wait, the status."""
+"""The way of a call through any of the gRPC services: access, limits, the wait, the status."""
 
-import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
 from google.protobuf.message import DecodeError, Message
-from msgspec import Struct
 
-from ...executor.engine.engine import Engine
-from ...executor.engine.request import Request
 from ...executor.rpc.status import ERROR_BYTES_HEADER, MAX_ERROR_BYTES, status_of
-from ...executor.tensors.arrays import Data
-from ...scheduler.errors import InputError, StagewiseError
+from ...executor.system.logs import log
+from ...proto.wire import Buffer, count_parts, leading_text
+from ...scheduler.errors import InputError, StagewiseError, TooLargeError, UnavailableError
+from ...scheduler.values import ELEMENT_BYTES, MAX_ITEMS
 from ..access import Access
+from ..catalog import Catalog
+from ..submission import leave_loop, run_anywhere
 from .bursts import Bursts
 
 M = TypeVar("M", bound=Message)
@@ -24,44 +24,18 @@ UnaryMethod = Callable[[M, str | None], Awaitable[Message | bytes]]
 RequestMethod = Callable[[bytes, str | None], Awaitable[bytes]]
 StreamMethod = Callable[[Context, str | None], Awaitable[None]]
 
-
-class Submission(Struct, gc=False):
-    """A request as a client made it, whatever the protocol."""
-
-    engine: Engine
-    inputs: Mapping[str, Data]
-    outputs: Sequence[str] | None = None
-    deadline: float | None = None
-    request_id: str | None = None
-    traceparent: str | None = None
-
-    def submit(self, *, keep: bool = False) -> Request:
-        return self.engine.submit(
-            self.inputs,
-            outputs=self.outputs,
-            deadline=self.deadline,
-            request_id=self.request_id,
-            keep=keep,
-            traceparent=self.traceparent,
-        )
-
-    async def infer(self) -> tuple[Request, dict[str, Data]]:
-        """Submits and waits. gRPC cancels the wait when the caller hangs up or runs out of time."""
-        request = self.submit()
-        try:
-            await request.finished()
-        except asyncio.CancelledError:
-            # A caller who names a request means to come back for it.
-            if self.request_id is None:
-                self.engine.cancel(request)
-            raise
-        return request, self.engine.fetch(request)
+# A message up to this size has too few parts to hold up the loop, or to fill the memory.
+QUICK_BYTES = 32 * 1024
+# What a string of a tensor counts as, beyond its bytes, and how many a message may have.
+STRING_BYTES = 32
+MAX_STRINGS = 10 * MAX_ITEMS
 
 
-class Gate:
+class Handlers:
     """Makes gRPC handlers that check access first, and turn our errors into statuses."""
 
-    def __init__(self, access: Access, *, traced: bool) -> None:
+    def __init__(self, catalog: Catalog, access: Access, *, traced: bool) -> None:
+        self._catalog = catalog
         self._access = access
         self._bursts = Bursts()
         self._reads_metadata = traced or access.needs_token
@@ -69,47 +43,58 @@ class Gate:
     def unary(
         self, method: UnaryMethod[M], request_type: type[M], *, control: bool = False
     ) -> Handler:
-        reads_metadata = control or self._reads_metadata
-
-        async def handle(data: bytes, context: Context) -> bytes:
-            try:
-                traceparent = self._admit(context, control) if reads_metadata else None
-                reply = await method(parse(request_type, data), traceparent)
-            except StagewiseError as error:
-                _fail(context, error)
-                return b""
+        async def answer(data: bytes, traceparent: str | None) -> bytes:
+            with self._catalog.backlog.hold(len(data)):
+                call = await run_anywhere(parse, self._catalog, request_type, data)
+                reply = await method(call, traceparent)
             return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return self._unary(answer, control)
 
     def request(self, method: RequestMethod) -> Handler:
         """For a unary call that brings a request to a pipeline."""
-
-        async def handle(data: bytes, context: Context) -> bytes:
-            start = self._bursts.enter(len(data))
-            try:
-                if start:
-                    await start
-                traceparent = self._admit(context, False) if self._reads_metadata else None
-                return await method(data, traceparent)
-            except StagewiseError as error:
-                _fail(context, error)
-                return b""
-            finally:
-                self._bursts.leave()
-
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return self._unary(method, False, self._bursts)
 
     def stream(self, method: StreamMethod) -> Handler:
         """The method reads and writes serialized messages on the context."""
 
         async def handle(_: object, context: Context) -> None:
             try:
-                await method(context, self._admit(context, control=False))
-            except StagewiseError as error:
+                traceparent = self._admit(context, control=False)
+                with self._catalog.backlog.hold():
+                    await method(context, traceparent)
+            except Exception as error:
                 _fail(context, error)
 
         return grpc.stream_stream_rpc_method_handler(handle)
+
+    def _unary(self, method: RequestMethod, control: bool, bursts: Bursts | None = None) -> Handler:
+        reads_metadata = control or self._reads_metadata
+
+        async def handle(data: Any, context: Context) -> bytes:
+            try:
+                traceparent = None
+                if reads_metadata:
+                    traceparent = self._admit(context, control)
+                    if not isinstance(data := await context.read(), bytes):
+                        raise InputError("the call has no message")
+                if bursts is None:
+                    return await method(data, traceparent)
+                start = bursts.enter(len(data))
+                try:
+                    if start:
+                        await start
+                    return await method(data, traceparent)
+                finally:
+                    bursts.leave()
+            except Exception as error:
+                _fail(context, error)
+                return b""
+
+        # The same on the wire, but the message is read only once its token has been checked.
+        if reads_metadata:
+            return grpc.stream_unary_rpc_method_handler(handle)
+        return grpc.unary_unary_rpc_method_handler(handle)
 
     def _admit(self, context: Context, control: bool) -> str | None:
         headers = _headers(context)
@@ -122,22 +107,58 @@ def add_service(server: grpc.aio.Server, name: str, handlers: dict[str, Handler]
     server.add_registered_method_handlers(name, handlers)
 
 
-def parse(message_type: type[M], data: bytes) -> M:
+def parse(catalog: Catalog, message_type: type[M], data: Buffer) -> M:
+    """For `run_anywhere`. A message's parts are counted first: each takes memory, even if empty."""
+    if len(data) > QUICK_BYTES:
+        max_bytes = catalog.max_bytes_of(leading_text(data))
+        messages = strings = 0
+        for count, is_message in enumerate(count_parts(data, message_type.DESCRIPTOR)):
+            if count == 1024 or len(data) > 256 * QUICK_BYTES:
+                leave_loop()
+            messages += is_message
+            strings += not is_message
+            check_parts(messages, strings, max_bytes)
     try:
-        return message_type.FromString(data)
+        return message_type.FromString(bytes(data))
     except DecodeError:
         name = message_type.DESCRIPTOR.name
         raise InputError(f"the message is not a valid {name}, or a string is not UTF-8") from None
+
+
+def check_parts(tensors: int, strings: int, max_bytes: int) -> None:
+    if tensors > MAX_ITEMS + 1024 or strings > MAX_STRINGS:
+        raise InputError(
+            f"a message may hold at most {MAX_ITEMS:,} tensors and {MAX_STRINGS:,} strings"
+        )
+    if tensors * ELEMENT_BYTES + strings * STRING_BYTES > max_bytes:
+        raise TooLargeError(
+            f"the request has too many elements for limits.max_memory_mb of "
+            f"{max_bytes / (1 << 20):g}: a tensor counts as {ELEMENT_BYTES} bytes beside its "
+            f"data, and a string as {STRING_BYTES}"
+        )
+
+
+def as_stagewise_error(error: Exception) -> StagewiseError:
+    """Any other is the server's fault, or a resource's: it is logged, and named to the caller."""
+    if isinstance(error, StagewiseError):
+        return error
+    log.error("a call failed in the server", exc_info=error)
+    kind = UnavailableError if isinstance(error, MemoryError | OSError) else StagewiseError
+    return kind(f"the server failed: {error!r}")
 
 
 def _headers(context: Context) -> dict[str, Any]:
     return dict(context.invocation_metadata() or ())
 
 
-def _fail(context: Context, error: StagewiseError) -> None:
+def _fail(context: Context, error: Exception) -> None:
+    # gRPC's own, for a call that has ended.
+    if isinstance(error, grpc.aio.BaseError | grpc.aio.InternalError):
+        raise error
     # Not `abort`, whose exception keeps the request's bytes alive in a reference cycle.
     wanted = _headers(context).get(ERROR_BYTES_HEADER, "")[:18]
-    status = status_of(error, min(int(wanted), MAX_ERROR_BYTES) if wanted.isdecimal() else 0)
+    size = min(int(wanted), MAX_ERROR_BYTES) if wanted.isdecimal() else 0
+    status = status_of(as_stagewise_error(error), size)
     context.set_code(status.code)
     context.set_details(status.text)
     context.set_trailing_metadata(status.trailers)

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
+from math import prod
 from typing import NamedTuple
 
-from ...executor.engine.request import Request
+from ...executor.engine.request import Outcome, Request
 from ...executor.rpc.open_inference import decode_tensors, encode_tensors, why_not_carried
 from ...executor.rpc.status import encode_error
 from ...executor.tensors.arrays import Data
@@ -12,8 +13,10 @@ from ...executor.tensors.raw import Piece
 from ...proto import open_inference_pb2 as pb
 from ...proto.wire import field_header, joined_field, split_field
 from ...scheduler.errors import InputError, StagewiseError
+from ...scheduler.signature import MAX_RANK
 from ..catalog import Catalog
-from .calls import Submission, parse
+from ..submission import LONG_WORK_ELEMENTS, Submission, leave_loop, result_of, run_anywhere
+from .calls import check_parts, parse
 from .model_metadata import VERSION, check_version
 from .stream import Stream
 
@@ -32,32 +35,45 @@ _REFUSED_PARAMETERS = {
 
 
 class InferCall(NamedTuple):
+    """A parsed `ModelInferRequest`."""
+
     message: pb.ModelInferRequest
     # Kept apart, since going through the message would copy each of them twice.
     raws: Sequence[Piece]
 
 
-def parse_call(data: bytes) -> InferCall:
+def parse_call(catalog: Catalog, data: bytes) -> InferCall:
     rest, raws = split_field(data, _RAW_INPUTS)
-    message = parse(pb.ModelInferRequest, rest)
+    message = parse(catalog, pb.ModelInferRequest, rest)
     return InferCall(message, raws or message.raw_input_contents[:])
 
 
 async def infer(catalog: Catalog, data: bytes, traceparent: str | None) -> bytes:
-    call = parse_call(data)
-    _, outputs = await _submission(catalog, call, traceparent).infer()
-    return b"".join(_encode_reply(call.message, outputs))
+    call, (engine, request) = await catalog.decode(_read, data, traceparent)
+    outcome = await engine.outcome(engine.submit(request))
+    return await run_anywhere(_encode_unary_reply, call, outcome)
+
+
+def _read(
+    catalog: Catalog, data: bytes, traceparent: str | None
+) -> tuple[pb.ModelInferRequest, Submission]:
+    call = parse_call(catalog, data)
+    return call.message, _submission(catalog, call, traceparent)
+
+
+def _encode_unary_reply(call: pb.ModelInferRequest, outcome: Outcome) -> bytes:
+    return b"".join(_encode_reply(call, result_of(outcome)))
 
 
 class InferStream(Stream[InferCall]):
     def unpack(self, data: bytes) -> Sequence[InferCall]:
-        return (parse_call(data),)
+        return (parse_call(self.catalog, data),)
 
-    def prepare(self, message: InferCall) -> Submission:
-        return _submission(self.catalog, message, self.traceparent)
+    def prepare(self, message: InferCall, received_at: float) -> Submission:
+        return _submission(self.catalog, message, self.traceparent, received_at)
 
-    def encode_reply(self, message: InferCall, request: Request, outputs: dict[str, Data]) -> bytes:
-        return _wrap(_encode_reply(message.message, outputs))
+    def encode_reply(self, message: InferCall, request: Request, outcome: Outcome) -> bytes:
+        return _wrap(_encode_reply(message.message, result_of(outcome)))
 
     def encode_failure(self, message: InferCall, error: StagewiseError) -> bytes:
         call = message.message
@@ -66,7 +82,9 @@ class InferStream(Stream[InferCall]):
         return failure.SerializeToString() + _wrap([which.SerializeToString()])
 
 
-def _submission(catalog: Catalog, call: InferCall, traceparent: str | None) -> Submission:
+def _submission(
+    catalog: Catalog, call: InferCall, traceparent: str | None, received_at: float | None = None
+) -> Submission:
     message, raws = call
     name = message.model_name
     engine = catalog.accepting_engine(name)
@@ -81,14 +99,22 @@ def _submission(catalog: Catalog, call: InferCall, traceparent: str | None) -> S
     for output, port in graph.output_types.items():
         if (reason := why_not_carried(port)) and (wanted is None or output in wanted):
             raise InputError(f"output {output!r} {reason}; ask for the others by name")
-    return Submission(
-        engine,
+    for tensor in inputs:
+        if tensor.datatype == "BYTES" or not raws:
+            if (count := prod(tensor.shape[:MAX_RANK])) > LONG_WORK_ELEMENTS:
+                leave_loop()
+            # One whose shape overstates its contents is refused as such below.
+            if tensor.datatype == "BYTES" and 4 * count <= sum(map(len, raws)):
+                check_parts(0, count, engine.version.max_bytes)
+    request = engine.version.checker.request(
         decode_tensors(inputs, raws, graph.inputs, "input"),
         wanted,
         _read_deadline(message.parameters) if message.parameters else None,
         None,
-        traceparent,
+        received_at,
     )
+    request.traceparent = traceparent
+    return Submission(engine, request)
 
 
 def _check_parameters(parameters: Mapping[str, pb.InferParameter]) -> None:

@@ -1,45 +1,49 @@
 """The native service, `stagewise.v1.PipelineExecutor`."""
 
-import asyncio
 import json
 from collections.abc import Sequence
 
 import grpc
 
-from ...executor.engine.engine import seconds_of
-from ...executor.engine.request import Request
+from ...executor.engine.inputs import seconds_of
+from ...executor.engine.request import RUNNING, Outcome, Request
 from ...executor.rpc.status import encode_error
 from ...executor.rpc.tensors import decode_tensors, encode_ports, encode_tensors, split_tensors
-from ...executor.tensors.arrays import Data
+from ...executor.system.logs import log
 from ...executor.tensors.raw import Piece
 from ...proto import pipeline_executor_pb2 as pb
 from ...proto.wire import Buffer, joined_field, split_field
-from ...scheduler.errors import InputError, StagewiseError, WaitTimeout
+from ...scheduler.describe import describe
+from ...scheduler.errors import InputError, StagewiseError
+from ...scheduler.machine.messages import ParamUpdate
 from ..catalog import Catalog
-from .calls import Context, Gate, Submission, add_service, parse
+from ..submission import Submission, leave_loop, result_of, run_anywhere
+from .calls import QUICK_BYTES, Context, Handlers, add_service, parse
 from .stream import Stream
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PipelineExecutor"].full_name
 
-# A request, and the data of its large tensors, which is left where it arrived.
-_RunCall = tuple[pb.RunRequest, Sequence[memoryview | None]]
+# A request of a stream. Those of a large message are parsed one at a time.
+_Entry = pb.RunRequest | memoryview
+# Hashing more than this takes milliseconds.
+_QUICK_HASH_BYTES = 1 << 20
 
 
-def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, gate: Gate) -> str:
+def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, make: Handlers) -> str:
     """Returns the service's name, for health and reflection."""
     service = _PipelineExecutor(catalog)
     handlers = {
-        "Init": gate.unary(service.init, pb.InitRequest, control=True),
-        "Run": gate.request(service.run),
-        "GetOutput": gate.unary(service.get_output, pb.GetOutputRequest),
-        "Stop": gate.unary(service.stop, pb.StopRequest, control=True),
-        "Infer": gate.request(service.infer),
-        "InferStream": gate.stream(service.infer_stream),
-        "Cancel": gate.unary(service.cancel, pb.CancelRequest),
-        "SetParams": gate.unary(service.set_params, pb.SetParamsRequest, control=True),
-        "Describe": gate.unary(service.describe, pb.DescribeRequest),
-        "Stats": gate.unary(service.stats, pb.StatsRequest),
-        "List": gate.unary(service.list_pipelines, pb.ListRequest),
+        "Init": make.unary(service.init, pb.InitRequest, control=True),
+        "Run": make.request(service.run),
+        "GetOutput": make.unary(service.get_output, pb.GetOutputRequest),
+        "Stop": make.unary(service.stop, pb.StopRequest, control=True),
+        "Infer": make.request(service.infer),
+        "InferStream": make.stream(service.infer_stream),
+        "Cancel": make.unary(service.cancel, pb.CancelRequest),
+        "SetParams": make.unary(service.set_params, pb.SetParamsRequest, control=True),
+        "Describe": make.unary(service.describe, pb.DescribeRequest),
+        "Stats": make.unary(service.stats, pb.StatsRequest),
+        "List": make.unary(service.list_pipelines, pb.ListRequest),
     }
     add_service(server, SERVICE_NAME, handlers)
     return SERVICE_NAME
@@ -56,31 +60,30 @@ class _PipelineExecutor:
         )
 
     async def run(self, data: bytes, traceparent: str | None) -> bytes:
-        request = _submission(self._catalog, _parse_run(data), traceparent).submit(keep=True)
+        engine, request = await self._catalog.decode(_read, data, traceparent)
+        request.keep = True
+        request = engine.submit(request)
+        # Or the client's next request could overtake one whose inputs are still being copied.
+        await request.until(RUNNING)
         return pb.RunReply(ticket=request.ticket).SerializeToString()
 
     async def get_output(self, call: pb.GetOutputRequest, _: str | None) -> bytes:
         if not call.timeout_s >= 0:
             raise InputError(f"timeout must be at least 0 seconds, not {call.timeout_s}")
         engine, request = self._catalog.find(call.pipeline, call.ticket)
-        if not request.done:
-            timeout = seconds_of(call.timeout_s, "timeout") if call.HasField("timeout_s") else None
-            try:
-                async with asyncio.timeout(timeout):
-                    await request.finished()
-            except TimeoutError:
-                raise WaitTimeout(
-                    f"the request did not finish within {timeout:g} s; it lives on"
-                ) from None
-        return _encode_outputs(request, engine.fetch(request))
+        timeout = seconds_of(call.timeout_s, "timeout") if call.HasField("timeout_s") else None
+        return await run_anywhere(
+            _encode_outputs, request, await engine.get_output(request, timeout)
+        )
 
     async def stop(self, call: pb.StopRequest, _: str | None) -> pb.StopReply:
         await self._catalog.stop(call.pipeline, drain=call.drain or not call.HasField("drain"))
         return pb.StopReply()
 
     async def infer(self, data: bytes, traceparent: str | None) -> bytes:
-        submission = _submission(self._catalog, _parse_run(data), traceparent)
-        return _encode_outputs(*await submission.infer())
+        engine, request = await self._catalog.decode(_read, data, traceparent)
+        request = engine.submit(request)
+        return await run_anywhere(_encode_outputs, request, await engine.outcome(request))
 
     async def infer_stream(self, context: Context, traceparent: str | None) -> None:
         await _InferStream(self._catalog, context, traceparent).serve()
@@ -91,8 +94,17 @@ class _PipelineExecutor:
         return pb.CancelReply()
 
     async def set_params(self, call: pb.SetParamsRequest, _: str | None) -> pb.SetParamsReply:
-        params = decode_tensors(call.params, "parameter")
-        await self._catalog.set_params(call.pipeline, call.group, params)
+        engine = self._catalog.accepting_engine(call.pipeline)
+        checker = engine.version.checker
+
+        def read() -> ParamUpdate:
+            if call.ByteSize() > QUICK_BYTES:
+                leave_loop()
+            params = decode_tensors(call.params, "parameter")
+            return checker.update(call.group, params, call.incremental)
+
+        await engine.set_params(call.group, await run_anywhere(read))
+        log.info("pipeline %r has new values for %r", call.pipeline, call.group)
         return pb.SetParamsReply()
 
     async def describe(self, call: pb.DescribeRequest, _: str | None) -> pb.DescribeReply:
@@ -100,7 +112,7 @@ class _PipelineExecutor:
         return pb.DescribeReply(
             inputs=encode_ports(engine.graph.inputs),
             outputs=encode_ports(engine.graph.output_types),
-            json=json.dumps(engine.describe()),
+            json=json.dumps(describe(engine.graph)),
         )
 
     async def stats(self, call: pb.StatsRequest, _: str | None) -> pb.StatsReply:
@@ -121,49 +133,65 @@ class _PipelineExecutor:
         return pb.PipelineStatus(name=name, state=pb.PipelineStatus.READY)
 
 
-class _InferStream(Stream[_RunCall]):
-    def unpack(self, data: bytes) -> Sequence[_RunCall]:
+class _InferStream(Stream[_Entry]):
+    def unpack(self, data: bytes) -> Sequence[_Entry]:
         rest, large = split_field(data, pb.StreamRequests.REQUESTS_FIELD_NUMBER)
-        if len(large) == 1 and not rest:
-            return [_parse_run(large[0])]
-        return [(request, ()) for request in parse(pb.StreamRequests, data).requests]
+        if large and not rest:
+            return large
+        return parse(self.catalog, pb.StreamRequests, data).requests
 
-    def prepare(self, message: _RunCall) -> Submission:
-        return _submission(self.catalog, message, self.traceparent)
+    def prepare(self, message: _Entry, received_at: float) -> Submission:
+        if isinstance(message, memoryview):
+            return _read(self.catalog, message, self.traceparent, received_at)
+        return _submission(self.catalog, message, (), self.traceparent, received_at)
 
-    def encode_reply(self, message: _RunCall, request: Request, outputs: dict[str, Data]) -> bytes:
-        return _as_entry(_output_pieces(request, outputs))
+    def encode_reply(self, message: _Entry, request: Request, outcome: Outcome) -> bytes:
+        return _as_entry(_output_pieces(request, outcome))
 
-    def encode_failure(self, message: _RunCall, error: StagewiseError) -> bytes:
+    def encode_failure(self, message: _Entry, error: StagewiseError) -> bytes:
         return _as_entry([pb.OutputReply(error=encode_error(error)).SerializeToString()])
 
     def pack(self, replies: list[bytes]) -> list[bytes]:
         return [b"".join(replies)]
 
 
-def _parse_run(data: Buffer) -> _RunCall:
+def _read(
+    catalog: Catalog, data: Buffer, traceparent: str | None, received_at: float | None = None
+) -> Submission:
+    # The data of large tensors is left where it arrived.
     rest, views = split_tensors(data, pb.RunRequest.INPUTS_FIELD_NUMBER)
-    return parse(pb.RunRequest, rest), views
+    call = parse(catalog, pb.RunRequest, rest)
+    if len(data) > _QUICK_HASH_BYTES and call.HasField("request_id"):
+        leave_loop()
+    return _submission(catalog, call, views, traceparent, received_at)
 
 
-def _submission(catalog: Catalog, run: _RunCall, traceparent: str | None) -> Submission:
-    call, views = run
-    return Submission(
-        catalog.accepting_engine(call.pipeline),
+def _submission(
+    catalog: Catalog,
+    call: pb.RunRequest,
+    views: Sequence[memoryview | None],
+    traceparent: str | None,
+    received_at: float | None,
+) -> Submission:
+    engine = catalog.accepting_engine(call.pipeline)
+    request = engine.version.checker.request(
         decode_tensors(call.inputs, "input", views),
         () if call.no_outputs else call.outputs[:] or None,
         call.deadline_s if call.HasField("deadline_s") else None,
         call.request_id if call.HasField("request_id") else None,
-        traceparent,
+        received_at,
     )
+    request.traceparent = traceparent
+    return Submission(engine, request)
 
 
-def _encode_outputs(request: Request, outputs: dict[str, Data]) -> bytes:
-    return b"".join(_output_pieces(request, outputs))
+def _encode_outputs(request: Request, outcome: Outcome) -> bytes:
+    return b"".join(_output_pieces(request, outcome))
 
 
-def _output_pieces(request: Request, outputs: dict[str, Data]) -> list[Piece]:
-    return encode_tensors(pb.OutputReply.OUTPUTS_FIELD_NUMBER, outputs, request.output_types)
+def _output_pieces(request: Request, outcome: Outcome) -> list[Piece]:
+    types = request.graph.output_types
+    return encode_tensors(pb.OutputReply.OUTPUTS_FIELD_NUMBER, result_of(outcome), types)
 
 
 def _as_entry(reply: list[Piece]) -> bytes:

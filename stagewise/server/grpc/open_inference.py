@@ -12,31 +12,31 @@ from ...scheduler.errors import InputError
 from ..access import Access
 from ..catalog import Catalog
 from . import model_infer, model_metadata
-from .calls import Context, Gate, add_service
+from .calls import Context, Handlers, add_service
 
 _EXTENSIONS = ("model_configuration", "model_repository", "statistics")
 
 
-def add_open_inference(server: grpc.aio.Server, catalog: Catalog, gate: Gate) -> str:
+def add_open_inference(server: grpc.aio.Server, catalog: Catalog, make: Handlers) -> str:
     """Returns the service's name, for health and reflection."""
     service = _OpenInference(catalog)
     # Probes carry no token, and learn no more here than from the health service.
-    probes = Gate(Access(), traced=False)
+    probes = Handlers(catalog, Access(), traced=False)
     handlers = {
         "ServerLive": probes.unary(service.server_live, pb.ServerLiveRequest),
         "ServerReady": probes.unary(service.server_ready, pb.ServerReadyRequest),
         "ModelReady": probes.unary(service.model_ready, pb.ModelReadyRequest),
-        "ServerMetadata": gate.unary(service.server_metadata, pb.ServerMetadataRequest),
-        "ModelMetadata": gate.unary(service.model_metadata, pb.ModelMetadataRequest),
-        "ModelInfer": gate.request(partial(model_infer.infer, catalog)),
-        "ModelStreamInfer": gate.stream(service.stream_infer),
-        "ModelConfig": gate.unary(service.model_config, pb.ModelConfigRequest),
-        "ModelStatistics": gate.unary(service.statistics, pb.ModelStatisticsRequest),
-        "RepositoryIndex": gate.unary(service.index, pb.RepositoryIndexRequest),
-        "RepositoryModelLoad": gate.unary(
+        "ServerMetadata": make.unary(service.server_metadata, pb.ServerMetadataRequest),
+        "ModelMetadata": make.unary(service.model_metadata, pb.ModelMetadataRequest),
+        "ModelInfer": make.request(partial(model_infer.infer, catalog)),
+        "ModelStreamInfer": make.stream(service.stream_infer),
+        "ModelConfig": make.unary(service.model_config, pb.ModelConfigRequest),
+        "ModelStatistics": make.unary(service.statistics, pb.ModelStatisticsRequest),
+        "RepositoryIndex": make.unary(service.index, pb.RepositoryIndexRequest),
+        "RepositoryModelLoad": make.unary(
             service.load, pb.RepositoryModelLoadRequest, control=True
         ),
-        "RepositoryModelUnload": gate.unary(
+        "RepositoryModelUnload": make.unary(
             service.unload, pb.RepositoryModelUnloadRequest, control=True
         ),
     }

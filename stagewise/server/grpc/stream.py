@@ -1,44 +1,44 @@
 """A stream of requests, each answered once and in order, whatever the protocol.
 
-A result is serialized as soon as it is ready, which gives its place and its shared memory back to
+A result is serialized as soon as it is ready, which gives its room and its shared memory back to
 the pipeline. What a slow reader has not taken counts against the stream's own window, and a full
 window stops the reading of requests: so a slow reader holds back only itself.
 """
 
 import asyncio
-import logging
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
+from time import monotonic
 from typing import Generic, TypeVar
 
 from ...executor.engine.engine import Engine
-from ...executor.engine.request import Request
-from ...executor.tensors.arrays import Data
-from ...scheduler.errors import OverloadedError, StagewiseError, TooLargeError, UnavailableError
+from ...executor.engine.request import DONE, RUNNING, Outcome, Request
+from ...scheduler.errors import StagewiseError, UnavailableError
 from ..catalog import Catalog
-from .calls import Context, Submission
+from ..submission import LongWork, Submission, run_anywhere
+from .calls import Context, as_stagewise_error
 
 M = TypeVar("M")
-log = logging.getLogger(__name__)
 
 _WINDOW_REQUESTS = 256
 _WINDOW_BYTES = 64 << 20
+# Any request may have a large reply, so few run at once: this many, or what fills the pipeline.
+_RUNNING_REQUESTS = 32
 # Replies share a message only up to a size that every client takes.
 _BURST_BYTES = 1 << 20
 
 
 class _Slot(Generic[M]):
-    """A request's place in the order of replies."""
+    """A request's position in the order of replies."""
 
-    __slots__ = ("message", "named", "reply", "running", "size")
+    __slots__ = ("message", "reply", "size", "submission")
 
     def __init__(self, message: M, size: int) -> None:
         self.message = message
         self.size = size
-        self.named = False
-        self.running: tuple[Engine, Request] | None = None
+        self.submission: Submission | None = None
         self.reply: bytes | None = None
 
 
@@ -51,10 +51,12 @@ class Stream(ABC, Generic[M]):
         self._context = context
         self._loop = asyncio.get_running_loop()
         self._slots: deque[_Slot[M]] = deque()
+        self._running = 0
         self._held_bytes = 0
-        self._last_reply_bytes = 0
-        self._finished: deque[_Slot[M]] = deque()
-        self._collecting = False
+        # What a reply is expected to take, once one has been seen.
+        self._reply_bytes: int | None = None
+        self._finished: list[_Slot[M]] = []
+        self._is_open = True
         self._writable = asyncio.Event()
         self._window_moved = asyncio.Event()
 
@@ -63,11 +65,11 @@ class Stream(ABC, Generic[M]):
         """The requests in one message. An error here ends the stream, after earlier replies."""
 
     @abstractmethod
-    def prepare(self, message: M) -> Submission:
+    def prepare(self, message: M, received_at: float) -> Submission:
         """An error here fails this request alone."""
 
     @abstractmethod
-    def encode_reply(self, message: M, request: Request, outputs: dict[str, Data]) -> bytes: ...
+    def encode_reply(self, message: M, request: Request, outcome: Outcome) -> bytes: ...
 
     @abstractmethod
     def encode_failure(self, message: M, error: StagewiseError) -> bytes: ...
@@ -99,76 +101,101 @@ class Stream(ABC, Generic[M]):
 
     async def _read(self) -> None:
         while isinstance(data := await self._context.read(), bytes):
-            messages = self.unpack(data)
-            for message in messages:
-                while self._is_full():
-                    self._window_moved.clear()
-                    await self._window_moved.wait()
-                await self._accept(_Slot(message, len(data) // len(messages)))
+            await self._accept_all(data)
+            # Or an idle stream would keep its last message.
+            del data
 
-    def _is_full(self) -> bool:
-        # The last reply stands for those to come: small requests can have large answers.
-        expected_bytes = max(self._held_bytes, len(self._slots) * self._last_reply_bytes)
-        count = len(self._slots)
-        return count >= _WINDOW_REQUESTS or (count > 1 and expected_bytes > _WINDOW_BYTES)
+    async def _accept_all(self, data: bytes) -> None:
+        received_at = monotonic()
+        with self.catalog.backlog.hold(len(data), calls=0):
+            messages = await run_anywhere(self.unpack, data)
+            for number, message in enumerate(messages, start=1):
+                await self._accept(
+                    _Slot(message, len(data) // len(messages)), received_at, len(data)
+                )
+                # Requests that finish at once would otherwise never let the loop go on.
+                if not number % _WINDOW_REQUESTS:
+                    await asyncio.sleep(0)
 
-    async def _accept(self, slot: _Slot[M]) -> None:
+    async def _accept(self, slot: _Slot[M], received_at: float, message_bytes: int) -> None:
         try:
-            submission = self.prepare(slot.message)
-            try:
-                request = submission.submit()
-            except OverloadedError:
-                request = await self._submit_when_room(submission)
-        except StagewiseError as error:
-            self._settle(slot, self.encode_failure(slot.message, error))
-        else:
-            slot.running = submission.engine, request
-            slot.named = submission.request_id is not None
-            request.add_done_callback(partial(self._note_finished, slot))
+            while len(self._slots) >= _WINDOW_REQUESTS:
+                await self._wait_for_window()
+            engine, request = await run_anywhere(self.prepare, slot.message, received_at)
+            while self._slots and self._is_full(engine):
+                await self._wait_for_window()
+            request = engine.submit(request, wait=True, held_bytes=message_bytes)
+        except Exception as error:
+            self._append(slot)
+            self._settle(slot, self.encode_failure(slot.message, as_stagewise_error(error)))
+            return
+        self._append(slot)
+        self._running += 1
+        slot.submission = Submission(engine, request)
+        request.watch(DONE, partial(self._on_finished, slot))
+        if request.state < RUNNING:
+            await request.until(RUNNING)
+
+    def _is_full(self, engine: Engine) -> bool:
+        version = engine.version
+        if self.catalog.backlog.unsent_bytes > version.max_bytes:
+            return True
+        most, reply_bytes = version.depth, engine.last_result_bytes
+        if self._reply_bytes is not None:
+            most, reply_bytes = max(most, _RUNNING_REQUESTS), self._reply_bytes
+        expected_bytes = self._held_bytes + self._running * reply_bytes
+        is_over = len(self._slots) > 1 and expected_bytes > min(
+            _WINDOW_BYTES, version.max_bytes / 2
+        )
+        return is_over or self._running >= most
+
+    async def _wait_for_window(self) -> None:
+        self._window_moved.clear()
+        await self._window_moved.wait()
+
+    def _append(self, slot: _Slot[M]) -> None:
         self._slots.append(slot)
         self._held_bytes += slot.size
 
-    async def _submit_when_room(self, submission: Submission) -> Request:
-        while True:
-            # Asked for before the attempt, so that a place freed in between is not missed.
-            room = asyncio.Event()
-            submission.engine.when_room(partial(self._loop.call_soon_threadsafe, room.set))
-            try:
-                return submission.submit()
-            except TooLargeError:
-                raise
-            except OverloadedError:
-                await room.wait()
-
-    def _note_finished(self, slot: _Slot[M], _: Request) -> None:
-        """On any thread. One wake-up of the loop serves a whole burst."""
+    def _on_finished(self, slot: _Slot[M]) -> None:
+        if not self._finished:
+            self._loop.call_soon(self._collect)
         self._finished.append(slot)
-        if not self._collecting:
-            self._collecting = True
-            self._loop.call_soon_threadsafe(self._collect)
 
     def _collect(self) -> None:
-        self._collecting = False
-        while self._finished:
-            slot = self._finished.popleft()
-            if slot.running is None:
+        finished, self._finished = self._finished, []
+        for slot in finished:
+            if slot.submission is None:
                 continue
-            (engine, request), slot.running = slot.running, None
+            (engine, request), slot.submission = slot.submission, None
+            encode = partial(self._encode, slot.message, request, engine.fetch(request))
             try:
-                reply = self.encode_reply(slot.message, request, engine.fetch(request))
-                self._last_reply_bytes = len(reply)
-            except StagewiseError as error:
-                reply = self.encode_failure(slot.message, error)
-            except Exception as error:
-                # Out of memory, say. With no reply here, the stream would wait for ever.
-                log.exception("the reply to request %s could not be written", request.ticket)
-                reply = self.encode_failure(slot.message, StagewiseError(repr(error)))
-            self._settle(slot, reply)
+                self._on_encoded(slot, encode())
+            except LongWork:
+                self._loop.run_in_executor(None, encode).add_done_callback(
+                    partial(lambda slot, done: self._on_encoded(slot, done.result()), slot)
+                )
+
+    def _encode(self, message: M, request: Request, outcome: Outcome) -> bytes:
+        try:
+            return self.encode_reply(message, request, outcome)
+        except LongWork:
+            raise
+        except Exception as error:
+            return self.encode_failure(message, as_stagewise_error(error))
+
+    def _on_encoded(self, slot: _Slot[M], reply: bytes) -> None:
+        self._running -= 1
+        self._reply_bytes = max(len(reply), (self._reply_bytes or 0) // 2)
+        self._window_moved.set()
+        self._settle(slot, reply)
 
     def _settle(self, slot: _Slot[M], reply: bytes) -> None:
-        slot.reply = reply
-        self._held_bytes += len(reply)
-        self._writable.set()
+        if self._is_open:
+            slot.reply = reply
+            self._held_bytes += len(reply)
+            self.catalog.backlog.unsent_bytes += len(reply)
+            self._writable.set()
 
     async def _write_ready(self) -> None:
         while burst := self._take_burst():
@@ -180,18 +207,20 @@ class Stream(ABC, Generic[M]):
         burst: list[bytes] = []
         size = 0
         while self._slots and (reply := self._slots[0].reply) is not None:
-            size += len(reply)
-            if burst and size > _BURST_BYTES:
+            if burst and size + len(reply) > _BURST_BYTES:
                 break
+            size += len(reply)
             self._held_bytes -= self._slots.popleft().size + len(reply)
             burst.append(reply)
+        self.catalog.backlog.unsent_bytes -= size
         return burst
 
     def _abandon(self) -> None:
+        self._is_open = False
         # From the back, so that no cancel makes way for a request that is about to be cancelled.
         while self._slots:
             slot = self._slots.pop()
-            running, slot.running = slot.running, None
-            if running and not slot.named:
-                engine, request = running
-                engine.cancel(request)
+            self.catalog.backlog.unsent_bytes -= len(slot.reply or b"")
+            submission, slot.submission = slot.submission, None
+            if submission:
+                submission.engine.abandon(submission.request)

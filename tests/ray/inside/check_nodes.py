@@ -15,7 +15,10 @@ from support.waiting import wait_until
 
 import stagewise
 from stagewise.executor.engine.engine import Engine
+from stagewise.executor.engine.inbox import call
 from stagewise.executor.engine.observer import Observer
+from stagewise.executor.engine.version import Version
+from stagewise.executor.pipeline import ObservedPipeline
 
 MB = 1 << 20
 SHIPPED = """
@@ -77,12 +80,12 @@ def test_files_reach_a_node_once_and_a_reload_sends_only_what_changed(private, c
     }
     outputs, x = {"y": "add.y", "text": "greet.y"}, np.ones((1, 1024), np.float32)
     before = bytes_at_head()
-    engine = Engine(private.write(modules, outputs, workers={"w": on("left", replicas=2)}))
+    path = private.write(modules, outputs, workers={"w": on("left", replicas=2)})
+    engine = call(Engine.start, Version(path))
 
     def infer():
-        request = engine.submit({"x": x})
-        request.wait()
-        return engine.fetch(request)
+        request = engine.version.checker.request({"x": x})
+        return call(lambda: engine.outcome(engine.submit(request))).result()
 
     try:
         assert weights.nbytes < (bytes_at_head() - before)[1] < 1.5 * weights.nbytes
@@ -93,11 +96,11 @@ def test_files_reach_a_node_once_and_a_reload_sends_only_what_changed(private, c
 
         (folder / "note.txt").write_text("new")
         before = bytes_at_head()
-        engine.reload()
+        call(engine.reload, Version(path))
         assert (bytes_at_head() - before)[1] < 0.5 * weights.nbytes
         assert infer()["text"] == "hello new table False"
     finally:
-        engine.stop()
+        call(engine.stop)
     assert len(list(cluster_folder.glob("*/cache/shipped/*/big.onnx.data"))) == 1
 
 
@@ -187,14 +190,12 @@ def test_a_worker_gets_its_device_and_its_times_are_on_the_servers_clock(private
     card = own(private, "card", outputs=["card", "price", "cpus"], worker=worker)
     recorder, began = Recorder(), time.monotonic()
     config = private.write({"card": card}, ["card.card", "card.price", "card.cpus"])
-    engine = Engine(config, observers=[recorder])
+    pipeline = ObservedPipeline(config, [recorder], mode=None, optimize=True)
     try:
         wait_until(lambda: "GPU" not in ray.available_resources(), "the card is taken")
-        request = engine.submit({"x": 1})
-        request.wait()
-        assert [value.item() for value in engine.fetch(request).values()] == ["0", "$HOME", 1]
+        assert [value.item() for value in pipeline.infer({"x": 1}).values()] == ["0", "$HOME", 1]
     finally:
-        engine.stop()
+        pipeline.stop()
     (task,) = recorder.tasks
     slack = 1e-6
     assert began < task.sent_at <= task.started_at + slack

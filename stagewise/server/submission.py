@@ -1,0 +1,91 @@
+"""What every front does between a decoded request and its engine, and the limits on that."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import prod
+from typing import Any, NamedTuple, TypeVar
+
+from ..executor.engine.dispatcher import LONG_WORK_BYTES
+from ..executor.engine.engine import Engine
+from ..executor.engine.request import Outcome, Request
+from ..executor.tensors.arrays import Data
+from ..scheduler.errors import OverloadedError
+from ..scheduler.signature import TEXT_DTYPES
+from ..scheduler.values import TensorList, size_of
+
+T = TypeVar("T")
+
+# Calls that hold no request that a pipeline has admitted: open streams, waits, control calls.
+MAX_BACKLOG_CALLS = 10_000
+_LEAST_BACKLOG_BYTES = 512 << 20
+# More elements than this take milliseconds to convert one by one.
+LONG_WORK_ELEMENTS = 4096
+
+
+class Submission(NamedTuple):
+    """A request as a client made it, whatever the protocol."""
+
+    engine: Engine
+    request: Request
+
+
+class Backlog:
+    """Counts the calls, and their messages' bytes, that no pipeline's limits count."""
+
+    def __init__(self, max_message_bytes: int) -> None:
+        self._most_bytes = max(_LEAST_BACKLOG_BYTES, 2 * max_message_bytes)
+        self._calls = 0
+        self._bytes = 0
+        # Of replies that streams have made, and their clients have not read.
+        self.unsent_bytes = 0
+
+    @contextmanager
+    def hold(self, size: int = 0, calls: int = 1) -> Iterator[None]:
+        """Raises OverloadedError."""
+        if self._calls + calls > MAX_BACKLOG_CALLS or self._bytes + size > self._most_bytes:
+            raise OverloadedError(
+                f"the server holds too much that is not yet admitted: {self._calls} calls of "
+                f"{MAX_BACKLOG_CALLS}, with {self._bytes >> 20} MB of {self._most_bytes >> 20}"
+            )
+        self._calls += calls
+        self._bytes += size
+        try:
+            yield
+        finally:
+            self._calls -= calls
+            self._bytes -= size
+
+
+class LongWork(Exception):
+    """Raised on the event loop by work that finds itself too long to do there."""
+
+
+def leave_loop() -> None:
+    """For work that `run_anywhere` runs, before it has had any effect."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return
+    raise LongWork
+
+
+async def run_anywhere(work: Callable[..., T], *args: Any) -> T:
+    """On the loop, or again on a thread if it calls `leave_loop`."""
+    try:
+        return work(*args)
+    except LongWork:
+        pass
+    return await asyncio.to_thread(work, *args)
+
+
+def result_of(outcome: Outcome) -> dict[str, Data]:
+    """The outputs, for work that goes on to encode them."""
+    for value in outcome.outputs.values():
+        if isinstance(value, TensorList):
+            elements = len(value.items)
+        else:
+            elements = prod(value.shape) if value.dtype in TEXT_DTYPES else 0
+        if elements > LONG_WORK_ELEMENTS or size_of(value) > LONG_WORK_BYTES:
+            leave_loop()
+    return outcome.result()
