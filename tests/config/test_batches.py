@@ -26,6 +26,11 @@ def pipeline(project, body, keys="", batch="max_size: 2", x="float[n, 2]"):
     """
 
 
+# x[arange(n), at], as PyTorch exports it.
+PICK = """
+    s = Shape(x) n = Gather(s, first) d = Constant<value_int = 1>() r = Range(first, n, d)
+    m = Mul(r, two) i = Add(m, at) f = Reshape(x, rest) y = Gather(f, i)
+"""
 POSITIVES = "c = Greater(x, nought) f = Reshape(c, rest) y = Compress(x, f)"
 
 
@@ -39,6 +44,7 @@ POSITIVES = "c = Greater(x, nought) f = Reshape(c, rest) y = Compress(x, f)"
         ("m = ReduceMean(x, zero) y = Sub(x, m)", "ReduceMean node 'm' works across the rows"),
         ("k = Size(x) f = Cast<to = 1>(k) y = Div(x, f)", "computes with the number of rows"),
         ("t = Transpose(x) s = Shape(x) y = Reshape(t, s)", "no axis is the batch"),
+        ("a = ReduceMax<keepdims = 0>(x, rest) at = Cast<to = 7>(a)" + PICK, "into another row"),
         ("y = Reshape(x, rest)", "it has several rows for each"),
     ],
 )
@@ -84,6 +90,7 @@ def test_only_outputs_that_are_read_need_proof(project):
         "u = Unsqueeze(x, zero) r = Constant<value = "
         "float[1, 2, 2] {1, 0, 0, 1}>() a, h = RNN<hidden_size = 2>(u, kernel, r) "
         "y = Squeeze(h, zero)",
+        "at = ArgMax<axis = 1, keepdims = 0>(x)" + PICK,
         "y = com.microsoft.FusedMatMul<transB = 1>(x, w)",
         "y = ai.onnx.ml.LinearRegressor<coefficients = [1.0, 2.0], intercepts = [0.0]>(x)",
     ],

@@ -20,6 +20,7 @@ CONSTANTS = """
 """
 # `@` is the new tensor, `A` the latest and `B` any earlier one. `I` is an axis of A, and `J` of B;
 # `$i` holds I as a list, `$s` as a scalar, and `$j` holds J.
+NUMBERS = "@n = Shape(A) @k = Gather(@n, $s) @d = Squeeze(one) @r = Range(first, @k, @d)"
 STEPS = [
     "@ = Tanh(A)",
     "@ = Add(A, B)",
@@ -77,10 +78,20 @@ STEPS = [
     "@t = Concat<axis = 0>(two, one) @ = Tile(A, @t)",
     "@n = Shape(B) @k = Gather(@n, $j) @f = Cast<to = 1>(@k) @ = Div(A, @f)",
     "@k = Size(A) @f = Cast<to = 1>(@k) @ = Add(A, @f)",
-    "@n = Shape(A) @k = Gather(@n, $s) @d = Squeeze(one) @r = Range(first, @k, @d)"
-    " @f = Cast<to = 1>(@r) @ = Add(A, @f)",
-    "@n = Shape(A) @k = Gather(@n, $s) @d = Squeeze(one) @r = Range(first, @k, @d)"
-    " @ = Gather<axis = J>(B, @r)",
+    f"{NUMBERS} @f = Cast<to = 1>(@r) @ = Add(A, @f)",
+    f"{NUMBERS} @ = Gather<axis = J>(B, @r)",
+    f"{NUMBERS} @f = Cast<to = 1>(@r) @ = Mul(@f, half)",
+    f"{NUMBERS} @u = Unsqueeze(@r, one) @ = GatherND(B, @u)",
+    f"{NUMBERS} @u = Unsqueeze(@r, one) @ = ScatterND(A, @u, B)",
+    f"{NUMBERS} @u = Unsqueeze(@r, one) @at = ArgMax<axis = 1>(z)"
+    " @t = Concat<axis = 1>(@u, @at) @ = GatherND(B, @t)",
+    f"{NUMBERS} @u = Unsqueeze(@r, one) @at = ArgMax<axis = 1>(z)"
+    " @t = Concat<axis = 1>(@at, @u) @ = GatherND(B, @t)",
+    *(
+        f"{NUMBERS} @m = Mul(@r, {step}) @at = ArgMax<axis = J, keepdims = 0>(B)"
+        " @t = Add(@m, @at) @f = Flatten<axis = 2>(A) @ = Gather(@f, @t)"
+        for step in ("two", "four")
+    ),
     "@c = Greater(A, nought) @ = Where(@c, A, B)",
     "@c = Greater(A, nought) @f = Reshape(@c, rest) @ = Compress(A, @f)",
     "@c = Greater(A, nought) @at = NonZero(@c) @t = Transpose(@at) @ = GatherND(A, @t)",

@@ -16,7 +16,7 @@ from .runtime import Session
 _TYPE = re.compile(r"(?:optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 # Raise it when a rule for following rows changes, since proofs are cached.
-_PROOF_FORMAT = 1
+_PROOF_FORMAT = 2
 
 
 def read_signature(session: Session, file: ModelFile) -> Signature:

@@ -1,7 +1,7 @@
 """What is known of a tensor in a batch, and a node as the operators' rules see it."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from onnx import NodeProto, helper
@@ -18,11 +18,21 @@ class Mixed(Unproved):
         super().__init__("works across the rows of the batch")
 
 
+class Index(NamedTuple):
+    """Each element is its row's number times `step`, plus something in `[0, below)`."""
+
+    step: Size
+    below: Size
+    # That holds for the first place on the last axis. The others do not depend on the number.
+    leads: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Fact:
     """A tensor with an `axis` has there, for each row, what that row would give alone.
 
-    One without is the same in every batch, except where its `values` count the rows.
+    One without is the same in every batch. The exceptions are `values` that count the rows, and
+    an `index` that numbers them.
     """
 
     dtype: int = 0
@@ -32,6 +42,7 @@ class Fact:
     outer: Size = 1
     # The elements of a small tensor, as Python numbers and `Product`s.
     values: np.ndarray[Any, np.dtype[np.object_]] | None = None
+    index: Index | None = None
     # For a tensor of unknown rank, the input whose rank it has.
     ranked_as: str = ""
     # Why nothing is known, and why one row depends on others.
@@ -57,6 +68,10 @@ class Fact:
     @property
     def holds_row_count(self) -> bool:
         return self.values is not None and any(map(counts_rows, self.values.flat))
+
+    @property
+    def holds_row_numbers(self) -> bool:
+        return self.index is not None and self.index.step != 0
 
     @property
     def varies(self) -> bool:
@@ -85,9 +100,14 @@ class Fact:
         if self.axis is None and result.axis is None:
             return result
         if self.axis is not None and result.axis is not None:
-            before = self.outer * product(self.sizes[: self.axis])
+            # The sizes multiply to the same, so either side of the rows shows where they lie.
+            size, ours = shape[result.axis], self.sizes
+            before = self.outer * product(ours[: self.axis])
             outer = quotient(before, product(shape[: result.axis]))
-            if outer is not None and quotient(shape[result.axis], outer * ROWS) is not None:
+            if outer is None and (onward := quotient(product(ours[self.axis :]), self.outer)):
+                inner = quotient(onward, ROWS * product(shape[result.axis + 1 :]))
+                outer = inner and quotient(size, inner * ROWS)
+            if outer is not None and quotient(size, outer * ROWS) is not None:
                 return replace(result, outer=outer)
         raise Unproved("gives a shape in which no axis is the batch")
 

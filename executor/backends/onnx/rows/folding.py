@@ -24,7 +24,7 @@ def constant(tensor: TensorProto) -> Fact:
 
 
 def known(dtype: int, elements: Any) -> Fact:
-    values = np.asarray(elements, dtype=object)
+    values = np.asarray(elements).astype(object)
     return Fact(dtype, values.shape, values=values)
 
 
@@ -59,6 +59,13 @@ def _divide(a: Size, b: Size) -> Size:
     return _opaque("/", a, b) if exact is None else exact
 
 
+def _remainder(a: Size, b: Size) -> Size:
+    # The two conventions agree on numbers that are not negative.
+    if isinstance(a, int) and isinstance(b, int) and min(a, b) >= 0:
+        return a % b
+    return _opaque("%", a, b) if quotient(a, b) is None else 0
+
+
 def _equal(a: Size, b: Size) -> Size:
     numbers = [size for size in (a, b) if isinstance(size, int)]
     # Exporters compare a shape with -1, which no size is.
@@ -74,6 +81,8 @@ def _on_integers(operation: Callable[[Size, Size], Size], node: Node, a: Any, b:
 
 
 def _cast(node: Node, x: Any) -> Any:
+    if node.attribute("to") == TensorProto.BOOL:
+        return x.astype(float) != 0
     if node.attribute("to") not in (*INTEGERS, *_FLOATS):
         raise TypeError
     convert = int if node.attribute("to") in INTEGERS else float
@@ -112,7 +121,9 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Sub": partial(_on_integers, lambda a, b: add(a, -1 * b)),
     "Mul": partial(_on_integers, lambda a, b: a * b),
     "Div": partial(_on_integers, _divide),
+    "Mod": partial(_on_integers, _remainder),
     "Equal": partial(_on_integers, _equal),
+    "Not": lambda _, x: x.astype(int) == 0,
     "Where": lambda _, which, a, b: np.where(which.astype(int), a, b),
     "Cast": _cast,
     "Concat": lambda node, *parts: np.concatenate(parts, node.axis(0)),

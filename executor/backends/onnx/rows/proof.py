@@ -27,7 +27,7 @@ from onnx import (
 from .....scheduler.signature import RowProof
 from ..annotations import drop_weights, shape_of
 from ..protos import graphs_in, subgraphs_of
-from . import math_rules, shape_rules
+from . import indexing, math_rules, shape_rules
 from .facts import Fact, Mixed, Node, Unproved
 from .folding import INTEGERS, MAX_ELEMENTS, constant, fold, known
 from .sizes import ROWS, Product, Size, unknown
@@ -58,6 +58,8 @@ def prove_rows(model: ModelProto, bound: Collection[str], joined: Collection[str
 def _why_not_cut(output: Fact) -> str:
     if output.unproved:
         return output.unproved
+    if output.holds_row_numbers:
+        return "its values depend on where their rows lie in the batch"
     if output.axis is None:
         return "its rows do not come from those of the inputs"
     if output.axis != 0:
@@ -165,14 +167,17 @@ class _Walker:
                 raise Unproved("computes with the number of rows")
         if operator == "If":
             return self._either_branch(node, facts)
-        if operator not in _RULES:
-            raise Unproved("is not known to keep rows apart")
         try:
-            results = _RULES[operator](node)
+            if own := indexing.read_own_rows(node):
+                return [own]
+            if operator not in _RULES:
+                raise Unproved("is not known to keep rows apart")
+            found = _RULES[operator](node)
+            results = found if isinstance(found, list) else [found]
+            return [replace(fact, index=indexing.index_of(node, fact)) for fact in results]
         except (LookupError, TypeError, ValueError):
             # ONNX Runtime checks most ranks and sizes only when the node runs.
             raise Unproved("has inputs that do not fit it") from None
-        return results if isinstance(results, list) else [results]
 
     def _either_branch(self, node: Node, facts: Facts) -> list[Fact]:
         node.takes_rows_only_at()
@@ -214,14 +219,20 @@ def _either(one: Fact, other: Fact | None = None) -> Fact:
     if other.unproved:
         return other
     mixed = one.mixed or other.mixed
-    if not one.varies and not other.varies and one.shape != other.shape:
+    if not one.varies and not other.varies and not _have_one_rank(one, other):
         return Fact(mixed=mixed)
-    if one.holds_row_count or other.holds_row_count or one.rank != other.rank:
+    if any(fact.holds_row_count or fact.holds_row_numbers for fact in (one, other)):
+        raise Unproved("has a branch that counts or numbers the rows")
+    if not _have_one_rank(one, other):
         raise Unproved("has branches that give different shapes")
     shape_rules.check_same_rows(one, other)
     pairs = zip(one.sizes, other.sizes, strict=True)
     shape = tuple(a if a == b else unknown() for a, b in pairs)
     return replace(one.with_shape(shape, one.axis), mixed=mixed)
+
+
+def _have_one_rank(one: Fact, other: Fact) -> bool:
+    return one.shape is not None and other.shape is not None and one.rank == other.rank
 
 
 def _type_of(fact: Fact, sizes: dict[str, Size]) -> TypeProto:

@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from .facts import Fact, Mixed, Node, Unproved, index, uniform
 from .folding import add, known, slices_of
-from .sizes import Shape, Size, counts_rows, product, quotient, unknown
+from .sizes import ROWS, Shape, Size, counts_rows, product, quotient, unknown
 
 # Gives the facts of a node's first outputs, or raises Unproved.
 Rule = Callable[[Node], Fact | list[Fact]]
@@ -17,6 +17,7 @@ Rule = Callable[[Node], Fact | list[Fact]]
 SIZE_INPUTS = {
     "ConstantOfShape": 0,
     "Expand": 1,
+    "Range": 1,
     "Reshape": 1,
     "Resize": 3,
     "Shape": 0,
@@ -177,6 +178,8 @@ def _gather(node: Node) -> Fact:
     shape = (*x.sizes[:axis], *at.sizes, *x.sizes[axis + 1 :])
     if x.axis is None:
         return at.with_shape(shape, None if at.axis is None else axis + at.axis)
+    if at.holds_row_numbers:
+        raise Unproved("takes indexes that may lead into another row")
     if x.axis == axis or at.axis is not None:
         raise Mixed
     return x.with_shape(shape, x.axis if x.axis < axis else x.axis + at.rank - 1)
@@ -219,7 +222,9 @@ def _range(node: Node) -> Fact:
     node.takes_rows_only_at()
     start, end, step = (fact.elements[0] for fact in node.given)
     is_plain = (start, step) == (0, 1) and not isinstance(end, int | float)
-    return Fact(shape=(end,)) if is_plain else node.inferred[0]
+    if counts_rows(end) and not (is_plain and end == ROWS):
+        raise Unproved("computes with the number of rows")
+    return uniform((end,)) if is_plain else Fact(shape=node.inferred[0].shape or (unknown(),))
 
 
 RULES: dict[str, Rule] = {
