@@ -102,4 +102,5 @@ def test_python_modules_on_random_calls(bench, caplog, expression, shape):
     ]
     for call, result in zip(calls, pipeline.map(calls), strict=True):
         assert is_same(result["y"], eval(expression, dict(call)))
-    assert (pipeline.stats()["stages"]["m"]["tasks"] < len(calls)) == follows_rows
+    counters = pipeline.stats()["stages"]["m"]
+    assert (counters["tasks"] < counters["calls"]) == follows_rows
