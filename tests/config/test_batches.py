@@ -2,12 +2,15 @@
 
 from pathlib import Path
 
+import numpy as np
+import onnxruntime
 import pytest
-from support.models import text_model
+from support.models import matmul_model, text_model
 
 from stagewise import Pipeline
 from stagewise.scheduler.describe import describe, format_description
 from stagewise.scheduler.graph import Batch
+from stagewise.scheduler.signature import RowProof
 
 HEADER = '<ir_version: 10, opset_import: ["" : 18, "com.microsoft" : 1, "ai.onnx.ml" : 3]>\n'
 CONSTANTS = """<
@@ -128,6 +131,24 @@ def test_dynamic_quantization_gets_a_warning_only_when_batched(project, caplog, 
     Pipeline(project.folder / "main.yaml", mode="serial").stop()
     assert [(each.levelname, each.message) for each in caplog.records] == [("WARNING", warning)]
     assert project.load(pipeline(project, body, batch="max_size: 1")).warnings == ()
+
+
+@pytest.mark.parametrize(("axis", "loads"), [(0, False), (1, True)])
+def test_a_model_in_ort_format_is_proved_too(project, axis, loads):
+    text = pipeline(project, f"m = MatMul(x, w) y = Softmax<axis = {axis}>(m)")
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(project.folder / "m.ort")
+    onnxruntime.InferenceSession(project.folder / "m.onnx", options)
+    text = text.replace("m.onnx", "m.ort")
+    assert project.load(text).modules["m"].batch if loads else "Softmax" in project.error(text)
+
+
+def test_a_large_model_is_proved_once(project, monkeypatch):
+    text = pipeline(project, "y = Neg(x)")
+    matmul_model(project.folder / "m.onnx", np.ones((600, 600), np.float32))
+    assert project.load(text).modules["m"].signature.rows == RowProof()
+    monkeypatch.delattr("stagewise.executor.backends.onnx.rows.proof.prove_rows")
+    assert project.load(text).modules["m"].signature.rows == RowProof()
 
 
 def test_the_paddle_models_are_proved(project):

@@ -18,7 +18,8 @@ from .caller import Caller, check_inputs
 from .compiler import Compiler
 from .lone import LoneCaller
 from .model_file import ModelFile, check_file, external_locations
-from .ports import refine, with_row_proof
+from .ports import refine
+from .rows.cached import row_proof
 from .runtime import reason_of
 from .settings import describe_unknown_keys, read_settings, with_libraries
 
@@ -46,8 +47,8 @@ class OnnxBackend(Backend):
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
         compiler = compiler_for(spec, resources, Cache())
         file = ModelFile.at(os.path.join(spec.folder, spec.target), compiler.cache)
-        signature = with_row_proof(compiler.signature(file), spec, file, compiler.cache)
-        return replace(refine(signature, spec.outputs), snapshot=file.snapshot())
+        signature = refine(compiler.signature(file), spec.outputs)
+        return replace(signature, snapshot=file.snapshot(), rows=row_proof(spec, file, compiler))
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         compiler = compiler_for(spec, resources, Cache())

@@ -7,16 +7,12 @@ from typing import Any
 from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
-from ....scheduler.graph import ModuleSpec
-from ....scheduler.signature import DTYPES, RowProof, Signature, TensorType, closest
-from ..cache import Cache, key_of
-from .model_file import SMALL_MODEL_BYTES, ModelFile
+from ....scheduler.signature import DTYPES, Signature, TensorType, closest
+from .model_file import ModelFile
 from .runtime import Session
 
 _TYPE = re.compile(r"(?:optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
-# Raise it when a rule for following rows changes, since proofs are cached.
-_PROOF_FORMAT = 2
 
 
 def read_signature(session: Session, file: ModelFile) -> Signature:
@@ -88,30 +84,6 @@ def _with_graph_facts(signature: Signature, file: ModelFile) -> Signature:
         annotated = () if name in scalar_outputs else kind.shape
         outputs[name] = replace(kind, shape=reconcile(annotated, derived.get(name)))
     return Signature(inputs, outputs, signature.refused, accepts_params)
-
-
-def with_row_proof(
-    signature: Signature, spec: ModuleSpec, file: ModelFile, cache: Cache
-) -> Signature:
-    """Only a module that is batched pays for the proof, and a large model only once."""
-
-    def prove() -> RowProof:
-        from .rows.proof import prove_rows
-
-        model = file.read()
-        file.check_unchanged(cache)
-        return prove_rows(model, spec.inputs, spec.joined)
-
-    if not spec.joined:
-        return signature
-    if file.ort_format:
-        proof = RowProof(dict.fromkeys(signature.outputs, "a graph in ORT format cannot be read"))
-    elif file.size < SMALL_MODEL_BYTES:
-        proof = prove()
-    else:
-        key = key_of("rows", _PROOF_FORMAT, file.digest, spec.inputs, spec.joined)
-        proof = cache.remember(key, RowProof, prove)
-    return replace(signature, rows=proof)
 
 
 def refine(signature: Signature, declared: Mapping[str, TensorType]) -> Signature:

@@ -15,6 +15,7 @@ def _named(domain: str, names: str) -> list[str]:
 
 _onnx = partial(_named, "")
 _runtime = partial(_named, "com.microsoft")
+_blocked = partial(_named, "com.microsoft.nchwc")
 _classic = partial(_named, "ai.onnx.ml")
 
 _ELEMENTWISE = [
@@ -42,7 +43,8 @@ _BATCH_FIRST = [
         AveragePool Col2Im Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool
         GlobalLpPool GlobalMaxPool LRN LpPool MaxPool QLinearConv STFT SpaceToDepth
     """),
-    *_runtime("FusedConv QLinearAveragePool QLinearGlobalAveragePool"),
+    *_runtime("NhwcMaxPool QLinearAveragePool QLinearConv QLinearGlobalAveragePool"),
+    *_blocked("AveragePool GlobalAveragePool GlobalMaxPool MaxPool ReorderInput ReorderOutput"),
 ]
 # Each takes one scale from all the rows that it is given.
 QUANTIZE_DYNAMICALLY = {
@@ -224,6 +226,7 @@ _GROUPS: list[tuple[list[str], Rule]] = [
     (_ELEMENTWISE, _elementwise),
     (_REDUCTIONS, _reduce),
     (_BATCH_FIRST, partial(_batch_at, {0: 0}, (0,))),
+    ([*_runtime("FusedConv"), *_blocked("Conv")], partial(_batch_at, {0: 0, 3: 0}, (0,))),
     (_onnx("ArgMax ArgMin"), lambda node: _reduced(node, [node.axis(0)])),
     (_onnx("Attention"), partial(_batch_at, {0: 0, 1: 0, 2: 0, 3: -4, 4: 0, 5: 0}, (0, 0, 0))),
     (_onnx("BatchNormalization GroupNormalization InstanceNormalization"), _channel_norm),
