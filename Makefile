@@ -4,7 +4,7 @@ INSTALL := "$(BIN)/pip" install --quiet --constraint constraints.txt --editable
 MYPY := .ci/typecheck "$(BIN)/mypy" --config-file ../pyproject.toml
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-installs test-torch lint format bench image-test docker-lint constraints
+.PHONY: help demo test test-installs test-torch test-triton lint format bench image-test docker-lint constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -20,6 +20,11 @@ test-torch: .venv/torch/.installed ## Test modules that use torch, in an environ
 
 test-installs: .venv/.dev ## Test the README's commands, the lower bounds and the newest Python
 	"$(BIN)/pytest" --numprocesses 2 --dist load --durations 3 -ra tests/packaging/check_environments.py $(ARGS)
+
+test-triton: .venv/.dev ## Compare with a real Triton, which it installs for the benchmarks too
+	triton=$$(cd benchmarks && "$(BIN)/python" -m harness.environments triton) && \
+	STAGEWISE_TEST_TRITON=$$triton "$(BIN)/pytest" --numprocesses 2 -m real_triton \
+		tests/importers tests/inference $(ARGS)
 
 lint: .venv/.dev ## Check style, types, import rules and generated stubs
 	"$(BIN)/ruff" check

@@ -18,7 +18,6 @@ import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-import platformdirs
 import uvloop
 from harness import environments
 from harness.chart import draw_chart
@@ -54,9 +53,8 @@ def parse_arguments() -> argparse.Namespace:
     add("--cores", type=int, default=2, help="how many cores everything shares (default: 2)")
     add("--client", choices=("lean", "grpcio"), default="lean", help="for unary gRPC calls")
     add("--results", type=Path, default=ROOT / "benchmarks/results.json", metavar="FILE")
-    cache = platformdirs.user_cache_path("stagewise-bench")
-    peers = os.environ.get("STAGEWISE_BENCH_PEERS") or cache
-    where = f"the peers' environments [STAGEWISE_BENCH_PEERS] (default: {cache})"
+    peers = environments.DEFAULT_FOLDER
+    where = f"the peers' environments [STAGEWISE_BENCH_PEERS] (default: {peers})"
     add("--peers", type=Path, default=peers, metavar="FOLDER", help=where)
     instead = parser.add_mutually_exclusive_group().add_argument
     instead("--tune", action="store_true", help="only try each peer's set-ups, and keep the best")

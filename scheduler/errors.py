@@ -29,6 +29,14 @@ class ModuleError(StagewiseError):
         self.module = module
 
 
+class CodedError(ModuleError):
+    """A module's failure that names its own gRPC status, as a Triton model's can."""
+
+    def __init__(self, message: str, module: str = "", status: str = "INTERNAL") -> None:
+        super().__init__(message, module)
+        self.status = status
+
+
 class OverloadedError(StagewiseError):
     """The request was not accepted, because a limit is reached."""
 
@@ -66,5 +74,7 @@ class AuthError(StagewiseError):
 
 
 def module_error(kind: str, text: str, module: str) -> StagewiseError:
-    """The error for a module's failure, given the name of its class."""
+    """The error for a module's failure, given the name of its class or, in capitals, its status."""
+    if kind.isupper():
+        return CodedError(text, module, kind)
     return RejectedError(text, module) if kind == "RejectedError" else ModuleError(text, module)

@@ -157,6 +157,8 @@ class Graph(Struct, frozen=True):
     # The module behind each parameter group.
     params: dict[str, str] = {}
     mode: Mode = "parallel"
+    # What Open Inference clients know it by, beside its name.
+    model_version: int = 1
     limits: Limits = Limits()
     warmup: tuple[dict[str, Value], ...] = ()
     ray_address: str | None = None

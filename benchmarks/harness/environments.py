@@ -6,6 +6,8 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
+import platformdirs
+
 from .processes import BenchError
 
 REQUIREMENTS = {
@@ -15,6 +17,9 @@ REQUIREMENTS = {
 }
 # Peers run the models with the very libraries that Stagewise does.
 SHARED = ("onnxruntime", "tokenizers")
+DEFAULT_FOLDER = Path(
+    os.environ.get("STAGEWISE_BENCH_PEERS") or platformdirs.user_cache_path("stagewise-bench")
+)
 
 
 def install(peers: Path, name: str) -> None:
@@ -26,7 +31,8 @@ def install(peers: Path, name: str) -> None:
     try:
         if not python.exists():
             subprocess.run([sys.executable, "-m", "venv", peers / name], check=True)
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *requirements], check=True)
+        pip = [python, "-m", "pip", "install", "--quiet", *requirements]
+        subprocess.run(pip, check=True, stdout=sys.stderr)
     except subprocess.CalledProcessError:
         raise BenchError(f"cannot install {name}; --systems can leave it out") from None
     stamp.write_text("\n".join(requirements))
@@ -42,3 +48,8 @@ def isolating_prefix() -> list[str] | None:
     except (OSError, subprocess.CalledProcessError):
         return None
     return prefix
+
+
+if __name__ == "__main__":
+    install(DEFAULT_FOLDER, sys.argv[1])
+    print((DEFAULT_FOLDER / sys.argv[1]).resolve())

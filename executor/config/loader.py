@@ -46,6 +46,7 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
         graph,
         workers=drafter.workers,
         mode=mode,
+        model_version=entry.model_version,
         limits=read_limits(entry.limits),
         warmup=warmup,
         ray_address=entry.cluster.ray if entry.cluster else None,

@@ -146,6 +146,9 @@ class Pipeline(Entry, kw_only=True):
         Annotated[Name, _about("By default the file's stem, or the folder of `pipeline.yaml`.")]
         | None
     ) = None
+    model_version: Annotated[
+        int, Meta(ge=0, lt=2**63 - 1), _about("The version that Open Inference clients ask for.")
+    ] = 1
     mode: Annotated[
         Literal["parallel", "serial"], _about("`serial` runs everything in the calling process.")
     ] = "parallel"

@@ -59,6 +59,8 @@ def status_of(error: StagewiseError, error_bytes: int = 0) -> Status:
     wants_more = text != message.message and error_bytes > _STATUS_TEXT_BYTES
     message.message = _shortened(message.message, error_bytes) if wants_more else ""
     code = StatusCode.PERMISSION_DENIED if isinstance(error, Forbidden) else _kind_of(error)[1]
+    if isinstance(error, errors.CodedError):
+        code = StatusCode[error.status]
     return Status(code, text, ((ERROR_TRAILER, message.SerializeToString()),))
 
 

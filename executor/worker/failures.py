@@ -4,7 +4,7 @@ import re
 import traceback
 from pathlib import Path
 
-from ...scheduler.errors import ModuleError, RejectedError, StagewiseError
+from ...scheduler.errors import CodedError, ModuleError, RejectedError, StagewiseError
 from ...scheduler.machine.messages import Failure
 
 _MOST_CHARACTERS = 16_000
@@ -17,6 +17,8 @@ def describe_failure(module: str, error: BaseException, doing: str = "") -> Fail
     if isinstance(error, RejectedError) and not doing:
         text = f"module {module!r} rejected its input: {error}"
         return Failure(module, _bounded(text), RejectedError.__name__)
+    if isinstance(error, CodedError) and not doing:
+        return Failure(module, _bounded(f"module {module!r} failed: {error}"), error.status)
     if isinstance(error, ModuleError) and error.module and not _frames_outside(error):
         return Failure(error.module, _bounded(str(error)))
     if isinstance(error, StagewiseError) and not _frames_outside(error):

@@ -10,6 +10,8 @@ from tritonclient.utils import np_to_triton_dtype
 import stagewise
 from stagewise.cli import main
 
+pytestmark = pytest.mark.real_triton
+
 
 @pytest.fixture(scope="module")
 def triton(tmp_path_factory):

@@ -253,6 +253,7 @@ def test_mutual_tls_and_a_token(tmp_path, monkeypatch):
         assert checked.returncode == 0 and SECRET not in checked.stdout + checked.stderr
 
 
+@pytest.mark.real_triton
 def test_the_real_triton(tmp_path):
     config = """
         backend: "python"

@@ -69,12 +69,12 @@ def schedule(*steps):
 
 def triton_environment():
     if not os.environ.get(VARIABLE):
-        pytest.skip(f"set {VARIABLE} to a virtual environment that has nvidia-pytriton")
+        pytest.skip(f"run by `make test-triton`, which sets {VARIABLE}")
     return Path(os.environ[VARIABLE])
 
 
 @contextmanager
-def serve_triton(repository, scratch):
+def serve_triton(repository, scratch, *flags):
     """Yields the gRPC address of a real Triton, which has only the Python backend."""
     from tritonclient.grpc import InferenceServerClient
     from tritonclient.utils import InferenceServerException
@@ -85,7 +85,7 @@ def serve_triton(repository, scratch):
     command, variables = triton_command(triton_environment(), repository, scratch, port)
     log = scratch / "triton.log"
     with log.open("w") as stream:
-        server = subprocess.Popen(command, env=variables, stdout=stream, stderr=stream)
+        server = subprocess.Popen([*command, *flags], env=variables, stdout=stream, stderr=stream)
     try:
         while True:
             assert server.poll() is None, log.read_text()[-4000:]

@@ -1,1 +1,1 @@
-"""Imports a Triton ensemble. Imported pipelines name `steps`, so its names are kept."""
+"""Imports a Triton ensemble. Its files name `steps` and `edges`, so the names in those are kept."""

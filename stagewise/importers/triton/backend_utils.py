@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...executor.tensors.arrays import NUMPY_DTYPES, Array
-from .repository import DTYPES
+from .ports import DTYPES
 
 __all__ = [
     "InferenceResponse",
@@ -72,14 +72,14 @@ class Tensor:
 class Request:
     """Not `InferenceRequest`: a model that builds one of those calls other models."""
 
-    def __init__(self, inputs: list[Tensor], outputs: list[str]) -> None:
+    def __init__(self, inputs: list[Tensor], outputs: Iterable[str]) -> None:
         self._inputs, self._outputs = inputs, outputs
 
     def inputs(self) -> list[Tensor]:
         return self._inputs
 
-    def requested_output_names(self) -> list[str]:
-        return self._outputs
+    def requested_output_names(self) -> set[str]:
+        return set(self._outputs)
 
     def request_id(self) -> str:
         return ""

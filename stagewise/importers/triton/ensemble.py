@@ -1,8 +1,8 @@
 """Turns an ensemble's steps and tensor maps into modules and bindings."""
 
-import re
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,41 +11,22 @@ from ...output_folder import PIPELINE_FILE, path_from
 from ...scheduler.errors import ConfigError
 from ...scheduler.graph import INPUTS, source_of
 from ..draft import Draft
-from . import steps
+from .completion import complete
+from .links import Links, Tensor, unique
 from .modules import Choices, Template, make_template
-from .pbtxt import Message
-from .repository import Model, Port, Repository
+from .ports import Port
+from .repository import Model, Repository
+from .schedule import Step, ordered_steps
 
 _NESTED_FOLDER = "ensembles"
-_SUBCLASS_FILE = "optional_inputs.py"
-_SUBCLASS_HEAD = f'''"""An input may be absent only where its parameter has a default."""
-
-from {steps.__name__} import PythonModel
-'''
-_SUBCLASS = """
-
-class {name}(PythonModel):
-    def __call__(self, /, {defaults}, **required):
-        return super().__call__({passed}, **required)
-"""
-_CONVERT = f"{steps.__name__}:{steps.convert.__name__}"
-_UNKNOWN_PORT = Port(None, None, None, batched=False, optional=False)
-
-
-@dataclass(frozen=True)
-class _Step:
-    model: Model
-    version: int
-    # The ensemble's tensor for each of the model's ports.
-    inputs: dict[str, str]
-    outputs: dict[str, str]
-    location: str
 
 
 def import_triton(repository: Path, name: str, folder: Path, choices: Choices) -> Draft:
     """A model that is no ensemble becomes a pipeline of one step."""
-    job = _Import(Repository(repository), folder, choices)
+    job = _Import(repository, folder, choices)
     root = _Pipeline(job, job.repository.find(name), folder, ())
+    for version in job.repository.find(name).served_versions()[:-1]:
+        job.draft.lose(f"{name}: version {version}; a pipeline has one version, here the newest")
     for model in job.repository.models.values():
         for field in model.config.unread():
             job.draft.lose(f"{model.name}: {field}")
@@ -56,34 +37,29 @@ def import_triton(repository: Path, name: str, folder: Path, choices: Choices) -
 class _Import:
     """What the files of one import share."""
 
-    def __init__(self, repository: Repository, folder: Path, choices: Choices) -> None:
-        self.repository, self.folder, self.choices = repository, folder, choices
+    def __init__(self, repository: Path, folder: Path, choices: Choices) -> None:
+        self.folder, self.choices = folder, choices
         self.draft = Draft()
+        self.repository = Repository(repository, partial(complete, draft=self.draft))
         self._nested: dict[str, str] = {}
-        self._subclasses: dict[str, str] = {}
+        self._straying: dict[str, set[str]] = {}
 
-    def nested_file(self, model: Model, parents: tuple[str, ...]) -> Path:
+    def nested(self, model: Model, parents: tuple[str, ...]) -> tuple[Path, set[str]]:
+        """The ensemble's file, and those of its outputs that can stray."""
         if model.name in parents:
             raise ConfigError(f"an ensemble contains itself: {' > '.join([*parents, model.name])}")
         if model.name not in self._nested:
             pipeline = _Pipeline(self, model, self.folder / _NESTED_FOLDER, parents)
-            self._nested[model.name] = _unique(model.name, self._nested.values())
+            self._nested[model.name] = unique(model.name, self._nested.values())
+            self._straying[model.name] = {
+                name
+                for name, tensor in pipeline.outputs.items()
+                if tensor.can_stray or tensor.port.optional
+            }
             text = pipeline.text([f"Imported from the Triton model {model.name}."])
             self.draft.files[f"{_NESTED_FOLDER}/{self._nested[model.name]}.yaml"] = text
-        return self.folder / _NESTED_FOLDER / f"{self._nested[model.name]}.yaml"
-
-    def subclass(self, model: Model, optional: list[str]) -> str:
-        """The name of an adapter that takes the model's optional inputs."""
-        if model.name not in self._subclasses:
-            words = "".join(re.findall("[A-Za-z0-9]+", model.name.title()))
-            name = self._subclasses[model.name] = _unique(f"Step{words}", self._subclasses.values())
-            files = self.draft.files
-            files[_SUBCLASS_FILE] = files.get(_SUBCLASS_FILE, _SUBCLASS_HEAD) + _SUBCLASS.format(
-                name=name,
-                defaults=", ".join(f"{port}=None" for port in optional),
-                passed=", ".join(f"{port}={port}" for port in optional),
-            )
-        return self._subclasses[model.name]
+        path = self.folder / _NESTED_FOLDER / f"{self._nested[model.name]}.yaml"
+        return path, self._straying[model.name]
 
 
 class _Pipeline:
@@ -93,167 +69,107 @@ class _Pipeline:
         self._job, self._model, self._folder = job, model, folder
         self._parents = (*parents, model.name)
         self._modules: dict[str, dict[str, Any]] = {}
+        self._links = Links(self._modules)
         self._notes: dict[str, list[str]] = {}
         self._workers: dict[str, dict[str, Any]] = {}
         self._first_module: dict[str, str] = {}
-        self._sources = {name: source_of(INPUTS, name) for name in model.inputs}
         if not model.inputs or not model.outputs:
+            because = f", since {model.why_incomplete}" if model.why_incomplete else ""
             raise ConfigError(
-                f"{model.config.location}: {model.name!r} must list inputs and outputs"
+                f"{model.config.location}: {model.name!r} must list inputs and outputs{because}"
             )
-        waiting = self._steps()
-        while waiting:
-            ready = [s for s in waiting if all(t in self._sources for t in s.inputs.values())]
-            if not ready:
-                raise ConfigError(self._explain_unready(waiting))
-            self._add_step(ready[0])
-            waiting.remove(ready[0])
-        self._outputs = {name: self._output(name) for name in model.outputs}
+        given = {name: Tensor(source_of(INPUTS, name), port) for name, port in model.inputs.items()}
+        if model.backend == "ensemble":
+            self.outputs = self._add_ensemble(given)
+        else:
+            inputs, outputs = ({name: name for name in side} for side in (given, model.outputs))
+            step = Step(model, -1, inputs, outputs, model.config.location)
+            self.outputs = self._add_step(step, given)
 
     def text(self, header: Iterable[str]) -> str:
         inputs = {name: port.declaration("batch") for name, port in self._model.inputs.items()}
-        document = {"name": self._model.name, INPUTS: inputs}
+        outputs = {name: tensor.source for name, tensor in self.outputs.items()}
+        document: dict[str, Any] = {"name": self._model.name, INPUTS: inputs}
+        if (version := self._model.served_versions()[-1]) != 1:
+            document["model_version"] = version
         document |= {"workers": self._workers} if self._workers else {}
-        document |= {"modules": self._modules, "outputs": self._outputs}
+        document |= {"modules": self._modules, "outputs": outputs}
         return format_pipeline(document, header=header, notes=self._notes)
 
-    def _steps(self) -> list[_Step]:
-        model = self._model
-        if model.backend != "ensemble":
-            inputs = {name: name for name in model.inputs}
-            outputs = {name: self._tensor_of(name) for name in model.outputs}
-            return [_Step(model, -1, inputs, outputs, model.config.location)]
-        return [
-            _Step(
-                self._job.repository.find(step.get("model_name", ""), step.location),
-                step.get("model_version", -1),
-                step.pairs("input_map"),
-                step.pairs("output_map"),
-                step.location,
-            )
-            for step in model.config.child("ensemble_scheduling").all("step", Message)
-        ]
-
-    def _tensor_of(self, output: str) -> str:
-        # A lone model may give an input and an output the same name.
-        return output if self._model.backend == "ensemble" else f"output {output}"
-
-    def _output(self, name: str) -> str:
-        if (tensor := self._tensor_of(name)) not in self._sources:
-            raise ConfigError(f"{self._model.config.location}: no step writes the output {name!r}")
-        return self._sources[tensor]
-
-    def _explain_unready(self, waiting: list[_Step]) -> str:
-        written = {*self._sources, *(t for step in waiting for t in step.outputs.values())}
-        return "\n".join(
-            f"{step.location}: step {step.model.name!r} reads {tensor!r}, which nothing writes"
-            for step in waiting
-            for tensor in step.inputs.values()
-            if tensor not in written
-        ) or (
-            f"{waiting[0].location}: these steps wait on a cycle: "
-            + ", ".join(step.model.name for step in waiting)
-        )
-
-    def _add_step(self, step: _Step) -> None:
-        model = step.model
-        _check_ports(step)
-        template = self._template(step)
-        name = _unique(model.name, [INPUTS, *self._modules])
-        module = dict(template.keys)
-        module[INPUTS] = {
-            port: self._convert(name, port, self._sources[tensor], model.inputs, template, True)
-            for port, tensor in step.inputs.items()
+    def _add_ensemble(self, given: dict[str, Tensor]) -> dict[str, Tensor]:
+        steps, links = ordered_steps(self._model, self._job.repository), self._links
+        tensors = {
+            name: links.convert(f"{name}_reshape", tensor, tensor.port, tensor.port.inside)
+            for name, tensor in given.items()
         }
-        outputs = {port: model.outputs.get(port, _UNKNOWN_PORT) for port in step.outputs}
-        if template.kind == "python":
-            module["outputs"] = {key: _inside(port).declaration() for key, port in outputs.items()}
-        elif template.kind == "remote":
-            # So that the pipeline can start before Triton has.
-            module["outputs"] = {key: port.declaration() for key, port in outputs.items()}
+        for step in steps:
+            tensors |= self._add_step(step, tensors)
+        outputs = {}
+        for name, port in self._model.outputs.items():
+            tensor = links.match_batching(name, tensors[name], port.inside)
+            outputs[name] = links.convert(f"{name}_reshape", tensor, port.inside, port)
+        return outputs
+
+    def _add_step(self, step: Step, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Returns the tensors that the step writes."""
+        model, template = step.model, self._template(step)
+        name = unique(model.name, [INPUTS, *self._modules])
+        # Holds the name while the modules that feed it are added.
+        self._modules[name] = module = dict(template.keys)
+        module[INPUTS], request = {}, None
+        for key, mapped in step.inputs.items():
+            port, stem = model.inputs.get(key, Port()), f"{name}_{key}"
+            tensor = self._links.match_batching(stem, tensors[mapped], port)
+            if port.shape and not port.optional:
+                request = request or tensor.source
+            # The adapter checks and reshapes for itself.
+            if template.kind != "python":
+                label = f"input {key!r} of {model.name!r}"
+                tensor = self._links.admit(stem, tensor, label, port, _as_seen(port, template))
+            module[INPUTS][key] = tensor.source
+        outputs = {key: model.outputs.get(key, Port()) for key in step.outputs}
+        module |= _output_keys(outputs, model, template)
         if template.worker is not None:
             # Steps of one model share its instances.
             module["worker"] = self._first_module.setdefault(model.name, name)
             self._workers[module["worker"]] = template.worker
-        self._modules[name], self._notes[name] = module, template.notes
-        for port, tensor in step.outputs.items():
-            if tensor in self._sources:
-                raise ConfigError(f"{step.location}: {tensor!r} is written twice")
-            source = source_of(name, port)
-            self._sources[tensor] = self._convert(
-                name, port, source, model.outputs, template, False
-            )
+        # Now in its place, after what it reads.
+        self._modules[name], self._notes[name] = self._modules.pop(name), template.notes
+        written = {}
+        for key, port in outputs.items():
+            can_stray = model.backend == "python" or key in template.straying
+            tensor = Tensor(source_of(name, key), port, can_stray, request)
+            seen = _as_seen(port, template)
+            written[step.outputs[key]] = self._links.convert(f"{name}_{key}", tensor, seen, port)
+        return written
 
-    def _template(self, step: _Step) -> Template:
+    def _template(self, step: Step) -> Template:
         job, model = self._job, step.model
         if model.backend == "ensemble":
-            path = job.nested_file(model, self._parents)
-            return Template("pipeline", {"pipeline": path_from(self._folder, path)})
-        template = make_template(model, step.version, self._folder, job.choices, job.draft)
-        optional = [name for name, port in model.inputs.items() if port.optional]
-        if template.kind == "python" and optional:
-            file = path_from(self._folder, job.folder / _SUBCLASS_FILE)
-            template.keys["python"] = f"{file}:{job.subclass(model, optional)}"
-        return template
-
-    def _convert(
-        self,
-        module: str,
-        name: str,
-        source: str,
-        ports: dict[str, Port],
-        template: Template,
-        inward: bool,
-    ) -> str:
-        """`source`, through a module of its own if the model sees the tensor in another form."""
-        outer = ports.get(name, _UNKNOWN_PORT)
-        inner = _inside(outer)
-        if template.kind == "onnx" and outer.dtype == "bytes":
-            inner = replace(inner, dtype="string")
-        before, after = (outer, inner) if inward else (inner, outer)
-        args: dict[str, Any] = {}
-        if before.shape != after.shape:
-            args |= {"shape": before.shape, "reshape": after.shape}
-        if before.dtype != after.dtype:
-            args["dtype"] = after.dtype
-        if not args or template.kind not in ("onnx", "python"):
-            return source
-        converter = _unique(f"{module}_{name}", [module, *self._modules])
-        self._modules[converter] = {
-            "python": _CONVERT,
-            "args": args,
-            INPUTS: {"value": source},
-            "outputs": {"value": replace(after, optional=False).declaration()},
-        }
-        return source_of(converter, "value")
+            path, straying = job.nested(model, self._parents)
+            keys = {"pipeline": path_from(self._folder, path)}
+            return Template("pipeline", keys, straying=straying)
+        return make_template(model, step.version, self._folder, job.choices, job.draft)
 
 
-def _inside(port: Port) -> Port:
-    return port if port.reshaped is None else replace(port, shape=port.reshaped)
+def _as_seen(port: Port, template: Template) -> Port:
+    """The port of the module. All but an ONNX model apply their own `reshape`, and take bytes."""
+    if template.kind != "onnx":
+        return port
+    return replace(port.inside, dtype="string" if port.dtype == "bytes" else port.dtype)
 
 
-def _check_ports(step: _Step) -> None:
-    model, problems = step.model, []
-    for side, mapped, ports in (
-        ("input", step.inputs, model.inputs),
-        ("output", step.outputs, model.outputs),
-    ):
-        # A configuration that lists none leaves them to the backend.
-        for name in mapped if ports else ():
-            if name not in ports:
-                problems.append(f"has no {side} {name!r}; it has: {', '.join(ports)}")
-    for name, port in model.inputs.items():
-        if name not in step.inputs and not port.optional:
-            problems.append(f"needs its input {name!r} in input_map")
-    if problems:
-        raise ConfigError("\n".join(f"{step.location}: {model.name!r} {text}" for text in problems))
-
-
-def _unique(name: str, taken: Collection[str]) -> str:
-    """`name`, made fit for a module or a file."""
-    stem = name = re.sub(r"[^A-Za-z0-9_-]", "_", name)
-    number = 1
-    while name in taken:
-        number += 1
-        name = f"{stem}_{number}"
-    return name
+def _output_keys(outputs: dict[str, Port], model: Model, template: Template) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    if template.kind in ("python", "remote"):
+        # A remote module too, so that the pipeline can start before Triton has.
+        keys["outputs"] = {name: port.declaration() for name, port in outputs.items()}
+    elif "batch" in template.keys:
+        # `max_batch_size` says that axis 0 is the batch, which the graph may not prove.
+        shapes = {name: replace(port.inside, dtype=None) for name, port in outputs.items()}
+        keys["outputs"] = {name: port.declaration("batch") for name, port in shapes.items()}
+    if model.backend == "python":
+        keys["check_outputs"] = False
+    if template.kind == "python" and outputs.keys() != model.outputs.keys():
+        keys["args"] = {"requested": list(outputs)}
+    return keys

@@ -1,6 +1,5 @@
 """Decides how one Triton model runs here: its module kind, its worker and its batching."""
 
-import keyword
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from .pbtxt import Message
 from .repository import Model
 
 ADDRESS_VARIABLE = "TRITON_ADDRESS"
-ADAPTER = f"{steps.__name__}:{steps.PythonModel.__name__}"
+ADAPTER = f"{steps.__name__}:{steps.PythonStep.__name__}"
 _MICROSECONDS_PER_MS = 1000
 
 
@@ -27,6 +26,8 @@ class Template:
     keys: dict[str, Any]
     worker: dict[str, Any] | None = None
     notes: list[str] = field(default_factory=list)
+    # The outputs of a nested ensemble that may be absent, or have another type than it declares.
+    straying: set[str] = field(default_factory=set)
 
 
 @dataclass(frozen=True)
@@ -76,16 +77,8 @@ def _why_remote(model: Model, wanted: int, choices: Choices) -> str | None:
         return "it has a Python environment of its own"
     if any(group.get("kind", "") == "KIND_GPU" for group in config.all("instance_group", Message)):
         return "it is a Python model on a GPU"
-    for name, port in model.inputs.items():
-        if port.optional and not _can_name_a_parameter(name):
-            return f"its optional input {name!r} cannot name a Python parameter"
     missing = missing_features(model.file(model.version(wanted)))
     return f"the adapter lacks {', '.join(missing)}" if missing else None
-
-
-def _can_name_a_parameter(name: str) -> bool:
-    reserved = keyword.iskeyword(name) or name in ("self", "super", "required")
-    return name.isascii() and name.isidentifier() and not reserved and not name.startswith("__")
 
 
 def _is_decoupled(model: Model) -> bool:
@@ -133,7 +126,7 @@ def _worker(model: Model, draft: Draft) -> dict[str, Any] | None:
 
 
 def _batch(model: Model) -> dict[str, Any]:
-    if "dynamic_batching" not in model.config or model.max_batch_size < 1:
+    if not model.batches_dynamically or model.max_batch_size < 1:
         return {}
     batch: dict[str, float] = {"max_size": model.max_batch_size}
     if delay := model.config.child("dynamic_batching").get("max_queue_delay_microseconds", 0):
@@ -162,7 +155,7 @@ def _threads(model: Model, draft: Draft) -> int:
 def _list_python_losses(model: Model, draft: Draft) -> None:
     # The adapter hands these to the model.
     model.config.dismiss("parameters", "dynamic_batching")
-    if "dynamic_batching" in model.config:
+    if model.batches_dynamically:
         # Joining rows would break the many models that read row 0 of each request.
         draft.lose(
             f"{model.name}: dynamic_batching; execute gets one request a call. If it handles any "

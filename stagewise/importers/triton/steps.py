@@ -1,49 +1,62 @@
-"""The Python modules that an imported ensemble runs on. Pipeline files name them."""
+"""Runs the Python models of an imported ensemble. Pipeline files name the classes here."""
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ...executor.backends.python.imports import Folder
 from ...executor.tensors.arrays import Array
+from ...scheduler.errors import RejectedError
 from . import backend_utils
 from .backend_utils import Request, Tensor, TritonModelException
-from .pbtxt import Message
-from .repository import read_config
+from .configuration import ModelConfig, read_config
+from .edges import admit
+from .edges import convert as convert  # Files from version 0.1 name it here.
+from .failures import error_of
+from .ports import Port, read_ports
 
 UTILS_MODULE = "triton_python_backend_utils"
-# Without a schema, text format does not tell a list of one from a single value.
-_REPEATED = {"input", "output", "dims", "shape", "instance_group", "gpus", "preferred_batch_size"}
 
 
-class PythonModel:
-    """Runs an unchanged model.py of Triton's Python backend, on one request a call."""
+class ModelCode:
+    """A model.py, imported, and its configuration once the model has completed it."""
 
-    def __init__(self, model: str) -> None:
-        path = Path(model)
-        self._version = path.parent
-        home = self._version.parent
-        config = _Configuration(home)
+    def __init__(self, path: Path, *, strict: bool) -> None:
+        version, home = path.parent, path.parent.parent
+        config = ModelConfig(home.name, read_config(home), strict=strict)
         sys.modules[UTILS_MODULE] = backend_utils
-        backend_utils.model_folder.set(str(self._version))
+        backend_utils.model_folder.set(str(version))
         # Triton lets a model import from its own folder as well as from its version's.
         if any(home.glob("*.py")) or any(home.glob("*/__init__.py")):
             sys.path.append(str(home))
-        self._code = Folder.at(str(self._version))
-        self._code.acquire()
-        cls = self._code.import_file(path.name).TritonPythonModel
-        if hasattr(cls, "auto_complete_config"):
-            cls.auto_complete_config(config)
-        self._outputs = [port["name"] for port in config.as_dict()["output"]]
-        self._model = cls()
+        self.folder = Folder.at(str(version))
+        self.folder.acquire()
+        self.cls = self.folder.import_file(path.name).TritonPythonModel
+        if hasattr(self.cls, "auto_complete_config"):
+            self.cls.auto_complete_config(config)
+        self.config: dict[str, Any] = config.as_dict()
+
+
+class PythonModel:
+    """Runs an unchanged model.py on one request a call, with tensors just as they come.
+
+    Files from version 0.1 name this class, and reshape in modules of their own.
+    """
+
+    _strict = False
+
+    def __init__(self, model: str) -> None:
+        self._version = Path(model).parent
+        home = self._version.parent
+        self._code = ModelCode(Path(model), strict=self._strict)
+        self._requested: Collection[str] = [port["name"] for port in self._code.config["output"]]
+        self._model = self._code.cls()
         if hasattr(self._model, "initialize"):
             self._model.initialize(
                 {
-                    "model_config": json.dumps(config.as_dict()),
+                    "model_config": json.dumps(self._code.config),
                     "model_instance_kind": "CPU",
                     "model_instance_name": f"{home.name}_0",
                     "model_instance_device_id": "0",
@@ -59,16 +72,16 @@ class PythonModel:
         tensors = [
             Tensor(name, array.copy()) for name, array in inputs.items() if array is not None
         ]
-        responses = self._model.execute([Request(tensors, self._outputs)])
+        responses = self._model.execute([Request(tensors, self._requested)])
         if not isinstance(responses, list) or len(responses) != 1:
             raise TritonModelException(
                 "execute must return a list with a response for each request"
             )
-        if responses[0].has_error():
-            raise TritonModelException(responses[0].error().message())
+        if (error := responses[0].error()) is not None:
+            raise error_of(error)
         outputs = {each.name(): each.as_numpy() for each in responses[0].output_tensors()}
         return {
-            name: _to_bytes(array) if array.dtype.kind in "OSU" else array
+            name: convert(array, dtype="bytes") if array.dtype.kind in "OSU" else array
             for name, array in outputs.items()
         }
 
@@ -78,71 +91,46 @@ class PythonModel:
             if hasattr(self._model, "finalize"):
                 self._model.finalize()
         finally:
-            self._code.release()
+            self._code.folder.release()
 
 
-def convert(
-    value: Array,
-    shape: Sequence[int] = (),
-    reshape: Sequence[int] | None = None,
-    dtype: str | None = None,
-) -> Array:
-    """What Triton does at a model's edge: a `reshape`, and text as `string` or as `bytes`.
+class PythonStep(PythonModel):
+    """Also does what Triton does around the model: checks the request, and applies reshapes."""
 
-    Each -1 in `reshape` takes the size of the next axis that is -1 in `shape`.
-    """
-    if reshape is not None:
-        if value.ndim != len(shape):
-            raise ValueError(f"expected shape {list(shape)}, not {list(value.shape)}")
-        free = (size for size, axis in zip(value.shape, shape, strict=True) if axis == -1)
-        value = value.reshape([next(free) if axis == -1 else axis for axis in reshape])
-    if dtype == "string":
-        return np.array([item.decode() for item in value.flat], object).reshape(value.shape)
-    return _to_bytes(value) if dtype == "bytes" else value
+    # Or a step that lacks an input would be skipped, where Triton fails the request.
+    inputs_are_optional = True
+    _strict = True
 
+    def __init__(self, model: str, requested: Collection[str] | None = None) -> None:
+        """`requested` names the outputs that the ensemble maps, if that is not all of them."""
+        super().__init__(model)
+        self._inputs = read_ports(self._code.config, "input")
+        self._outputs = read_ports(self._code.config, "output")
+        self._requested = self._requested if requested is None else requested
 
-def _to_bytes(array: Array) -> Array:
-    items = [bytes(item) if isinstance(item, bytes) else str(item).encode() for item in array.flat]
-    return np.array(items, object).reshape(array.shape)
+    def __call__(self, /, **inputs: Array | None) -> dict[str, Array]:
+        given = {name: array for name, array in inputs.items() if array is not None}
+        admitted = {name: self._admit(name, array) for name, array in given.items()}
+        self._check_whole(given)
+        outputs = super().__call__(**admitted)
+        for name in self._requested:
+            port = self._outputs.get(name, Port())
+            if name in outputs and port.reshaped is not None:
+                outputs[name] = convert(outputs[name], port.reshaped, port.shape)
+        return outputs
 
+    def _admit(self, name: str, array: Array) -> Array | None:
+        port, label = self._inputs.get(name, Port()), f"input {name!r}"
+        return admit(array, label=label, expect=port.dtype, shape=port.shape, reshape=port.reshaped)
 
-class _Configuration:
-    """config.pbtxt in the JSON form that a model is given, and that it may complete."""
-
-    def __init__(self, home: Path) -> None:
-        self._fields: dict[str, Any] = {"name": home.name, "backend": "python", "max_batch_size": 0}
-        self._fields |= {"parameters": {}} | _to_json(read_config(home))
-        for side in ("input", "output"):
-            self._fields.setdefault(side, [])
-        for port in self._fields["input"]:
-            port.setdefault("optional", False)
-
-    def as_dict(self) -> dict[str, Any]:
-        return self._fields
-
-    def add_input(self, input: Mapping[str, Any]) -> None:
-        self._add("input", input)
-
-    def add_output(self, output: Mapping[str, Any]) -> None:
-        self._add("output", output)
-
-    def set_max_batch_size(self, max_batch_size: int) -> None:
-        self._fields["max_batch_size"] = max_batch_size
-
-    def set_dynamic_batching(self) -> None:
-        self._fields.setdefault("dynamic_batching", {})
-
-    def _add(self, side: str, port: Mapping[str, Any]) -> None:
-        if all(known["name"] != port["name"] for known in self._fields[side]):
-            self._fields[side].append(dict(port))
-
-
-def _to_json(message: Message) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, values in message.fields.items():
-        items: list[Any] = [_to_json(v) if isinstance(v, Message) else v for v in values]
-        if name == "parameters":
-            fields[name] = {pair.get("key", ""): pair.get("value", {}) for pair in items}
-        else:
-            fields[name] = items if name in _REPEATED or len(items) != 1 else items[0]
-    return fields
+    def _check_whole(self, given: Mapping[str, Array]) -> None:
+        required = [name for name, port in self._inputs.items() if not port.optional]
+        # Triton only counts them.
+        if len(given) < len(required):
+            missing = next(name for name in required if name not in given)
+            raise RejectedError(f"input {missing!r} is missing")
+        if self._code.config["max_batch_size"] > 0:
+            sizes = {name: len(array) for name, array in given.items() if name in self._inputs}
+            if len(set(sizes.values())) > 1:
+                listed = ", ".join(f"{size} in {name!r}" for name, size in sizes.items())
+                raise RejectedError(f"the inputs' batch sizes differ: {listed}")
