@@ -4,7 +4,6 @@ import asyncio
 import resource
 
 import grpc
-from grpc_reflection.v1alpha import reflection
 
 from ..executor.rpc.channels import message_limit, server_credentials
 from ..executor.system.logs import log
@@ -16,7 +15,7 @@ from .grpc import health
 from .grpc.calls import Handlers
 from .grpc.native import add_pipeline_executor
 from .grpc.open_inference import add_open_inference
-from .grpc.reflection import reflection_pool
+from .grpc.reflection import add_reflection
 from .monitor import Monitor
 from .settings import Settings
 
@@ -58,9 +57,8 @@ class Server:
         handlers = Handlers(self.catalog, self.access, traced=self._monitor.needs_traceparent)
         adders = (add_pipeline_executor, add_open_inference)
         services = [add(self._grpc, self.catalog, handlers) for add in adders]
-        health.add_health(self._grpc, self.catalog, services)
-        listed = [*services, health.SERVICE_NAME, reflection.SERVICE_NAME]
-        reflection.enable_server_reflection(listed, self._grpc, reflection_pool(listed))
+        health.add_health(self._grpc, self.catalog, self.access, services)
+        add_reflection(self._grpc, [*services, health.SERVICE_NAME])
 
     async def start(self) -> None:
         """Takes the port first: a clash shows at once, and health answers during a long load."""

@@ -33,7 +33,7 @@ def assert_same_message(ours, theirs):
 
 
 def assert_same_service(ours):
-    assert len(ours.methods) == 12
+    assert len(ours.methods) == 16
     for method in ours.methods:
         twin = THEIRS.methods_by_name[method.name]
         assert method.client_streaming == twin.client_streaming
@@ -60,7 +60,7 @@ def test_reflection_shows_the_standard_service(models_server):
 @pytest.mark.parametrize("order", [1, -1])
 def test_either_may_be_imported_first(order):
     imports = ["import tritonclient.grpc", "import stagewise.server.server"][::order]
-    use = "stagewise.server.server.reflection_pool(['inference.GRPCInferenceService'])"
+    use = "stagewise.server.grpc.reflection.reflection_pool(['inference.GRPCInferenceService'])"
     subprocess.run([sys.executable, "-W", "error", "-c", ";".join([*imports, use])], check=True)
 
 

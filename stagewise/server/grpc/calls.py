@@ -97,7 +97,7 @@ class Handlers:
         return grpc.unary_unary_rpc_method_handler(handle)
 
     def _admit(self, context: Context, control: bool) -> str | None:
-        headers = _headers(context)
+        headers = headers_of(context)
         self._access.check(headers.get("authorization"), control=control)
         return headers.get("traceparent")
 
@@ -147,7 +147,7 @@ def as_stagewise_error(error: Exception) -> StagewiseError:
     return kind(f"the server failed: {error!r}")
 
 
-def _headers(context: Context) -> dict[str, Any]:
+def headers_of(context: Context) -> dict[str, Any]:
     return dict(context.invocation_metadata() or ())
 
 
@@ -156,7 +156,7 @@ def _fail(context: Context, error: Exception) -> None:
     if isinstance(error, grpc.aio.BaseError | grpc.aio.InternalError):
         raise error
     # Not `abort`, whose exception keeps the request's bytes alive in a reference cycle.
-    wanted = _headers(context).get(ERROR_BYTES_HEADER, "")[:18]
+    wanted = headers_of(context).get(ERROR_BYTES_HEADER, "")[:18]
     size = min(int(wanted), MAX_ERROR_BYTES) if wanted.isdecimal() else 0
     status = status_of(as_stagewise_error(error), size)
     context.set_code(status.code)

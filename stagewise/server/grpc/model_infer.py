@@ -17,7 +17,7 @@ from ...scheduler.signature import MAX_RANK
 from ..catalog import Catalog
 from ..submission import LONG_WORK_ELEMENTS, Submission, leave_loop, result_of, run_anywhere
 from .calls import check_parts, parse
-from .model_metadata import VERSION, check_version
+from .model_metadata import check_version
 from .stream import Stream
 
 _RAW_INPUTS = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
@@ -88,8 +88,10 @@ def _submission(
     message, raws = call
     name = message.model_name
     engine = catalog.accepting_engine(name)
-    check_version(name, message.model_version)
     graph = engine.graph
+    check_version(graph, message.model_version)
+    # For the reply, which a reload may come before.
+    message.model_version = str(graph.model_version)
     inputs, outputs = message.inputs[:], message.outputs[:]
     for tensors in (inputs, outputs):
         for tensor in tensors:
@@ -136,7 +138,7 @@ def _value_of(parameter: pb.InferParameter) -> object:
 
 
 def _encode_reply(call: pb.ModelInferRequest, outputs: dict[str, Data]) -> list[Piece]:
-    pieces: list[Piece] = [_reply_head(call.model_name)]
+    pieces: list[Piece] = [_reply_head(call.model_name, call.model_version)]
     if request_id := call.id.encode():
         pieces += (field_header(pb.ModelInferResponse.ID_FIELD_NUMBER, len(request_id)), request_id)
     if len(outputs) > 1 and call.outputs:
@@ -147,8 +149,8 @@ def _encode_reply(call: pb.ModelInferRequest, outputs: dict[str, Data]) -> list[
 
 
 @lru_cache(maxsize=1024)
-def _reply_head(name: str) -> bytes:
-    return pb.ModelInferResponse(model_name=name, model_version=VERSION).SerializeToString()
+def _reply_head(name: str, version: str) -> bytes:
+    return pb.ModelInferResponse(model_name=name, model_version=version).SerializeToString()
 
 
 def _wrap(reply: list[Piece]) -> bytes:

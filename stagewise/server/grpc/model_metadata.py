@@ -1,29 +1,44 @@
 """A pipeline, described as the protocol describes a model."""
 
+import re
+
 import msgspec
 
 from ...executor.engine.engine import Engine
 from ...executor.rpc.open_inference import DATATYPES, SIGNATURE_PARAMETER, why_not_carried
 from ...proto import open_inference_pb2 as pb
-from ...scheduler.errors import NotFoundError
+from ...scheduler.errors import InputError, NotFoundError
 from ...scheduler.graph import Graph
 from ...scheduler.signature import Signature, TensorType
 from ..catalog import Catalog
 
-VERSION = "1"
+# Triton reads a version with C's `strtol`, which stops at the first character that is no digit.
+_VERSION = re.compile(r"\s*(?P<sign>[+-]?)0*(?P<digits>[0-9]{1,19})(?![0-9])", re.ASCII)
 # Not "ensemble", for which perf_analyzer would ask after every step as a model.
 _PLATFORM = "stagewise"
 
 
-def check_version(name: str, version: str) -> None:
-    if version and version != VERSION:
+def read_version(text: str) -> int | None:
+    """The version that a call asks for, or None for any."""
+    if not text:
+        return None
+    match = _VERSION.match(text[:100])
+    if match is None or not 0 <= (number := int(match["sign"] + match["digits"])) < 1 << 63:
+        raise InputError(f"a version must be a whole number above 0, not {text[:40]!r}")
+    return number
+
+
+def check_version(graph: Graph, text: str) -> None:
+    if read_version(text) not in (None, graph.model_version):
         raise NotFoundError(
-            f"pipeline {name!r} has no version {version[:40]!r}; its only version is {VERSION}"
+            f"pipeline {graph.name!r} has no version {text[:40]!r}; "
+            f"its only version is {graph.model_version}"
         )
 
 
 def metadata_of(graph: Graph) -> pb.ModelMetadataResponse:
-    reply = pb.ModelMetadataResponse(name=graph.name, versions=[VERSION], platform=_PLATFORM)
+    versions = [str(graph.model_version)]
+    reply = pb.ModelMetadataResponse(name=graph.name, versions=versions, platform=_PLATFORM)
     for tensors, ports in ((reply.inputs, graph.inputs), (reply.outputs, graph.output_types)):
         for name, port in _carried(ports).items():
             tensors.add(name=name, datatype=DATATYPES.get(port.dtype or ""), shape=_dims(port))
@@ -52,7 +67,7 @@ def statistics_of(engine: Engine) -> pb.ModelStatistics:
 
     return pb.ModelStatistics(
         name=engine.name,
-        version=VERSION,
+        version=str(engine.graph.model_version),
         inference_count=succeeded,
         execution_count=succeeded,
         inference_stats=pb.InferStatistics(
@@ -67,8 +82,10 @@ def statistics_of(engine: Engine) -> pb.ModelStatistics:
 
 
 def index_entry(catalog: Catalog, name: str) -> pb.RepositoryIndexResponse.ModelIndex:
-    entry = pb.RepositoryIndexResponse.ModelIndex(name=name, version=VERSION, state="UNAVAILABLE")
     engine = catalog.engines.get(name)
+    # The file of a pipeline that has never started is unread.
+    version = str(engine.graph.model_version if engine else 1)
+    entry = pb.RepositoryIndexResponse.ModelIndex(name=name, version=version, state="UNAVAILABLE")
     if catalog.is_serving(name):
         entry.state = "READY"
     elif name in catalog.starting:

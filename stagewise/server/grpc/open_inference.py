@@ -8,11 +8,11 @@ import grpc
 from ...executor.engine.engine import Engine
 from ...executor.rpc.open_inference import SERVICE_NAME
 from ...proto import open_inference_pb2 as pb
-from ...scheduler.errors import InputError
+from ...scheduler.errors import InputError, NotFoundError
 from ..access import Access
 from ..catalog import Catalog
 from . import model_infer, model_metadata
-from .calls import Context, Handlers, add_service
+from .calls import Context, Handlers, add_service, headers_of
 
 _EXTENSIONS = ("model_configuration", "model_repository", "statistics")
 
@@ -40,6 +40,14 @@ def add_open_inference(server: grpc.aio.Server, catalog: Catalog, make: Handlers
             service.unload, pb.RepositoryModelUnloadRequest, control=True
         ),
     }
+    # The messages for CUDA are the same on the wire.
+    for memory in ("SystemSharedMemory", "CudaSharedMemory"):
+        handlers[f"{memory}Status"] = make.unary(
+            service.regions, pb.SystemSharedMemoryStatusRequest
+        )
+        handlers[f"{memory}Unregister"] = make.unary(
+            service.unregister, pb.SystemSharedMemoryUnregisterRequest
+        )
     add_service(server, SERVICE_NAME, handlers)
     return SERVICE_NAME
 
@@ -55,8 +63,11 @@ class _OpenInference:
         return pb.ServerReadyResponse(ready=self._catalog.healthy)
 
     async def model_ready(self, call: pb.ModelReadyRequest, _: object) -> pb.ModelReadyResponse:
-        exists = call.version in ("", model_metadata.VERSION)
-        return pb.ModelReadyResponse(ready=exists and self._catalog.is_serving(call.name))
+        catalog, wanted = self._catalog, model_metadata.read_version(call.version)
+        ready = catalog.is_serving(call.name)
+        return pb.ModelReadyResponse(
+            ready=ready and wanted in (None, catalog.engine(call.name).graph.model_version)
+        )
 
     async def server_metadata(self, *_: object) -> pb.ServerMetadataResponse:
         return pb.ServerMetadataResponse(
@@ -69,7 +80,9 @@ class _OpenInference:
         return model_metadata.metadata_of(self._engine(call.name, call.version).graph)
 
     async def stream_infer(self, context: Context, traceparent: str | None) -> None:
-        await model_infer.InferStream(self._catalog, context, traceparent).serve()
+        stream = model_infer.InferStream(self._catalog, context, traceparent)
+        stream.ends_on_failure = headers_of(context).get("triton_grpc_error") == "true"
+        await stream.serve()
 
     async def model_config(self, call: pb.ModelConfigRequest, _: object) -> pb.ModelConfigResponse:
         graph = self._engine(call.name, call.version).graph
@@ -80,7 +93,9 @@ class _OpenInference:
     ) -> pb.ModelStatisticsResponse:
         running = [name for name, engine in self._catalog.engines.items() if not engine.stopped]
         names = [call.name] if call.name else sorted(running)
-        engines = [self._engine(name, call.version) for name in names]
+        # Like Triton, it heeds a version only beside a name.
+        model_metadata.read_version(call.version)
+        engines = [self._engine(name, call.version if call.name else "") for name in names]
         return pb.ModelStatisticsResponse(model_stats=map(model_metadata.statistics_of, engines))
 
     async def index(self, call: pb.RepositoryIndexRequest, _: object) -> pb.RepositoryIndexResponse:
@@ -105,7 +120,17 @@ class _OpenInference:
         await self._catalog.stop(call.model_name)
         return pb.RepositoryModelUnloadResponse()
 
+    async def regions(
+        self, call: pb.SystemSharedMemoryStatusRequest, _: object
+    ) -> pb.SystemSharedMemoryStatusResponse:
+        if call.name:
+            raise NotFoundError(f"there is no shared memory region {call.name[:200]!r}")
+        return pb.SystemSharedMemoryStatusResponse()
+
+    async def unregister(self, *_: object) -> pb.SystemSharedMemoryUnregisterResponse:
+        return pb.SystemSharedMemoryUnregisterResponse()
+
     def _engine(self, name: str, wanted_version: str) -> Engine:
         engine = self._catalog.engine(name)
-        model_metadata.check_version(name, wanted_version)
+        model_metadata.check_version(engine.graph, wanted_version)
         return engine

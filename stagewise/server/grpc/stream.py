@@ -33,13 +33,15 @@ _BURST_BYTES = 1 << 20
 class _Slot(Generic[M]):
     """A request's position in the order of replies."""
 
-    __slots__ = ("message", "reply", "size", "submission")
+    __slots__ = ("error", "message", "reply", "size", "submission")
 
     def __init__(self, message: M, size: int) -> None:
         self.message = message
         self.size = size
         self.submission: Submission | None = None
         self.reply: bytes | None = None
+        # Ends the stream when the slot's turn comes.
+        self.error: StagewiseError | None = None
 
 
 class Stream(ABC, Generic[M]):
@@ -48,6 +50,8 @@ class Stream(ABC, Generic[M]):
     def __init__(self, catalog: Catalog, context: Context, traceparent: str | None) -> None:
         self.catalog = catalog
         self.traceparent = traceparent
+        # Whether a request that fails after it was accepted ends the stream with its status.
+        self.ends_on_failure = False
         self._context = context
         self._loop = asyncio.get_running_loop()
         self._slots: deque[_Slot[M]] = deque()
@@ -168,7 +172,10 @@ class Stream(ABC, Generic[M]):
             if slot.submission is None:
                 continue
             (engine, request), slot.submission = slot.submission, None
-            encode = partial(self._encode, slot.message, request, engine.fetch(request))
+            outcome = engine.fetch(request)
+            if self.ends_on_failure:
+                slot.error = outcome.error
+            encode = partial(self._encode, slot.message, request, outcome)
             try:
                 self._on_encoded(slot, encode())
             except LongWork:
@@ -207,8 +214,11 @@ class Stream(ABC, Generic[M]):
         burst: list[bytes] = []
         size = 0
         while self._slots and (reply := self._slots[0].reply) is not None:
-            if burst and size + len(reply) > _BURST_BYTES:
+            error = self._slots[0].error
+            if burst and (error or size + len(reply) > _BURST_BYTES):
                 break
+            if error:
+                raise error
             size += len(reply)
             self._held_bytes -= self._slots.popleft().size + len(reply)
             burst.append(reply)
