@@ -130,3 +130,17 @@ def test_steps_whose_types_clash_are_refused(tmp_path, capsys):
     assert (
         "'t1' is float32 [4] in 'same', but float32 [-1, 1] in 'length'" in capsys.readouterr().err
     )
+
+
+def test_a_python_step_can_be_given_batch(known, tmp_path):
+    imported(known, "batch_same", tmp_path).stop()
+    path = tmp_path / "pipeline.yaml"
+    document = yaml.safe_load(path.read_text())
+    document["modules"]["batch_same"]["batch"] = {"max_size": 3, "max_wait_ms": 60_000}
+    path.write_text(yaml.safe_dump(document))
+    with stagewise.Pipeline(path, mode="serial") as pipeline:
+        requests = [floats(1, 4), floats(2, 4) + 9]
+        tickets = [pipeline.run({"x": x}) for x in requests]
+        for ticket, x in zip(tickets, requests, strict=True):
+            assert answer(**pipeline.get_output(ticket)) == answer(y=x)
+        assert [stage["tasks"] for stage in pipeline.stats()["stages"].values()] == [1]

@@ -74,6 +74,7 @@ _MODELS = {
     "squeezed": (ports(8, [4], [1], y_more="reshape { shape: [] }"), python_model(_LENGTH)),
     "stray": (ports(0, [1], [4]), python_model(_STRAY)),
     "same": (ports(0, [4], [4]), python_model('return {"y": read("x")}')),
+    "batch_same": (ports(8, [4], [4]), python_model('return {"y": read("x")}')),
     "fail": (ports(0, [1], [1]), _FAIL),
     "asked": (
         ports(0, [1], [1]) + port("output", "z", [1]),

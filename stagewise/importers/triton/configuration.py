@@ -45,7 +45,8 @@ class ModelConfig:
             "output": [],
             "instance_group": [{"name": name}],
             "parameters": {},
-        } | _to_json(config)
+        }
+        self._fields |= _to_json(config)
         for key, defaults in _DEFAULTS.items():
             self._fields[key] = [defaults | entry for entry in self._fields[key]]
 

@@ -1,7 +1,7 @@
 """The standard gRPC health service, answered from the catalog as it is at that moment."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from typing import Any
 
@@ -74,7 +74,7 @@ class _Health:
         self._services = services
         file = descriptor_pool.DescriptorPool().AddSerializedFile(FILE.SerializeToString())
         listing = file.message_types_by_name["HealthListResponse"]
-        self._listing: type[Message] = message_factory.GetMessageClass(listing)
+        self._listing: Callable[..., Message] = message_factory.GetMessageClass(listing)
 
     async def check(
         self, call: HealthCheckRequest, context: "grpc.aio.ServicerContext[Any, Any]"

@@ -33,11 +33,11 @@ def add_reflection(server: grpc.aio.Server, services: Iterable[str]) -> None:
 def reflection_pool(services: Iterable[str]) -> descriptor_pool.DescriptorPool:
     """A private pool, since tritonclient may have the package `inference` in the default one."""
     pool = descriptor_pool.DescriptorPool()
-    v1 = _moved(reflection_pb2.DESCRIPTOR, _V1_SERVICE_NAME)
+    v1 = _moved(reflection_pb2.DESCRIPTOR.serialized_pb, _V1_SERVICE_NAME)
     v1.name = "grpc/reflection/v1/reflection.proto"
     v1.options.ClearField("deprecated")
     made = {
-        SERVICE_NAME: _moved(open_inference_pb2.DESCRIPTOR, SERVICE_NAME),
+        SERVICE_NAME: _moved(open_inference_pb2.DESCRIPTOR.serialized_pb, SERVICE_NAME),
         _V1_SERVICE_NAME: v1,
         health.SERVICE_NAME: health.FILE,
     }
@@ -55,13 +55,13 @@ def _copy(file: FileDescriptor, pool: descriptor_pool.DescriptorPool) -> None:
     pool.AddSerializedFile(file.serialized_pb)
 
 
-def _moved(original: FileDescriptor, service_name: str) -> FileDescriptorProto:
+def _moved(serialized: bytes, service_name: str) -> FileDescriptorProto:
     """The file, in the package that gives its one service this name."""
-    file = FileDescriptorProto.FromString(original.serialized_pb)
-    file.package = service_name.rpartition(".")[0]
+    file = FileDescriptorProto.FromString(serialized)
+    original, file.package = file.package, service_name.rpartition(".")[0]
 
     def renamed(name: str) -> str:
-        return name.replace(f".{original.package}.", f".{file.package}.", 1)
+        return name.replace(f".{original}.", f".{file.package}.", 1)
 
     def rename_references(messages: Iterable[DescriptorProto]) -> None:
         for message in messages:
