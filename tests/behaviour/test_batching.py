@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pytest
 from support.behaviour import MODES, in_both_modes, module
+from support.models import text_model
 from support.waiting import wait_until
 
 import stagewise
@@ -216,3 +217,14 @@ def test_calls_are_not_joined_where_padding_would_dwarf_one(bench, sizes):
     results = pipeline.map({"x": np.ones(x), "z": np.ones(z)} for x, z in sizes)
     assert [result["y"].tolist() for result in results] == [[1], [1]]
     assert shapes(bench) == [x for x, _ in sizes]
+
+
+def test_an_output_is_not_trimmed_by_a_name_that_its_model_gets_wrong(bench):
+    graph = "g (float[n, length, width] x) => (float[n, length] y) <int64[1] one = {1}>"
+    text_model(bench.folder / "m.onnx", graph + "{ y = ReduceSum<keepdims = 0>(x, one) }")
+    batch = {"max_size": 2, "max_wait_ms": 60_000, "pad": {"x": 0}}
+    modules = {"m": {"onnx": "m.onnx", "inputs": {"x": "inputs.x"}, "batch": batch}}
+    pipeline = bench.start(modules, mode=MODES[-1])
+    results = pipeline.map({"x": np.ones((1, length, 4), np.float32)} for length in (3, 4))
+    assert [result["y"].tolist() for result in results] == [[[3] * 4], [[4] * 4]]
+    assert pipeline.stats()["stages"]["m"]["tasks"] == 1

@@ -4,6 +4,8 @@ A model exported for one batch size and given a variable input afterwards often 
 its output is [1, 1000]. ONNX Runtime runs it at any size, so its signature must allow that too.
 """
 
+from collections.abc import Container
+
 from onnx import ModelProto, TensorProto, TypeProto, shape_inference
 
 from .protos import LARGE_TENSOR_BYTES, tensors_in
@@ -60,16 +62,24 @@ def derive_output_shapes(model: ModelProto) -> dict[str, Shape | None]:
     }
 
 
-def reconcile(annotated: Shape | None, derived: Shape | None) -> Shape | None:
-    """The annotation, less the sizes that the graph contradicts."""
+def reconcile(
+    annotated: Shape | None, derived: Shape | None, input_axes: Container[int | str]
+) -> Shape | None:
+    """The annotation, less what the graph contradicts.
+
+    That may be a size, or the name of an input axis, by which padding would be trimmed.
+    """
     if annotated is None or derived is None:
         return annotated
     if len(annotated) != len(derived):
         return None
-    return tuple(
-        said if isinstance(said, str) or found in (-1, said) else _variable(found)
-        for said, found in zip(annotated, derived, strict=True)
-    )
+    axes = []
+    for said, found in zip(annotated, derived, strict=True):
+        if isinstance(said, str):
+            axes.append(found if said in input_axes and found not in (-1, "") else said)
+        else:
+            axes.append(said if found in (-1, said) else _variable(found))
+    return tuple(axes)
 
 
 def _variable(found: int | str) -> int | str:

@@ -23,7 +23,7 @@ from .runtime import Session
 from .settings import Settings
 
 # Raise it when the same model would be cached differently: its signature, or a fused graph.
-_FORMAT = 2
+_FORMAT = 3
 _MODEL = "model.onnx"
 # A user who sets one of these wants the optimiser to run on the original.
 _OPTIMIZER_ENTRIES = (

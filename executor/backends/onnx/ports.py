@@ -79,10 +79,11 @@ def _with_graph_facts(signature: Signature, file: ModelFile) -> Signature:
         name: replace(kind, shape=()) if name in scalar_inputs else kind
         for name, kind in signature.inputs.items()
     }
+    input_axes = {axis for kind in inputs.values() for axis in kind.shape or ()}
     outputs = {}
     for name, kind in signature.outputs.items():
         annotated = () if name in scalar_outputs else kind.shape
-        outputs[name] = replace(kind, shape=reconcile(annotated, derived.get(name)))
+        outputs[name] = replace(kind, shape=reconcile(annotated, derived.get(name), input_axes))
     return Signature(inputs, outputs, signature.refused, accepts_params)
 
 
