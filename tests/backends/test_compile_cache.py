@@ -14,6 +14,7 @@ from stagewise.executor.backends import cache
 from stagewise.executor.backends.onnx import runtime
 
 X = np.ones((1, 600), "f")
+packed = pytest.mark.skipif(not runtime.can_save_packed(), reason="needs ONNX Runtime 1.32")
 
 
 def scaling_model(path, scale, **save):
@@ -96,6 +97,7 @@ def test_a_cached_model_gives_the_same_bits(tmp_path, cache_folder, family, exte
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="reads Linux's list of mappings")
+@packed
 def test_replicas_map_the_entry_and_outlive_it(tmp_path, cache_folder):
     loaded = load("onnx", scaling_model(tmp_path / "m.onnx", 2))
     assert str(entries(cache_folder)[0] / "weights.bin") in Path("/proc/self/maps").read_text()
@@ -167,7 +169,7 @@ def test_the_size_is_bounded_by_dropping_the_least_used(tmp_path, cache_folder, 
     assert sum(map(cache.size_of, cache_folder.iterdir())) <= limit_mb << 20
 
 
-@pytest.mark.parametrize("limit", ["0", "1", "2"])
+@pytest.mark.parametrize("limit", ["0", "1", pytest.param("2", marks=packed)])
 def test_a_model_over_the_limit_runs_uncached(tmp_path, cache_folder, monkeypatch, limit):
     monkeypatch.setenv("STAGEWISE_CACHE_MAX_MB", limit)
     assert scale_of(scaling_model(tmp_path / "m.onnx", 2)) == 2 and not entries(cache_folder)

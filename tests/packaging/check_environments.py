@@ -111,7 +111,7 @@ def test_the_lower_bounds_are_true(tmp_path):
     python = tmp_path / "venv/bin/python"
     install_and_test(python, [".", *pins], AT_LOWER_BOUNDS, tmp_path)
 
-    # Only this example uses OpenCV.
+    # Only this example uses OpenCV, and its models crash older runtimes if cached packed.
     env = {"OCR_MODELS": Path(find_spec("rapidocr").origin).with_name("models")}
     read = ["-m", "stagewise", "run", "pipeline.yaml", "--json", "-i", "image=@sample.png"]
     lowest, pinned = (

@@ -70,6 +70,11 @@ def _preload_cuda() -> None:
         library().preload_dlls()
 
 
+def can_save_packed() -> bool:
+    """Older versions can crash on a model that they saved with its weights packed."""
+    return tuple(map(int, library().__version__.split(".")[:2])) >= (1, 32)
+
+
 def check_providers(settings: Settings) -> None:
     if any(name in NVIDIA for name, _ in settings.providers):
         _preload_cuda()
@@ -113,7 +118,8 @@ def open_session(
     if save_to:
         options.optimized_model_filepath = str(save_to)
         entries["session.optimized_model_external_initializers_file_name"] = _WEIGHTS
-        entries["session.save_external_prepacked_constant_initializers"] = "1"
+        if can_save_packed():
+            entries["session.save_external_prepacked_constant_initializers"] = "1"
     try:
         for key, text in (entries | settings.entries).items():
             options.add_session_config_entry(key, text)
