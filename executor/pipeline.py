@@ -19,6 +19,7 @@ from .engine.observer import Observer
 from .engine.request import RUNNING, Outcome, Request
 from .engine.version import Version
 from .system.logs import writer
+from .tensors.json_values import own_copy
 
 # No reply can be lost in process, so little is kept for a second fetch.
 _FETCHED_BYTES = 16 << 20
@@ -252,10 +253,7 @@ async def _copied(request: Request) -> None:
 
 
 def _own_copy(outcome: Outcome) -> dict[str, Any]:
-    return {
-        name: [array.copy() for array in data] if type(data) is list else data.copy()
-        for name, data in outcome.result().items()
-    }
+    return {name: own_copy(data) for name, data in outcome.result().items()}
 
 
 # With the id of the process that each belongs to.

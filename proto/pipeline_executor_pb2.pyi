@@ -44,7 +44,7 @@ class Tensor(_message.Message):
     """The input, output or parameter. Empty inside a sequence."""
     dtype: _builtins.str
     """bool, int8, int16, int32, int64, uint8, uint16, uint32, uint64, float16, bfloat16, float32,
-    float64, complex64, complex128, string or bytes. The server never converts between them.
+    float64, complex64, complex128, string, bytes or json. The server never converts between them.
     """
     data: _builtins.bytes
     """Numbers, little-endian. A bool is one byte, 0 or 1."""
@@ -54,7 +54,7 @@ class Tensor(_message.Message):
 
     @_builtins.property
     def strings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The elements of dtype string."""
+        """The elements of dtype string, or the text of a json value, which is a scalar."""
 
     @_builtins.property
     def blobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:

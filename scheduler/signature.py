@@ -25,7 +25,9 @@ ITEM_SIZES = {
     "complex128": 16,
 }
 TEXT_DTYPES = ("string", "bytes")
-DTYPES = (*ITEM_SIZES, *TEXT_DTYPES)
+# One JSON value. It is always a scalar, and is packed as its text.
+JSON = "json"
+DTYPES = (*ITEM_SIZES, *TEXT_DTYPES, JSON)
 
 
 class TensorType(Struct, frozen=True, omit_defaults=True):
@@ -40,7 +42,7 @@ class TensorType(Struct, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         text = self.dtype or "any"
-        if self.shape is not None:
+        if self.shape is not None and self.dtype != JSON:
             text += f" {format_shape(self.shape)}"
         return f"sequence of {text}" if self.sequence else text
 

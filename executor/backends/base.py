@@ -55,6 +55,8 @@ class Instance(ABC):
 
     # True if the instance never writes to an array after returning it, which spares a copy.
     gives_up_outputs: ClassVar[bool] = False
+    # True if it takes a json input as a scalar array of its UTF-8 text, not as Python data.
+    takes_json_text: ClassVar[bool] = False
 
     @abstractmethod
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:

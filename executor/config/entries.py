@@ -6,7 +6,7 @@ from itertools import count
 from ...scheduler.graph import Batch, Binding, Limits, Worker
 from ...scheduler.linking.report import KeyPath, did_you_mean
 from ...scheduler.linking.tensor_types import UNKNOWN
-from ...scheduler.signature import DTYPES, TensorType
+from ...scheduler.signature import DTYPES, JSON, TensorType
 from . import schema
 from .source_file import SourceFile
 
@@ -24,6 +24,7 @@ _DTYPES = {
     "str": "string",
 }
 _LIKELY_DTYPES = {"float": "float32", "int": "int64", "long": "int64", "text": "string"}
+_LIKELY_DTYPES |= {"dict": JSON, "object": JSON}
 _DEVICE = re.compile(r"cpu|cuda(?::([0-9]{1,4}))?")
 _CPU_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
 _INDEX = re.compile(r"0|[1-9][0-9]*")
@@ -59,15 +60,18 @@ def _read_type(file: SourceFile, entry: schema.Tensor, key_path: KeyPath) -> Ten
             advice = did_you_mean(guess) or f"the dtypes are: {', '.join(DTYPES)}"
             file.report.error((*key_path, "dtype"), f"there is no dtype {entry.dtype!r}", advice)
             file.report.damage((*key_path, "dtype"))
+    if dtype == JSON and entry.shape:
+        message, advice = "a json value has no shape", "for several values, write `sequence: true`"
+        file.report.error((*key_path, "shape"), message, advice)
+        file.report.damage((*key_path, "shape"))
     optional = entry.optional or (isinstance(entry, schema.Input) and entry.default is not None)
     if not file.report.is_sound(key_path):
         return TensorType(optional=optional)
     sequence = entry.sequence
     if sequence is None and (dtype or entry.shape is not None):
         sequence = False
-    return TensorType(
-        dtype, None if entry.shape is None else tuple(entry.shape), sequence, optional
-    )
+    shape = () if dtype == JSON else None if entry.shape is None else tuple(entry.shape)
+    return TensorType(dtype, shape, sequence, optional)
 
 
 def read_binding(sources: str | list[str]) -> Binding:

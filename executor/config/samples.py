@@ -10,10 +10,11 @@ from ...scheduler.graph import INPUTS, source_of
 from ...scheduler.linking.draft import Draft
 from ...scheduler.linking.report import KeyPath, did_you_mean
 from ...scheduler.linking.sources import list_ports
-from ...scheduler.signature import TEXT_DTYPES, TensorType
+from ...scheduler.signature import JSON, TEXT_DTYPES, TensorType
 from ...scheduler.values import Value
 from ..system.files import resolve_file
 from ..tensors.arrays import NUMPY_DTYPES, conform, conform_request
+from ..tensors.json_values import from_text, to_python
 from ..tensors.packing import pack, unpack
 from .source_file import SourceFile
 
@@ -67,7 +68,9 @@ def _read(file: SourceFile, key_path: KeyPath, port: TensorType, label: str) -> 
     if not file.report.is_sound(key_path):
         return None
     try:
-        if isinstance(literal, dict):
+        if port.dtype == JSON:
+            content = _json_content(literal, file.folder)
+        elif isinstance(literal, dict):
             content = _load(literal, port, file.folder, whole=True)
         else:
             content = _with_files(literal, port, file.folder)
@@ -77,6 +80,29 @@ def _read(file: SourceFile, key_path: KeyPath, port: TensorType, label: str) -> 
     except InputError as error:
         file.report.error(key_path, str(error))
     return None
+
+
+def _json_content(literal: Any, folder: str) -> Any:
+    """Only a whole value that is `{file: PATH}` names a file. Any other mapping is itself."""
+    match literal:
+        case {"file": str(name), **others} if not others:
+            advice = "; to give the mapping `{file: ...}` itself, put it in a JSON file"
+        case _:
+            return literal
+    try:
+        path = Path(resolve_file(name, folder))
+        if not path.is_file():
+            raise ConfigError(f"{path} is not a file")
+        content = to_python(from_text(path.read_text("utf-8-sig")))
+    except ConfigError as error:
+        raise ConfigError(f"{error}{advice}") from None
+    except InputError as error:
+        raise ConfigError(f"{path} {error}{advice}") from None
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path} cannot be read: {error}") from None
+    if content is None:
+        raise ConfigError(f"{path} holds only null, which means no value")
+    return content
 
 
 def _with_files(literal: Any, port: TensorType, folder: str) -> Any:

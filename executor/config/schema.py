@@ -28,7 +28,9 @@ class Entry(Struct, forbid_unknown_fields=True, kw_only=True):
 class Tensor(Entry, kw_only=True):
     """The type of a value. Whatever is left out is open, or comes from a signature."""
 
-    dtype: Annotated[Name, _about("A NumPy name, `bfloat16`, `string` or `bytes`.")] | None = None
+    dtype: (
+        Annotated[Name, _about("A NumPy name, `bfloat16`, `string`, `bytes` or `json`.")] | None
+    ) = None
     shape: (
         Annotated[
             list[Axis],

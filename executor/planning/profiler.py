@@ -16,7 +16,8 @@ from ...scheduler.passes.costs import Cost, has_fixed_size
 from ...scheduler.plan import Block, Stage
 from ..backends.base import Call, Instance, Resources
 from ..backends.registry import find_backend
-from ..tensors.arrays import Array, Data, conform
+from ..tensors.arrays import Array, Data, conform, decode_json_inputs
+from ..tensors.json_values import is_json
 from ..tensors.packing import unpack
 from .messages import Answer, Began, Failed, Measure, Measured, Timed
 from .meter import Stopwatch, private_bytes, uses_a_gpu
@@ -131,7 +132,10 @@ class Profiler:
         self._send(Began(name))
         instance, before = self._instance_of(module), private_bytes()
         stopwatch = Stopwatch()
-        returned = instance.run(feed, Call(outputs))
+        given = dict(feed)
+        if not instance.takes_json_text:
+            decode_json_inputs(given, ports.items())
+        returned = instance.run(given, Call(outputs))
         cpu_s, wait_s = stopwatch.read()
         self._memory[name] += private_bytes() - before
 
@@ -212,7 +216,7 @@ def _gather(module: Module, inputs: Values, results: list[Values]) -> Values:
     for port in module.signature.outputs:
         found = [data for result in results if (data := result.get(port)) is not None]
         items = [item for data in found for item in (data if isinstance(data, list) else [data])]
-        if as_sequence or any(isinstance(data, list) for data in found):
+        if as_sequence or any(isinstance(data, list) or is_json(data) for data in found):
             if found:
                 gathered[port] = items
         elif found:

@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from ...scheduler.signature import ITEM_SIZES, TensorType
+from ...scheduler.signature import ITEM_SIZES, JSON, TensorType
 from ..tensors.arrays import NUMPY_DTYPES, Data
 
 # An open axis is taken for a batch of one if it comes first, and else for a short length.
@@ -15,7 +15,7 @@ _TEXT = "The night train to the coast leaves at ten."
 
 def make_up(port: TensorType) -> Data | None:
     """Ones, which suit masks, indices and divisors alike. None if the type says too little."""
-    if port.dtype is None:
+    if port.dtype in (None, JSON):
         return None
     shape = [
         axis if isinstance(axis, int) and axis >= 0 else _OPEN_AXIS if position else 1

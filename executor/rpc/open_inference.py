@@ -10,8 +10,9 @@ import numpy as np
 from ...proto import open_inference_pb2 as pb
 from ...proto.wire import field_header
 from ...scheduler.errors import InputError
-from ...scheduler.signature import TensorType, format_shape
+from ...scheduler.signature import JSON, TensorType, format_shape
 from ..tensors.arrays import NUMPY_DTYPES, Array, Data, dtype_name
+from ..tensors.json_values import from_text
 from ..tensors.raw import Piece, count_elements, numbers_from_bytes, raw_bytes
 
 SERVICE_NAME = "inference.GRPCInferenceService"
@@ -32,10 +33,11 @@ DATATYPES = {
     "bfloat16": "BF16",
     "float32": "FP32",
     "float64": "FP64",
+    "json": "BYTES",
     "string": "BYTES",
     "bytes": "BYTES",
 }
-# BYTES is `bytes`, unless the port that takes it is `string`.
+# BYTES is `bytes`, unless the port that takes it is `string` or `json`.
 DTYPES = {datatype: dtype for dtype, datatype in DATATYPES.items()}
 
 _CONTENTS_FIELDS = {
@@ -125,6 +127,9 @@ def _decode(tensor: Tensor, raw: Piece | None, port: TensorType) -> Array:
     if port.sequence:
         raise InputError(why_not_carried(port))
     shape = tensor.shape[:]
+    if port.dtype == JSON and (dtype != "bytes" or count_elements(shape) != 1):
+        found = f"{tensor.datatype} {format_shape(shape)}"
+        raise InputError(f"is json, so it must be one element of BYTES, not {found}")
     if raw is not None and dtype != "bytes":
         return numbers_from_bytes(dtype, shape, raw)
     count = count_elements(shape)
@@ -136,6 +141,8 @@ def _decode(tensor: Tensor, raw: Piece | None, port: TensorType) -> Array:
             return np.array(items, NUMPY_DTYPES[dtype]).reshape(shape)
         except OverflowError:
             raise InputError(f"holds a number that {tensor.datatype} cannot") from None
+    if port.dtype == JSON:
+        return from_text(items[0])
     array = np.empty(count, dtype=object)
     try:
         array[:] = [item.decode() for item in items] if port.dtype == "string" else items

@@ -9,8 +9,9 @@ import numpy as np
 from ...proto import pipeline_executor_pb2 as pb
 from ...proto.wire import Buffer, field_header, repeated_field, split_field
 from ...scheduler.errors import InputError
-from ...scheduler.signature import DTYPES, TEXT_DTYPES, TensorType, format_shape
+from ...scheduler.signature import DTYPES, JSON, TensorType, format_shape
 from ..tensors.arrays import NUMPY_DTYPES, Array, Data, dtype_name
+from ..tensors.json_values import from_text
 from ..tensors.raw import Piece, count_elements, numbers_from_bytes, raw_bytes
 
 _ANY = TensorType()
@@ -46,11 +47,11 @@ def _encode_tensor(
     field: int, name: str, array: Array, expected: str | None
 ) -> tuple[Piece, Piece]:
     dtype = dtype_name(array, expected)
-    if dtype not in TEXT_DTYPES:
+    if dtype in NUMPY_DTYPES:
         return _numeric_head(field, name, dtype, array.shape), raw_bytes(array)
     tensor = pb.Tensor(name=name, dtype=dtype, shape=array.shape)
     try:
-        (tensor.strings if dtype == "string" else tensor.blobs).extend(array.ravel().tolist())
+        (tensor.blobs if dtype == "bytes" else tensor.strings).extend(array.ravel().tolist())
     except UnicodeError:
         raise InputError("a string is not valid Unicode: surrogates not allowed") from None
     message = tensor.SerializeToString()
@@ -96,6 +97,24 @@ def decode_tensors(
     return decoded
 
 
+def decode_inputs(
+    tensors: Iterable[pb.Tensor],
+    views: Sequence[memoryview | None],
+    ports: Mapping[str, TensorType],
+) -> dict[str, Data]:
+    """A request's inputs. `conform` would take JSON text sent as `string` for a JSON string."""
+    inputs = decode_tensors(tensors, "input", views)
+    for name, data in inputs.items():
+        if ports.get(name, _ANY).dtype != JSON:
+            continue
+        if isinstance(data, list) and not ports[name].sequence:
+            raise InputError(f"input {name!r} must be json, but is a sequence")
+        for array in data if isinstance(data, list) else (data,):
+            if (dtype := dtype_name(array)) != JSON:
+                raise InputError(f"input {name!r} must be json, but is {dtype}")
+    return inputs
+
+
 def _decode(tensor: pb.Tensor, view: memoryview | None) -> Data:
     data = view or tensor.data
     if not tensor.HasField("sequence"):
@@ -119,14 +138,18 @@ def _decode_array(tensor: pb.Tensor, data: Piece) -> Array:
         if tensor.strings or tensor.blobs:
             raise InputError(f"is {dtype}, so its elements belong in `data` alone")
         return numbers_from_bytes(dtype, shape, data)
-    if dtype not in TEXT_DTYPES:
+    if dtype not in DTYPES:
         raise InputError(f"has dtype {dtype[:40]!r}, which is not one of {', '.join(DTYPES)}")
-    field, other = ("strings", "blobs") if dtype == "string" else ("blobs", "strings")
+    field, other = ("blobs", "strings") if dtype == "bytes" else ("strings", "blobs")
     if data or getattr(tensor, other):
         raise InputError(f"is {dtype}, so its elements belong in `{field}` alone")
     texts, count = getattr(tensor, field), count_elements(shape)
     if len(texts) != count:
         raise InputError(f"has {len(texts)} elements, but {format_shape(shape)} takes {count}")
+    if dtype == JSON:
+        if shape:
+            raise InputError(f"is json, so it must be a scalar, not {format_shape(shape)}")
+        return from_text(texts[0])
     array = np.empty(count, dtype=object)
     array[:] = texts[:]
     array.flags.writeable = False

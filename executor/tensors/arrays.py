@@ -1,7 +1,7 @@
 """Turns what callers and modules hand over into NumPy arrays of a known type."""
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import ml_dtypes
@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from ...scheduler.errors import InputError
 from ...scheduler.signature import (
     ITEM_SIZES,
+    JSON,
     MAX_RANK,
     TEXT_DTYPES,
     TensorType,
     closest,
     format_shape,
 )
+from .json_values import from_python, is_json, is_null, to_python
 
 Array = NDArray[Any]
 # A tensor, or a sequence of them.
@@ -39,6 +41,8 @@ def dtype_name(array: Array, expected: str | None = None) -> str:
         return name
     if array.size == 0:
         return expected if expected in TEXT_DTYPES else "string"
+    if is_json(array):
+        return JSON
     return "bytes" if isinstance(array.flat[0], bytes) else "string"
 
 
@@ -53,9 +57,11 @@ def conform(value: object, port: TensorType, label: str) -> Data:
     """
     if type(value) is ndarray and not port.sequence:
         return _conform_tensor(value, port, label)
-    if port.sequence or (port.sequence is None and _is_list_of_arrays(value)):
+    is_open = port.sequence is None and port.dtype != JSON
+    if port.sequence or (is_open and _is_list_of_arrays(value)):
         if not isinstance(value, list | tuple):
-            raise InputError(f"{label} must be a list of tensors, not {type(value).__name__}")
+            items = "json values" if port.dtype == JSON else "tensors"
+            raise InputError(f"{label} must be a list of {items}, not {type(value).__name__}")
         return [_conform_tensor(item, port, f"{label} item {i}") for i, item in enumerate(value)]
     return _conform_tensor(value, port, label)
 
@@ -70,12 +76,25 @@ def conform_request(inputs: object, ports: Mapping[str, TensorType]) -> dict[str
             raise InputError(unknown_name("input", name, ports))
         if value is not None:
             conformed[name] = conform(value, port, f"input {name!r}")
+            if port.dtype == JSON and is_null(conformed[name]):
+                del conformed[name]
     if len(conformed) < len(ports):
         for name, port in ports.items():
             if name not in conformed and not port.optional:
                 raise InputError(f"input {name!r} ({port}) is missing")
     _check_named_axes(conformed, ports)
     return conformed
+
+
+def decode_json_inputs(inputs: dict[str, Any], ports: Iterable[tuple[str, TensorType]]) -> None:
+    """Replaces the JSON among a module's inputs with Python data of its own."""
+    for name, port in ports:
+        data = inputs.get(name)
+        if port.dtype == JSON and isinstance(data, ndarray | list):
+            # An untyped output may have given it a tensor.
+            inputs[name] = to_python(conform(data, port, f"input {name!r}"))
+        elif data.dtype.hasobject if type(data) is ndarray else type(data) is list:
+            inputs[name] = to_python(data)
 
 
 def unknown_name(what: str, name: object, known: Mapping[str, object]) -> str:
@@ -90,6 +109,11 @@ def _is_list_of_arrays(value: object) -> bool:
 
 
 def _conform_tensor(value: object, port: TensorType, label: str) -> Array:
+    if port.dtype == JSON:
+        try:
+            return from_python(value)
+        except InputError as error:
+            raise InputError(f"{label} {error}") from None
     if type(value) is ndarray and value.dtype in DTYPE_NAMES:
         array = value
     elif isinstance(value, np.generic) or hasattr(value, "__array__"):
@@ -193,7 +217,8 @@ def _from_literal(value: object, dtype: str | None, label: str) -> Array:
         return _checked_texts(array, label)
     if dtype is None:
         if array.dtype not in DTYPE_NAMES:
-            raise InputError(f"{label} is not a tensor: it holds {type(leaf).__name__}")
+            advice = "; for such data, declare `dtype: json`" if isinstance(leaf, dict) else ""
+            raise InputError(f"{label} is not a tensor: it holds {type(leaf).__name__}{advice}")
         return array
     return _convert_numbers(value, array, dtype, label)
 
@@ -227,7 +252,7 @@ def _check_named_axes(inputs: Mapping[str, Data], ports: Mapping[str, TensorType
     for name, data in inputs.items():
         declared = ports[name].shape
         # The elements of a sequence are free to differ.
-        if not declared or isinstance(data, list):
+        if not declared or isinstance(data, list) or not data.ndim:
             continue
         for axis, size in zip(declared, data.shape, strict=True):
             if isinstance(axis, str):

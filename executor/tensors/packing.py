@@ -12,7 +12,7 @@ import numpy as np
 from numpy import ndarray
 
 from ...scheduler.errors import InputError
-from ...scheduler.signature import TEXT_DTYPES
+from ...scheduler.signature import ITEM_SIZES, JSON
 from ...scheduler.values import (
     ELEMENT_BYTES,
     INLINE_BYTES,
@@ -27,6 +27,7 @@ from ...scheduler.values import (
     holds_conditions,
 )
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, Data, dtype_name
+from .json_values import json_array
 from .raw import Piece, raw_bytes
 
 _ALIGNMENT = 64
@@ -50,7 +51,7 @@ class Packer:
             raise InputError(f"a sequence has {len(data):,} elements; the limit is {MAX_ITEMS:,}")
         for array in data if isinstance(data, list) else (data,):
             dtype = dtype_name(array, expected_dtype)
-            texts = _encode_texts(array, dtype) if dtype in TEXT_DTYPES else None
+            texts = None if dtype in ITEM_SIZES else _encode_texts(array, dtype)
             self.size += -self.size % _ALIGNMENT
             self._pieces.append((dtype, array, texts, self.size))
             if texts is None:
@@ -130,7 +131,7 @@ def store(tensor: Tensor, memory: Array, view: View) -> None:
 
 
 def _encode_texts(array: Array, dtype: str) -> list[bytes]:
-    if dtype == "bytes":
+    if dtype != "string":
         return [bytes(item) for item in array.flat]
     try:
         return [item.encode() for item in array.flat]
@@ -155,7 +156,7 @@ def _write(memory: Array, array: Array, texts: list[bytes] | None) -> None:
 
 def _read(tensor: Stored, memory: Array) -> Array:
     count = prod(tensor.shape)
-    if tensor.dtype in TEXT_DTYPES:
+    if tensor.dtype not in ITEM_SIZES:
         table = memory[tensor.first * _OFFSET_BYTES :][: (count + 1) * _OFFSET_BYTES]
         bounds = pairwise(table.view(np.int64).tolist())
         return _text_array(tensor, [memory[start:end].tobytes() for start, end in bounds])
@@ -165,6 +166,8 @@ def _read(tensor: Stored, memory: Array) -> Array:
 
 
 def _text_array(tensor: Tensor, items: list[bytes]) -> Array:
+    if tensor.dtype == JSON:
+        return json_array(items[0])
     array = np.empty(len(items), dtype=object)
     array[:] = items if tensor.dtype == "bytes" else [item.decode() for item in items]
     return array.reshape(tensor.shape)

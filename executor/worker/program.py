@@ -3,8 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from ...scheduler.graph import Module
 from ...scheduler.plan import Stage, Step
-from ...scheduler.signature import TensorType
+from ...scheduler.signature import JSON, TensorType
 from ..backends.base import Instance
 
 
@@ -28,6 +29,8 @@ class Instruction:
     reads: tuple[tuple[str, int], ...]
     # The inputs that others may read too, and that this step could write to.
     guarded: tuple[str, ...]
+    # The inputs that the instance gets as Python data, if they hold JSON.
+    decoded: tuple[tuple[str, TensorType], ...]
     results: tuple[Result, ...]
     ports: tuple[str, ...]
     # The outputs that leave the stage: each port's position in the stage's `writes`.
@@ -76,7 +79,7 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
             if source in kept or cell in read_later:
                 is_trusted = step.is_model and port not in module.spec.outputs
                 port_type, label = module.signature.outputs[port], f"output {port!r}"
-                if not module.spec.check_outputs:
+                if not module.spec.check_outputs and port_type.dtype != JSON:
                     port_type = TensorType(sequence=port_type.sequence, optional=port_type.optional)
                 takes_any = not (port_type.dtype or port_type.sequence) and port_type.shape is None
                 result = Result(
@@ -92,6 +95,7 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
                 instance=instances[position],
                 reads=reads,
                 guarded=guarded,
+                decoded=_decoded_inputs(module, instances[position]),
                 results=tuple(results),
                 ports=tuple(result.port for result in results),
                 leaving={port: kept[s] for port, s in step.outputs.items() if s in kept},
@@ -102,6 +106,12 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
     return Program(
         tuple(reversed(instructions)), (None,) * len(writes), outputs, len(stage.steps) > 1
     )
+
+
+def _decoded_inputs(module: Module, instance: Instance) -> tuple[tuple[str, TensorType], ...]:
+    """An input with no dtype may hold JSON too, as one of several fallbacks."""
+    ports = () if instance.takes_json_text else module.signature.inputs.items()
+    return tuple((name, port) for name, port in ports if port.dtype in (JSON, None))
 
 
 def _private_sources(stage: Stage, instances: list[Instance]) -> set[tuple[str, ...]]:

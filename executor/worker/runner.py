@@ -18,12 +18,14 @@ from ...scheduler.machine.messages import (
     StartFailed,
 )
 from ...scheduler.plan import Step
+from ...scheduler.signature import JSON
 from ...scheduler.values import TensorList, Value
 from ..backends.base import Instance, Resources
 from ..backends.devices import fatal_cuda_error
 from ..backends.registry import find_backend
 from ..system.logs import current_module
-from ..tensors.arrays import Array, Data, conform, is_numeric_array
+from ..tensors.arrays import Array, Data, conform, decode_json_inputs, is_numeric_array
+from ..tensors.json_values import is_null
 from ..tensors.packing import unpack
 from .context import TaskContext
 from .failures import describe_failure
@@ -127,6 +129,8 @@ class Runner:
                 transfer.outputs, transfer.leaving = instruction.ports, instruction.leaving
                 inputs = _inputs_of(instruction, cells)
                 copies = copy_inputs(inputs, instruction.guarded) if instruction.guarded else None
+                if instruction.decoded:
+                    decode_json_inputs(inputs, instruction.decoded)
                 current_module.set(instruction.step.parts[0])
                 began = monotonic()
                 try:
@@ -183,7 +187,7 @@ def _take_results(
 ) -> None:
     for result in instruction.results:
         data = results.get(result.port)
-        if data is None:
+        if data is None or (result.type.dtype == JSON and is_null(data)):
             if not result.type.optional:
                 raise InputError(f"it gave no value for {result.label}")
             continue

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ..signature import TensorType
+from ..signature import JSON, TensorType
 
 UNKNOWN = TensorType()
 FREE = -1
@@ -23,6 +23,10 @@ def disagreement(given: TensorType, wanted: TensorType) -> str | None:
     if given.dtype and wanted.dtype and given.dtype != wanted.dtype:
         return f"the dtypes differ: {given.dtype} is given and {wanted.dtype} is needed"
     if given.shape is None or wanted.shape is None:
+        return None
+    # Other servers take and give JSON text as a tensor of one element.
+    sizes = {axis for axis in (*given.shape, *wanted.shape) if is_fixed(axis)}
+    if JSON in (given.dtype, wanted.dtype) and sizes <= {1}:
         return None
     if len(given.shape) != len(wanted.shape):
         return f"the ranks differ: {len(given.shape)} is given and {len(wanted.shape)} is needed"
@@ -93,7 +97,7 @@ def whole_for(item: TensorType) -> TensorType:
 
 def gathered(result: TensorType, as_sequence: bool | None) -> TensorType:
     """What consumers see of a `for_each` module whose calls each give `result`."""
-    if as_sequence:
+    if as_sequence or result.dtype == JSON:
         return replace(result, sequence=True)
     if as_sequence is None or result.shape is None:
         return replace(result, shape=None, sequence=as_sequence)

@@ -5,7 +5,7 @@ from itertools import repeat
 from math import prod
 
 from ..plan import Stage
-from ..signature import TensorType
+from ..signature import JSON, TensorType
 from ..values import (
     MAX_ELEMENTS,
     MAX_ITEMS,
@@ -89,7 +89,7 @@ class _Output:
     def __init__(self, name: str, port: TensorType, as_sequence: bool) -> None:
         self._name = name
         self._port = port
-        self._is_sequence = as_sequence or bool(port.sequence)
+        self._is_sequence = as_sequence or bool(port.sequence) or port.dtype == JSON
         self._tensors: list[Tensor] = []
         self._rows = 0
         # The first tensor that cannot be concatenated with those before it.
@@ -103,6 +103,7 @@ class _Output:
             self._is_sequence = True
             tensors += value.items
         else:
+            self._is_sequence |= value.dtype == JSON
             head = tensors[0] if tensors else value
             if self._misfit is None and (value.dtype, value.shape[1:]) != (
                 head.dtype,

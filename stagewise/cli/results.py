@@ -3,29 +3,27 @@
 import base64
 import os
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from ..executor.tensors.arrays import Array, Data, dtype_name
+from ..executor.tensors.arrays import Array, dtype_name
+from ..executor.tensors.json_values import from_python
 from ..scheduler.errors import InputError, ModuleError, StagewiseError
-from ..scheduler.signature import format_shape
+from ..scheduler.signature import JSON, format_shape
 
 _SHOWN_ELEMENTS = 100
+_SHOWN_CHARACTERS = 4000
 
 
-def format_outputs(outputs: Mapping[str, Data]) -> str:
-    """Each tensor's type and values. Long ones are cut short."""
-    return "\n".join(
-        f"{name}: {dtype_name(array)} {format_shape(array.shape)}\n"
-        + np.array2string(array, separator=", ", threshold=_SHOWN_ELEMENTS, max_line_width=100)
-        for name, array in _flattened(outputs)
-    )
+def format_outputs(outputs: Mapping[str, object], json_names: Container[str] = ()) -> str:
+    """Each output's type and values. Long ones are cut short."""
+    return "\n".join(f"{name}: {_shown(array)}" for name, array in _flattened(outputs, json_names))
 
 
-def outputs_as_json(outputs: Mapping[str, Data]) -> bytes:
+def outputs_as_json(outputs: Mapping[str, object]) -> bytes:
     return msgspec.json.encode({name: _plain(data) for name, data in outputs.items()})
 
 
@@ -48,9 +46,9 @@ def check_writable(file: str) -> None:
         raise InputError(f"cannot write {file}: permission denied")
 
 
-def save_outputs(outputs: Mapping[str, Data], file: str) -> None:
+def save_outputs(outputs: Mapping[str, object], file: str, json_names: Container[str] = ()) -> None:
     """`np.load` reads the file without unpickling."""
-    arrays = {name: _savable(name, array) for name, array in _flattened(outputs)}
+    arrays = {name: _savable(name, array) for name, array in _flattened(outputs, json_names)}
     # Not `np.savez`, which would take an output called "file" for its own argument.
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
@@ -58,18 +56,35 @@ def save_outputs(outputs: Mapping[str, Data], file: str) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _flattened(outputs: Mapping[str, Data]) -> Iterator[tuple[str, Array]]:
+def _flattened(
+    outputs: Mapping[str, object], json_names: Container[str]
+) -> Iterator[tuple[str, Array]]:
+    """`json_names` are the outputs that are one JSON value, even if that is a list."""
     for name, data in outputs.items():
-        if isinstance(data, list):
-            yield from ((f"{name}[{index}]", item) for index, item in enumerate(data))
+        if isinstance(data, list) and name not in json_names:
+            yield from ((f"{name}[{index}]", _as_array(item)) for index, item in enumerate(data))
         else:
-            yield name, data
+            yield name, _as_array(data)
+
+
+def _as_array(data: object) -> Array:
+    return data if isinstance(data, np.ndarray) else from_python(data)
+
+
+def _shown(array: Array) -> str:
+    if (dtype := dtype_name(array)) == JSON:
+        text = msgspec.json.format(array.item().decode(), indent=0)
+        return f"json\n{text[:_SHOWN_CHARACTERS]}{' ...' * (len(text) > _SHOWN_CHARACTERS)}"
+    values = np.array2string(array, separator=", ", threshold=_SHOWN_ELEMENTS, max_line_width=100)
+    return f"{dtype} {format_shape(array.shape)}\n{values}"
 
 
 def _savable(name: str, array: Array) -> Array:
     dtype = dtype_name(array)
     if dtype == "bfloat16":
         return array.astype(np.float32)
+    if dtype == JSON:
+        return np.array(array.item().decode())
     if array.dtype != object:
         return array
     fixed_width = array.astype(np.str_ if dtype == "string" else np.bytes_)
@@ -81,9 +96,11 @@ def _savable(name: str, array: Array) -> Array:
     raise InputError(f"output {name!r} has elements ending in NUL, which .npz drops; use --json")
 
 
-def _plain(data: Data) -> object:
+def _plain(data: object) -> object:
     if isinstance(data, list):
         return [_plain(item) for item in data]
+    if not isinstance(data, np.ndarray):
+        return data
     dtype = dtype_name(data)
     if dtype == "bytes":
         return np.asarray(np.frompyfunc(_as_base64, 1, 1)(data), object).tolist()

@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from ..executor.tensors.arrays import Data
 from ..scheduler.errors import InputError, OverloadedError, StagewiseError
-from ..scheduler.signature import TensorType
+from ..scheduler.signature import JSON, TensorType
 from . import FAILED, MISUSED, exit_status, results, values
 from .options import read_token
 from .stdout import keep_stdout
@@ -44,12 +44,14 @@ def _run_one(args: argparse.Namespace, stdout: BinaryIO) -> int:
     with _open_pipeline(args) as (pipeline, ports):
         inputs = values.parse_inputs(args.inputs, ports)
         outputs = pipeline.infer(inputs, outputs=_wanted(args), deadline=args.deadline)
+        types = _ports_of(pipeline, "outputs")
+        json_names = {n for n, port in types.items() if port.dtype == JSON and not port.sequence}
         if args.out:
-            results.save_outputs(outputs, args.out)
+            results.save_outputs(outputs, args.out, json_names)
         if args.json:
             stdout.write(results.outputs_as_json(outputs) + b"\n")
         elif not args.out:
-            stdout.write(results.format_outputs(outputs).encode() + b"\n")
+            stdout.write(results.format_outputs(outputs, json_names).encode() + b"\n")
     return 0
 
 
@@ -141,8 +143,8 @@ def _wanted(args: argparse.Namespace) -> list[str] | None:
     return [name.strip() for name in args.outputs.split(",")] if args.outputs else None
 
 
-def _ports_of(pipeline: AnyPipeline) -> values.Ports:
-    return msgspec.convert(pipeline.describe()["inputs"], dict[str, TensorType])
+def _ports_of(pipeline: AnyPipeline, side: str = "inputs") -> values.Ports:
+    return msgspec.convert(pipeline.describe()[side], dict[str, TensorType])
 
 
 @contextmanager

@@ -13,8 +13,9 @@ from typing import TextIO
 import numpy as np
 
 from ..executor.tensors.arrays import NUMPY_DTYPES, Array, unknown_name
+from ..executor.tensors.json_values import from_text, to_python, without_duplicates
 from ..scheduler.errors import InputError
-from ..scheduler.signature import TEXT_DTYPES, TensorType
+from ..scheduler.signature import JSON, TEXT_DTYPES, TensorType
 
 Ports = Mapping[str, TensorType]
 
@@ -53,14 +54,16 @@ def numbered_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
 def parse_line(text: str, ports: Ports) -> dict[str, object]:
     try:
         text.encode()
-        record = json.loads(text, object_pairs_hook=_without_duplicates)
+        record = json.loads(text, object_pairs_hook=without_duplicates)
     except UnicodeEncodeError:
         raise InputError("this is not UTF-8; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
         raise InputError(
             f"this is not a whole JSON object: {error.msg} at column {error.colno}"
         ) from None
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError("this JSON cannot be read: it is nested too deeply") from None
+    except ValueError as error:
         raise InputError(f"this JSON cannot be read: {error}") from None
     if not isinstance(record, dict):
         raise InputError("a line must be one JSON object, with a key for each input")
@@ -70,16 +73,22 @@ def parse_line(text: str, ports: Ports) -> dict[str, object]:
     }
 
 
-def _without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
-    record: dict[str, object] = {}
-    for key, value in pairs:
-        if key in record:
-            raise InputError(f"the key {key!r} is given twice")
-        record[key] = value
-    return record
+def _parse_json(text: str, name: str) -> object:
+    try:
+        content = Path(text[1:]).read_bytes() if text.startswith("@") else None
+    except (OSError, ValueError) as error:
+        raise _unreadable(text[1:], error) from None
+    try:
+        return to_python(
+            from_text(text if content is None else content.removeprefix(codecs.BOM_UTF8))
+        )
+    except InputError as error:
+        raise InputError(f"input {name!r} {error}") from None
 
 
 def _parse_value(text: str, port: TensorType, name: str) -> object:
+    if port.dtype == JSON:
+        return _parse_json(text, name)
     if text.startswith("@"):
         return _wrap(_read_file(text[1:], port, name), port)
     if text.lower().endswith(".npy"):
@@ -109,6 +118,8 @@ def _is_texts(value: object) -> bool:
 
 def _adapt(value: object, port: TensorType, name: str) -> object:
     """What JSON can say, as what the port takes."""
+    if port.dtype == JSON:
+        return value
     try:
         return _wrap(_resolve(value, port, name), port) if value is not None else None
     except RecursionError:

@@ -6,7 +6,8 @@ from typing import Any
 
 from ..executor.rpc.status import decode_error
 from ..executor.rpc.tensors import decode_tensors, encode_tensors, split_tensors
-from ..executor.tensors.arrays import Data, conform_request
+from ..executor.tensors.arrays import conform_request
+from ..executor.tensors.json_values import own_copy
 from ..proto import pipeline_executor_pb2 as pb
 from ..proto.wire import Buffer
 from ..scheduler.errors import InputError
@@ -50,11 +51,7 @@ def decode_reply(data: Buffer) -> Outputs:
     if reply.HasField("error"):
         raise decode_error(reply.error)
     outputs = decode_tensors(reply.outputs, "output", views)
-    return {name: _writable(output) for name, output in outputs.items()}
-
-
-def _writable(data: Data) -> Data:
-    return [array.copy() for array in data] if isinstance(data, list) else data.copy()
+    return {name: own_copy(output) for name, output in outputs.items()}
 
 
 def checked_text(text: object, what: str) -> str:

@@ -23,6 +23,7 @@ BEHAVIOUR = [
     "test_flow.py::test_conditions_and_joins",
     "test_flow.py::test_for_each_over_rows",
     "test_flow.py::test_a_stateful_module_is_called_in_the_order_of_acceptance",
+    "test_json.py::test_a_value_arrives_exact",
     "test_params.py::test_earlier_requests_see_the_old_values_and_later_ones_the_new",
     "test_tensors.py::test_tensors_arrive_exact",
 ]

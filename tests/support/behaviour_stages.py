@@ -222,3 +222,27 @@ class Index:
 
     def __call__(self, x):
         return np.array(self.rows)
+
+
+def wrap(x):
+    """Gives what it got as its one output, even if that is a dict."""
+    return {"y": x}
+
+
+def tamper(x, mark):
+    x["marks"].append(mark)
+    return {"y": x}
+
+
+def type_name(x=None):
+    return type(x).__name__
+
+
+def evaluate(x):
+    """Returns what the test writes as an expression."""
+    return eval(x.item())
+
+
+def scale_by_options(x, options, folder):
+    note(folder, "batches", f"{len(x)} {options['by']}")
+    return x * options["by"]

@@ -8,7 +8,7 @@ from typing import Any
 from numpy import ndarray
 
 from ....scheduler.errors import InputError, ModuleError
-from ....scheduler.signature import Signature, closest
+from ....scheduler.signature import JSON, Signature, closest
 from ...tensors.arrays import Array, Data
 from ..base import Call, Instance
 from ..devices import module_device
@@ -100,6 +100,8 @@ class PythonInstance(Instance):
                 keys = [str(key) for key in result]
                 text = f"{what} without its output {name!r}; it has: {', '.join(keys) or 'nothing'}"
                 guess = closest(name, [key for key in keys if key not in outputs])
+                if self._outputs[name].dtype == JSON and not guess:
+                    text += f"; a dict is read by output name, so return {{{name!r}: VALUE}}"
                 raise self._error(f"{text}; is {guess!r} misspelt?" if guess else text)
         return outputs
 

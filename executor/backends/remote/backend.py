@@ -6,12 +6,13 @@ from functools import lru_cache
 
 import msgspec
 from google.protobuf.message import DecodeError
+from numpy import ndarray
 
 from ....proto import open_inference_pb2 as pb
 from ....proto.wire import split_field
 from ....scheduler.errors import ConfigError, InputError
 from ....scheduler.graph import ModuleSpec
-from ....scheduler.signature import Signature
+from ....scheduler.signature import JSON, Signature
 from ...rpc.open_inference import decode_tensors, encode_tensors
 from ...tensors.arrays import Data
 from ..base import Backend, Call, Instance, Resources
@@ -43,14 +44,25 @@ class RemoteBackend(Backend):
 
 
 class _RemoteModel(Instance):
+    takes_json_text = True
+
     def __init__(self, connection: Connection, signature: Signature, side_effects: bool) -> None:
         self._connection = connection
         self._signature = signature
         self._side_effects = side_effects
+        # Another server may want the one text with axes.
+        self._json_shapes = {
+            name: (1,) * len(port.shape)
+            for name, port in signature.inputs.items()
+            if port.dtype == JSON and port.shape
+        }
 
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Data]:
         settings = self._connection.settings
         head = _request_head(settings.model, settings.version, call.outputs)
+        for name, shape in self._json_shapes.items():
+            if isinstance(text := inputs.get(name), ndarray):
+                inputs = {**inputs, name: text.reshape(shape)}
         request = b"".join([head, *encode_tensors(inputs, _RAW_INPUTS, "input")])
         data = self._connection.infer(request, call, retry=not self._side_effects)
         try:

@@ -12,7 +12,7 @@ from ....proto import open_inference_pb2 as pb
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import ModuleSpec
 from ....scheduler.linking.tensor_types import disagreement, filled
-from ....scheduler.signature import TEXT_DTYPES, Signature, TensorType, closest
+from ....scheduler.signature import JSON, TEXT_DTYPES, Signature, TensorType, closest
 from ...rpc.open_inference import DTYPES, SIGNATURE_PARAMETER, why_not_carried
 from .connection import Connection, RemoteFailure
 
@@ -82,7 +82,7 @@ def _read_ports(
 
 
 def _input(port: TensorType) -> TensorType:
-    """BYTES takes `string` and `bytes` alike, so the source decides."""
+    """BYTES takes `string`, `bytes` and `json` alike, so the source decides."""
     return filled(replace(port, dtype=None) if port.dtype in TEXT_DTYPES else port, _TENSOR)
 
 
@@ -96,7 +96,7 @@ def _output(name: str, spec: ModuleSpec, theirs: Signature) -> TensorType:
             f"the model has no output {name!r}; it has: {', '.join(theirs.outputs)}"
             + (f"; did you mean {guess!r}?" if guess else "")
         )
-    if port.dtype in TEXT_DTYPES and declared.dtype in TEXT_DTYPES:
+    if port.dtype in TEXT_DTYPES and declared.dtype in (*TEXT_DTYPES, JSON):
         port = replace(port, dtype=declared.dtype)
     if disagreement(port, declared):
         raise ConfigError(f"output {name!r} is declared {declared}, but the model's is {port}")

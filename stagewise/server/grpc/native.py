@@ -8,7 +8,13 @@ import grpc
 from ...executor.engine.inputs import seconds_of
 from ...executor.engine.request import RUNNING, Outcome, Request
 from ...executor.rpc.status import encode_error
-from ...executor.rpc.tensors import decode_tensors, encode_ports, encode_tensors, split_tensors
+from ...executor.rpc.tensors import (
+    decode_inputs,
+    decode_tensors,
+    encode_ports,
+    encode_tensors,
+    split_tensors,
+)
 from ...executor.system.logs import log
 from ...executor.tensors.raw import Piece
 from ...proto import pipeline_executor_pb2 as pb
@@ -175,7 +181,7 @@ def _submission(
 ) -> Submission:
     engine = catalog.accepting_engine(call.pipeline)
     request = engine.version.checker.request(
-        decode_tensors(call.inputs, "input", views),
+        decode_inputs(call.inputs, views, engine.graph.inputs),
         () if call.no_outputs else call.outputs[:] or None,
         call.deadline_s if call.HasField("deadline_s") else None,
         call.request_id if call.HasField("request_id") else None,

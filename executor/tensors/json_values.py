@@ -1,0 +1,175 @@
+"""Values of dtype `json`: checked Python data to text, and back.
+
+On its way, such a value is a scalar object array that holds its `JsonText`. Text cannot be
+changed, so it is shared freely, and each reader decodes a copy of its own.
+"""
+
+import json
+from collections.abc import Mapping
+from math import isfinite
+from typing import Any
+
+import msgspec
+import numpy as np
+from numpy import ndarray
+from numpy.typing import NDArray
+
+from ...scheduler.errors import InputError
+
+MAX_DEPTH = 64
+# Python converts no more than 4,300 digits between text and int.
+_MAX_DIGITS = 4000
+_TOO_LARGE = 10**_MAX_DIGITS
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
+_SHOWN_STEPS = 8
+
+
+class JsonText(bytes):
+    """One checked JSON value, in UTF-8."""
+
+    __slots__ = ()
+
+
+class _NotJson(Exception):
+    """Its text says what was found, and `steps` lead from there up to the whole value."""
+
+    def __init__(self, found: str) -> None:
+        super().__init__(found)
+        self.steps: list[str | int] = []
+
+
+def is_json(array: NDArray[Any]) -> bool:
+    return array.dtype.hasobject and not array.ndim and type(array.item()) is JsonText
+
+
+def is_null(data: object) -> bool:
+    """Whether it is JSON's null, which as a whole input or output means absence."""
+    return type(data) is ndarray and is_json(data) and data.item() == b"null"
+
+
+def json_array(text: bytes) -> NDArray[Any]:
+    """`text` must have been checked."""
+    array = np.empty((), object)
+    array[()] = JsonText(text)
+    array.flags.writeable = False
+    return array
+
+
+def from_python(value: object) -> NDArray[Any]:
+    """The InputError's text follows the value's name."""
+    if type(value) is ndarray and is_json(value):
+        return value
+    try:
+        return json_array(msgspec.json.encode(_checked(value, [])))
+    except _NotJson as error:
+        steps = "".join(f"[{step!r:.60}]" for step in error.steps[::-1][:_SHOWN_STEPS])
+        more = "..." if len(error.steps) > _SHOWN_STEPS else ""
+        where = f" at {steps}{more}" if steps else ""
+        raise InputError(f"must be json, but has {error}{where}") from None
+    except UnicodeEncodeError:
+        raise InputError("must be json, but has a string with a lone surrogate") from None
+    except RecursionError:  # Object arrays that hold each other.
+        raise InputError(_TOO_DEEP) from None
+
+
+def from_text(text: str | bytes) -> NDArray[Any]:
+    """Text that someone else wrote. The InputError's text follows the value's name."""
+    try:
+        # Not msgspec, which keeps the last of two equal keys without a word.
+        value = json.loads(
+            text if isinstance(text, str) else text.decode(), object_pairs_hook=without_duplicates
+        )
+    except UnicodeDecodeError:
+        raise InputError("must be json, but is not valid UTF-8") from None
+    except RecursionError:
+        raise InputError(_TOO_DEEP) from None
+    except (InputError, ValueError) as error:
+        raise InputError(f"is not valid JSON: {error}") from None
+    return from_python(value)
+
+
+def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    record: dict[str, object] = {}
+    for key, value in pairs:
+        if key in record:
+            raise InputError(f"the key {key[:200]!r} is given twice")
+        record[key] = value
+    return record
+
+
+def to_python(data: object) -> Any:
+    """A module's input: JSON as new Python data, and anything else as it is."""
+    if type(data) is ndarray:
+        return msgspec.json.decode(data.item()) if is_json(data) else data
+    return [to_python(item) for item in data] if type(data) is list else data
+
+
+def own_copy(data: NDArray[Any] | list[NDArray[Any]]) -> Any:
+    """A caller's output: JSON as new Python data, and arrays as writable copies."""
+    if isinstance(data, list):
+        return [own_copy(item) for item in data]
+    return msgspec.json.decode(data.item()) if is_json(data) else data.copy()
+
+
+def _checked(value: Any, parents: list[object]) -> object:
+    """`value` in JSON's own types. msgspec alone would make null of NaN, and text of much else."""
+    kind = type(value)
+    if kind is str or kind is bool or value is None:
+        return value
+    if kind is int:
+        if abs(value) >= _TOO_LARGE:
+            raise _NotJson(f"an integer of more than {_MAX_DIGITS:,} digits")
+        return value
+    if kind is float:
+        if not isfinite(value):
+            raise _NotJson("NaN" if value != value else "an infinite number")
+        return value
+    if isinstance(value, dict | list | tuple | Mapping):
+        return _checked_container(value, parents)
+    return _checked(_converted(value), parents)
+
+
+def _checked_container(value: Any, parents: list[object]) -> object:
+    if len(parents) == MAX_DEPTH:
+        if len({id(value), *map(id, parents)}) <= MAX_DEPTH:
+            raise _NotJson("a list or dict that contains itself")
+        raise InputError(_TOO_DEEP)
+    parents.append(value)
+    checked: Any
+    step: Any = None
+    try:
+        if isinstance(value, list | tuple):
+            checked = list(value)
+            for step, item in enumerate(checked):
+                checked[step] = _checked(item, parents)
+        else:
+            checked = {}
+            for step, item in value.items():
+                if not isinstance(step, str):
+                    kind, step = type(step).__name__, None
+                    raise _NotJson(f"a key that is not a string ({kind})")
+                checked[str.__str__(step)] = _checked(item, parents)
+    except _NotJson as error:
+        if step is not None:
+            error.steps.append(step)
+        raise
+    parents.pop()
+    return checked
+
+
+def _converted(value: Any) -> object:
+    """A subclass's value as the base class, and an array's as lists."""
+    if isinstance(value, JsonText):
+        return msgspec.json.decode(value)
+    for base, convert in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
+        if isinstance(value, base):
+            return convert(value)
+    if hasattr(value, "__array__") and hasattr(value, "tolist"):
+        dtype = getattr(value, "dtype", None)
+        # As lists, times would be bare numbers and records would lose their names.
+        if isinstance(dtype, np.dtype) and (
+            dtype.kind in "mM" or dtype.names or dtype.char in "gG"
+        ):
+            raise _NotJson(f"a value of dtype {dtype}")
+        return value.tolist()
+    raise _NotJson(f"a value of type {type(value).__name__}")
