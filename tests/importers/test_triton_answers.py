@@ -5,7 +5,7 @@ import pytest
 import yaml
 from support import triton_known
 from support.models import text_model
-from support.triton import python_model, write_model
+from support.triton import python_model, schedule, step, write_model
 from support.triton_answers import answer, ask_pipeline, floats, imported
 from support.triton_known import chain, ports
 
@@ -144,3 +144,12 @@ def test_a_python_step_can_be_given_batch(known, tmp_path):
         for ticket, x in zip(tickets, requests, strict=True):
             assert answer(**pipeline.get_output(ticket)) == answer(y=x)
         assert [stage["tasks"] for stage in pipeline.stats()["stages"].values()] == [1]
+
+
+def test_a_step_must_agree_with_the_ensembles_output_that_it_reads(tmp_path, capsys):
+    models = triton_known.build_repository(tmp_path / "models")
+    steps = step("flat_shape", {"x": "x"}, {"y": "y"}), step("same", {"x": "y"}, {"y": "t"})
+    write_model(models, "both", ports(0, [4], [3]) + schedule(*steps))
+    command = ["import", "triton", str(models), "--model", "both", "-o", str(tmp_path / "out")]
+    assert main(command) == 2
+    assert "'y' is float32 [4] in 'same', but float32 [3] in 'both'" in capsys.readouterr().err

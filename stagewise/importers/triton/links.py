@@ -23,7 +23,7 @@ class Tensor:
 
 
 class Links:
-    """Adds to `modules`. Each method takes the stem of the new module's name first."""
+    """Adds to `modules`. `stem` is what a new module is named after."""
 
     def __init__(self, modules: dict[str, dict[str, Any]]) -> None:
         self._modules = modules

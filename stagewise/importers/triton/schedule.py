@@ -69,15 +69,18 @@ def _unmapped_ports(steps: list[Step]) -> Iterator[str]:
 
 
 def _clashing_types(ensemble: Model, steps: list[Step]) -> Iterator[str]:
-    """Each use of a tensor is compared with the first. An ensemble's outputs may stray anyway."""
-    first = {name: (ensemble.name, port.inside) for name, port in ensemble.inputs.items()}
+    """As in Triton, each use of a tensor is compared with the first, or with the ensemble's own."""
+    own = ensemble.outputs | ensemble.inputs
+    first = {name: (ensemble.name, port.inside) for name, port in own.items()}
     for step in steps:
         model = step.model
         for mapped, ports in ((step.inputs, model.inputs), (step.outputs, model.outputs)):
             for name, tensor in mapped.items():
                 port = ports.get(name, Port())
                 owner, other = first.setdefault(tensor, (model.name, port))
-                if _clash(port, other):
+                # What goes to the caller may stray anyway.
+                is_result = mapped is step.outputs and tensor in ensemble.outputs
+                if not is_result and _clash(port, other):
                     yield (
                         f"{step.location}: {tensor!r} is {_describe(port)} in {model.name!r}, "
                         f"but {_describe(other)} in {owner!r}"
