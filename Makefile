@@ -16,7 +16,7 @@ test: lint ## Run every check and test
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --durations 10 $(ARGS)
 
 test-torch: .venv/torch/.installed ## Test modules that use torch, in an environment of their own
-	.venv/torch/bin/pytest tests/torch $(ARGS)
+	.venv/torch/bin/pytest tests/with_torch $(ARGS)
 
 test-installs: .venv/.dev ## Test the README's commands, the lower bounds and the newest Python
 	"$(BIN)/pytest" --numprocesses 2 --dist load --durations 3 -ra tests/packaging/check_environments.py $(ARGS)

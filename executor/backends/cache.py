@@ -1,8 +1,8 @@
-"""The compile cache's storage: folders named by a key, and small notes, within a size limit.
+"""The compile cache's storage: folders and small notes, by key, within a size limit.
 
-Nothing here fails because of the cache. An entry appears by one rename, whole or not at all; one
-that does not match its manifest counts as missing; and a folder that cannot be written to only
-means that the work is done again. Removing an entry never harms a process that has it mapped.
+A fault in the cache never fails a load. An entry appears atomically, by one rename. One that does
+not match its manifest counts as missing, and if the folder is read-only the work is just done
+again. Removing an entry never harms a process that has it mapped.
 """
 
 import hashlib
@@ -37,8 +37,10 @@ def key_of(*facts: object) -> str:
 
 
 class Cache:
+    """The compile cache on disk, which processes share."""
+
     def __init__(self, spare_folder: str | None = None) -> None:
-        """`spare_folder` takes the entries that the usual folder cannot."""
+        """`spare_folder` is used if the usual folder cannot be written to."""
         self._spare_folders = [spare_folder] if spare_folder else []
         self.limit_bytes = _limit_bytes()
         # So that one load hashes a file once, even where no note can be written.
@@ -50,9 +52,9 @@ class Cache:
         return [Path(folder).absolute() / "compiled" for folder in folders]
 
     def find(self, key: str) -> Path | None:
-        """The folder of a sound entry."""
+        """The entry's folder, if it is there and matches its manifest."""
         for root in self._roots:
-            if _is_sound(entry := root / key):
+            if _is_intact(entry := root / key):
                 with suppress(OSError):
                     os.utime(entry)
                 return entry
@@ -81,7 +83,7 @@ class Cache:
             files = {str(file.relative_to(scratch)): _seal(file) for file in _files_in(scratch)}
             _write_checked(scratch / _MANIFEST, files)
             entry = root / key
-            if os.path.lexists(entry) and not _is_sound(entry):
+            if os.path.lexists(entry) and not _is_intact(entry):
                 _remove(entry)
             scratch.rename(entry)
         self._evict(root)
@@ -133,7 +135,7 @@ class Cache:
         return None
 
     def _evict(self, root: Path) -> None:
-        """Removes what was used longest ago, and what killed processes left behind."""
+        """Removes the least recently used entries, and what killed processes left behind."""
         entries = []
         with suppress(OSError):
             for path in root.iterdir():
@@ -187,12 +189,12 @@ def _hash_file(path: str | Path) -> str:
 
 def _seal(path: Path) -> tuple[str, str]:
     with open(path, "rb") as file:
-        # Or a power cut could leave the stamp without the data.
+        # Otherwise a power cut could leave the stamp without the data.
         os.fsync(file.fileno())
     return _stamp(path.stat()), _hash_file(path)
 
 
-def _is_sound(entry: Path) -> bool:
+def _is_intact(entry: Path) -> bool:
     files = _read_checked(entry / _MANIFEST, dict[str, tuple[str, str]])
     try:
         return files is not None and all(

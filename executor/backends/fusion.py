@@ -1,4 +1,4 @@
-"""Makes one module, with one ONNX graph and one session, out of several."""
+"""Makes one module, with one graph and one ONNX session, out of several."""
 
 from collections.abc import Sequence
 
@@ -8,14 +8,14 @@ from ...scheduler.errors import ConfigError
 from ...scheduler.graph import Binding, Module, ModuleSpec
 from .base import Resources
 from .onnx.fused import check_joinable
-from .onnx.ports import stranded_bfloat16
+from .onnx.ports import unreturnable_bfloat16
 from .onnx.recipe import Part, Recipe
 from .onnx.settings import read_settings
 from .registry import FUSED_KIND, find_backend
 
 
 class NotFusable(Exception):
-    """The modules must keep their own sessions. The text says why."""
+    """The modules must keep their own ONNX sessions. The text says why."""
 
     @property
     def reason(self) -> str:
@@ -96,5 +96,5 @@ def _check_tensors(recipe: Recipe) -> None:
         if recipe.output_type(source).dtype == "float16":
             raise NotFusable(f"{source!r} is float16, and one graph would round it differently")
     graph = recipe.graph_signature()
-    for source, reason in stranded_bfloat16(graph.inputs, graph.outputs).items():
+    for source, reason in unreturnable_bfloat16(graph.inputs, graph.outputs).items():
         raise NotFusable(f"{source!r} cannot leave the fused graph: {reason}")

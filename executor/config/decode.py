@@ -1,7 +1,7 @@
 """Reads a document's tree as the schema's types.
 
-msgspec's own conversion stops at the first mistake, and cannot know that `010` was typed as a
-name. This one goes on: it reports the mistake, marks its place as damaged and puts a blank there.
+msgspec's own conversion stops at the first mistake, and cannot know that `010` was typed as a name.
+This one reports the mistake, marks its key path as damaged, uses a blank value, and goes on.
 """
 
 from collections.abc import Collection
@@ -40,6 +40,8 @@ _MAX_QUOTED = 60
 
 
 class Decoder:
+    """Converts YAML nodes to the schema's types, and reports every mistake."""
+
     def __init__(self, report: Report, variables: Variables, kinds: Collection[str]) -> None:
         """`kinds` are keys that a module may have beside the schema's. They are not read."""
         self._report = report
@@ -69,7 +71,7 @@ class Decoder:
             return None
 
     def refuse(self, key_path: KeyPath, predicate: str, *notes: str, key: bool = False) -> None:
-        """Reports a place, in words that hold no variable's value, and marks it as damaged."""
+        """Reports a mistake without any variable's value, and marks its key path as damaged."""
         if not self._report.is_damaged(key_path):
             location = self._report.locate(key_path, key=key)
             self._report.findings.add(location, f"{_name(key_path)} {predicate}", *notes)
@@ -189,7 +191,7 @@ def _description(wanted: types.Type) -> str:
 
 
 def _is_left_out(node: Node, choices: tuple[types.Type, ...]) -> bool:
-    """Where a name can stand, `null` is one."""
+    """Where a name is expected, `null` is a name."""
     if not (isinstance(node, Scalar) and node.plain and is_null(node.text)):
         return False
     takes_names = any(isinstance(choice, types.StrType) for choice in choices)
@@ -231,7 +233,7 @@ def _blank(wanted: types.Type) -> Any:
 
 
 def _show(node: Node) -> str:
-    """The node as it was typed, so with no variable's value."""
+    """The YAML node as it was typed, with variables unexpanded."""
     if not isinstance(node, Scalar):
         return "a list" if isinstance(node, Sequence) else "a mapping"
     cut = "..." if len(node.text) > _MAX_QUOTED else ""

@@ -1,4 +1,4 @@
-"""Parses YAML into a tree whose scalars are still text, and whose nodes know where they stand.
+"""Parses YAML into a tree whose scalars are still text, and whose nodes have their locations.
 
 The tree is built from the parser's events, without recursion, so that a file past a limit is
 refused as soon as the limit is reached.
@@ -29,6 +29,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 @dataclass(slots=True)
 class Scalar:
+    """A YAML scalar, as the text that was typed."""
+
     at: Location
     text: str
     # Not quoted, so it may be a number, a bool or null.
@@ -39,12 +41,16 @@ class Scalar:
 
 @dataclass(slots=True)
 class Sequence:
+    """A YAML list."""
+
     at: Location
     items: "list[Node]" = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Mapping:
+    """A YAML mapping."""
+
     at: Location
     entries: "dict[str, Node]" = field(default_factory=dict)
     keys_at: dict[str, Location] = field(default_factory=dict)
@@ -99,7 +105,7 @@ def read_document(path: str, shown: str, findings: Findings) -> tuple[Node, int]
 
 
 def find(root: Node, key_path: KeyPath) -> tuple[Node, Location, bool]:
-    """The last node on the way to `key_path`, where its key stands, and whether it is the one."""
+    """The deepest YAML node on `key_path`, its key's location, and whether the path ends there."""
     node, key_at = root, root.at
     for step in key_path:
         if isinstance(node, Mapping) and isinstance(step, str) and step in node.entries:
@@ -115,7 +121,7 @@ def find(root: Node, key_path: KeyPath) -> tuple[Node, Location, bool]:
 
 def locate(root: Node, key_path: KeyPath, key: bool) -> Location:
     node, key_at, found = find(root, key_path)
-    # What a mapping lacks is told at the mapping's name.
+    # A missing key is reported at the mapping's name.
     return key_at if key or (not found and isinstance(node, Mapping)) else node.at
 
 
@@ -250,7 +256,7 @@ def _explain_syntax(
     line = lines[at.line - 1] if at.line <= len(lines) else b""
     if b"\t" in line[: len(line) - len(line.lstrip())]:
         return at, "the line is indented with a tab", "YAML is indented with spaces only"
-    # Text copied from a web page. The parser often trips only on a later line.
+    # Usually text copied from a web page. The parser often fails only on a later line.
     for number, earlier in enumerate(lines[: at.line], start=1):
         if _NO_BREAK_SPACE.match(earlier):
             return Location(file, number), "the line has a no-break space", "type a plain one"

@@ -19,6 +19,8 @@ Answer = Signature | str
 
 
 class Question(msgspec.Struct, frozen=True):
+    """Asks for one module's signature."""
+
     spec: ModuleSpec
     device: str
 

@@ -31,7 +31,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def _as_typed(node: dict[str, Any]) -> None:
-    """Widens the schema to the way an editor's YAML parser sees a right file."""
+    """Widens the schema to accept a valid file as an editor's YAML parser reads it."""
     children = [*node.get("anyOf", ()), *node.get("properties", {}).values()]
     for child in (*children, node.get("items"), node.get("additionalProperties")):
         if isinstance(child, dict):

@@ -57,7 +57,7 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
 
 
 def pipeline_name(path: str | os.PathLike[str]) -> str:
-    """The pipeline's name. It loads no module, and minds only mistakes that hide the name."""
+    """The pipeline's name. Loads no module, and ignores mistakes that do not hide the name."""
     findings = Findings()
     file = read_source_file(os.fspath(path), os.fspath(path), findings, Variables(), ())
     if file is None or not file.report.is_sound(("name",)):
@@ -83,5 +83,5 @@ def _inspect(drafter: Drafter, mode: Mode, *, on_cluster: bool) -> None:
 
 
 def _without_devices(spec: ModuleSpec, worker: Worker) -> tuple[ModuleSpec, Worker]:
-    """The server need not have what the cluster's nodes have. They check when they load."""
+    """The server need not have the cluster's devices. Each node checks its own at load."""
     return find_backend(spec.kind).on_cpu(spec), replace(worker, device="cpu")

@@ -23,12 +23,12 @@ _MAX_INTEGER_LENGTH = 64
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)(?::-([^{}]*))?\}")
 _DOLLAR = re.compile(rf"{_VARIABLE.pattern}|\$[${{]")
-# Shorter values are no secrets, and hiding every "1" would ruin a message.
+# Shorter values are not treated as secrets, since hiding every "1" would ruin a message.
 _MIN_SECRET_LENGTH = 4
 
 
 class BadValue(Exception):
-    """The text cannot be what its place needs. The arguments are a predicate and notes."""
+    """The text is not a valid value for its key. The arguments are a predicate and notes."""
 
 
 def resolve(text: str) -> Plain:
@@ -62,7 +62,7 @@ class Variables:
     """Expands variables, and remembers their values in order to keep them out of messages."""
 
     def __init__(self) -> None:
-        # What to show in place of each text.
+        # What to show instead of each text.
         self.secrets: dict[str, str] = {}
         self._redactor: Redactor | None = None
 
@@ -70,7 +70,7 @@ class Variables:
         return _DOLLAR.sub(_substitute, text) if "$" in text else text
 
     def keep_secret(self, text: str) -> None:
-        """Notes the variables of `text`, which goes where others may repeat it."""
+        """Remembers the variables of `text`, whose values a module or library may quote."""
         for match in _DOLLAR.finditer(text):
             value = os.environ.get(match[1], "") if match[1] else ""
             if len(value) < _MIN_SECRET_LENGTH or value in _BOOLS or value in _NULLS:

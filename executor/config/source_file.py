@@ -16,6 +16,8 @@ from .scalars import Variables
 
 @dataclass
 class SourceFile:
+    """A pipeline file, parsed and decoded."""
+
     # Absolute.
     path: str
     # What messages call the file.
@@ -41,7 +43,7 @@ class SourceFile:
         return node if found else None
 
     def untyped(self, key_path: KeyPath, *, as_text: bool = False) -> Any:
-        """What stands at `key_path`, for values whose type the schema cannot know."""
+        """The plain data at `key_path`, for values whose type the schema cannot know."""
         node = self.node(key_path)
         return node and self.decoder.untyped(node, key_path, as_text=as_text)
 

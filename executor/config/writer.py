@@ -28,7 +28,7 @@ def format_pipeline(
     header: Iterable[str] = (),
     notes: Mapping[str, Iterable[str]] | None = None,
 ) -> str:
-    """The text of a pipeline file. `header` heads it as comments, and `notes` their modules."""
+    """The text of a pipeline file, with `header` and each module's `notes` as comments."""
     scalars: dict[str, Any] = {"version": 1}
     sections = []
     for key, value in document.items():

@@ -1,4 +1,4 @@
-"""Decides which modules may be measured, and turns the probe's timings into costs."""
+"""Decides which modules may be measured, and computes their costs from the timings."""
 
 import os
 from collections.abc import Collection
@@ -12,8 +12,8 @@ from ...scheduler.plan import Plan, Stage
 from ...scheduler.redaction import Redactor
 from ..backends.registry import find_backend
 from ..system.helper import HelperLost
+from .helper import PlanningHelper
 from .messages import Began, Failed, Measure, Measured, Timed
-from .probe import Probe
 
 _LIMIT_VARIABLE = "STAGEWISE_MEASURE_S"
 _MADE_UP_LIMIT_S = 2.0
@@ -22,7 +22,7 @@ _WARMUP_LIMIT_S = 8.0
 _LONGEST_REASON = 200
 
 
-def measure(graph: Graph, plan: Plan, probe: Probe) -> Measurements:
+def measure(graph: Graph, plan: Plan, helper: PlanningHelper) -> Measurements:
     """Starts no process unless a module that has no worker can be measured."""
     seconds = _limit_s(_WARMUP_LIMIT_S if graph.warmup else _MADE_UP_LIMIT_S)
     free = [stage for stage in unplaced(plan) if not stage.head.side_effects]
@@ -43,7 +43,7 @@ def measure(graph: Graph, plan: Plan, probe: Probe) -> Measurements:
     failed: set[str] = set()
     latest, request_bytes = "", 0
     try:
-        for answer in probe.ask(Measure(plan.root, allowed, graph.warmup), seconds):
+        for answer in helper.ask(Measure(plan.root, allowed, graph.warmup), seconds):
             if isinstance(answer, Began):
                 latest = answer.module
             elif isinstance(answer, Timed):

@@ -1,4 +1,4 @@
-"""What the planner and its probe say to each other."""
+"""Messages between the planner and its helper process."""
 
 from msgspec import Struct
 
@@ -9,6 +9,8 @@ from ...scheduler.values import Value
 
 
 class Measure(Struct, tag=0):
+    """Asks the helper to time the modules."""
+
     root: Block
     # The modules that may be called.
     modules: set[str]
@@ -17,13 +19,15 @@ class Measure(Struct, tag=0):
 
 
 class Fuse(Struct, tag=1):
+    """Asks the helper to fuse the modules into one."""
+
     modules: list[Module]
     outputs: list[str]
     folder: str
 
 
 class Began(Struct, tag=2):
-    """The probe is about to load or call a module, which gets the blame if it dies or hangs."""
+    """The helper is about to load or call a module, which is blamed if it dies or hangs."""
 
     module: str
 
@@ -36,15 +40,21 @@ class Timed(Struct, tag=3):
 
 
 class Failed(Struct, tag=4):
+    """A module could not be measured."""
+
     module: str
     reason: str
 
 
 class Measured(Struct, tag=5):
+    """The last answer to `Measure`."""
+
     request_bytes: int
 
 
 class Fused(Struct, tag=6):
+    """The answer to `Fuse`."""
+
     # Or why there is none.
     module: Module | str
 

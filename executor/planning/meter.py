@@ -9,19 +9,21 @@ from pathlib import Path
 
 
 class Stopwatch:
+    """Measures compute time and wait time since it was created."""
+
     def __init__(self) -> None:
         self._sleeps = _sleeps()
-        self._held_up_s = _held_up_s()
+        self._run_queue_s = _run_queue_s()
         self._cpu_s = time.process_time()
         self._wall_s = time.perf_counter()
 
     def read(self) -> tuple[float, float]:
-        """Seconds spent computing, and waiting. Waiting for a busy machine's core is neither."""
+        """Seconds spent computing, and waiting. Time spent queued for a core counts as neither."""
         wall_s = time.perf_counter() - self._wall_s
         cpu_s = time.process_time() - self._cpu_s
         if self._sleeps and _sleeps() == self._sleeps:
             return cpu_s, 0.0
-        return cpu_s, max(0.0, wall_s - cpu_s - (_held_up_s() - self._held_up_s))
+        return cpu_s, max(0.0, wall_s - cpu_s - (_run_queue_s() - self._run_queue_s))
 
 
 def private_bytes(pid: int | str = "self") -> int:
@@ -44,7 +46,7 @@ def _sleeps() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_nvcsw
 
 
-def _held_up_s() -> float:
+def _run_queue_s() -> float:
     with suppress(OSError, IndexError):
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     return 0.0

@@ -25,8 +25,8 @@ from ...scheduler.passes.workers import (
 from ...scheduler.plan import Plan
 from ..backends.registry import find_backend
 from ..system.budget import cpu_budget, memory_budget
+from .helper import PlanningHelper, fuse_here
 from .measure import measure
-from .probe import Probe, fuse_here
 
 
 @contextmanager
@@ -58,13 +58,13 @@ def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[
     if graph.ray_address is not None and not is_serial:
         budget = Budget(cores=1, memory_bytes=0)
     yield "lower", (plan := lower(graph))
-    with Probe() as probe:
+    with PlanningHelper() as helper:
         if is_serial:
             yield "place", (plan := place_in_caller(plan, budget.cores))
         else:
             kinds = {module.spec.kind for module in graph.leaves()}
             plan = place_waiting_modules(plan, {k: find_backend(k).concurrency for k in kinds})
-            measured = measure(graph, plan, probe) if optimize else Measurements()
+            measured = measure(graph, plan, helper) if optimize else Measurements()
             plan = place(plan, measured, budget) if optimize else place_apart(plan, budget.cores)
             yield "place", plan
             open_workers = [name for name, w in plan.workers.items() if w.threads is None]
@@ -73,7 +73,7 @@ def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[
             yield "threads", plan
         if optimize:
             yield "merge", (plan := merge_stages(plan))
-            fuser = partial(fuse_here if is_serial else probe.fuse, folder=scratch)
+            fuser = partial(fuse_here if is_serial else helper.fuse, folder=scratch)
             yield "fuse", (plan := fuse_models(plan, fuser))
     plan = separate_storage(plan)
     yield "storage", share_storage(plan) if optimize else plan

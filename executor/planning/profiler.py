@@ -1,7 +1,7 @@
 """Calls a pipeline's modules on samples, one at a time on one thread, and times each.
 
-A module that fails or may not be called leaves its outputs unknown. After it, an ONNX model goes
-on with made-up inputs. Other code only ever sees what follows from the user's own samples.
+A module that fails or may not be called leaves its outputs unknown. An ONNX model after it gets
+made-up inputs. Other code only gets values computed from the user's own samples.
 """
 
 from collections.abc import Callable
@@ -36,6 +36,8 @@ Values = dict[str, Data | None]
 
 
 class Profiler:
+    """Answers one `Measure`, inside the helper process."""
+
     def __init__(self, question: Measure, send: Callable[[Answer], None]) -> None:
         self._question = question
         self._send = send
@@ -55,9 +57,9 @@ class Profiler:
             for sample in self._question.samples
         ]
         numbered = list(enumerate(samples or [{}]))
-        for turn, (number, sample) in enumerate(numbered * _ROUNDS):
-            allowance_s = _SAMPLES_WITHIN_S if turn < len(numbered) else _REPEAT_WITHIN_S
-            if turn and monotonic() - began - self._loading_s > allowance_s:
+        for run, (number, sample) in enumerate(numbered * _ROUNDS):
+            allowance_s = _SAMPLES_WITHIN_S if run < len(numbered) else _REPEAT_WITHIN_S
+            if run and monotonic() - began - self._loading_s > allowance_s:
                 break
             self._request_bytes = sum(map(_size_of, sample.values()))
             results = self._run_block(root, sample, number)
@@ -225,7 +227,7 @@ def _gather(module: Module, inputs: Values, results: list[Values]) -> Values:
 
 
 def _kept(result: object, module: Module, port: str) -> Data:
-    """As the next module would get it."""
+    """A checked, read-only copy of the result, as the next module would get it."""
     kind = module.signature.outputs[port]
     # A model's own annotations may be wrong where its results are right.
     data = conform(result, replace(kind, shape=None), f"output {port!r}")

@@ -7,7 +7,7 @@ import numpy as np
 from ...scheduler.signature import ITEM_SIZES, JSON, TensorType
 from ..tensors.arrays import NUMPY_DTYPES, Data
 
-# An open axis is taken for a batch of one if it comes first, and else for a short length.
+# A variable axis gets size 1 if it is the first, and otherwise a short length.
 _OPEN_AXIS = 32
 _MOST_BYTES = 256 << 20
 _TEXT = "The night train to the coast leaves at ten."

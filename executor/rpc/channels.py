@@ -49,7 +49,7 @@ def open_channel(
 
 
 def proxy_options(target: str) -> tuple[Option, ...]:
-    """gRPC hands even a loopback target to `http_proxy`, for which it means another machine."""
+    """Bypasses `http_proxy` for a loopback target, which the proxy would take to mean itself."""
     addresses = re.sub(r"^(dns|ipv4|ipv6):(//[^/]*)?/?", "", target)
     is_local = target.startswith(("unix:", "unix-abstract:")) or all(
         map(_is_this_machine, addresses.split(","))
@@ -133,6 +133,6 @@ def _read(file: File) -> bytes:
     try:
         return Path(file).read_bytes()
     except OSError as error:
-        # Someone who passes a key's text in place of its path must not find it in a log.
+        # A key's text, passed by mistake instead of its path, must not reach a log.
         shown = "PEM text given in place of a path" if "-----" in str(file) else file
         raise ConfigError(f"cannot read {shown}: {error.strerror}") from None

@@ -16,7 +16,7 @@ from ..tensors.json_values import from_text
 from ..tensors.raw import Piece, count_elements, numbers_from_bytes, raw_bytes
 
 SERVICE_NAME = "inference.GRPCInferenceService"
-# Among a ModelConfig's parameters: the ports as Stagewise knows them.
+# The ModelConfig parameter that holds the ports with Stagewise's own types.
 SIGNATURE_PARAMETER = "stagewise_signature"
 
 DATATYPES = {
@@ -57,7 +57,7 @@ Tensor = pb.ModelInferRequest.InferInputTensor | pb.ModelInferResponse.InferOutp
 
 
 def why_not_carried(port: TensorType) -> str | None:
-    """The text follows the port's name."""
+    """Why the protocol cannot carry this type, as text to follow the port's name."""
     if port.sequence:
         return "is a sequence, which the Open Inference Protocol cannot carry"
     if port.dtype is not None and port.dtype not in DATATYPES:

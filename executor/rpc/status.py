@@ -47,6 +47,8 @@ class Forbidden(AuthError):
 
 
 class Status(NamedTuple):
+    """An error as gRPC sends it."""
+
     code: StatusCode
     text: str
     trailers: tuple[tuple[str, bytes], ...]
@@ -98,7 +100,7 @@ def error_of(failure: grpc.RpcError, target: str) -> StagewiseError:
 
 
 def was_answered(error: BaseException) -> bool:
-    """True if a call's error came from the server, and not from the way there or back."""
+    """True if a call's error came from the server, and not from the network or a proxy."""
     failure = error.__context__
     return isinstance(failure, grpc.RpcError) and _error_trailer(failure) is not None
 

@@ -21,7 +21,7 @@ def main() -> None:
     pipe, channel, *others = descriptors
     _die_with_parent(pipe)
     function = getattr(import_module(sys.argv[1]), sys.argv[2])
-    # Only now, so that a user's file cannot stand in for a library that we import.
+    # Only now, so that a user's file cannot shadow a library that we import.
     sys.path[:] = path
     del sys.argv[1:]
     function(socket.socket(fileno=channel), *others)

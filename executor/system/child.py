@@ -83,7 +83,7 @@ class Child:
         self.pid = self._process.pid
 
     def has_exited(self, *, wait: bool = False) -> bool:
-        """On any thread. It does not reap the process, whose id so stays safe to signal."""
+        """Safe on any thread. It does not reap the process, so its id stays safe to signal."""
         if not hasattr(os, "waitid"):
             return (self._process.wait() if wait else self._process.poll()) is not None
         flags = os.WEXITED | os.WNOWAIT | (0 if wait else os.WNOHANG)
@@ -93,7 +93,7 @@ class Child:
             return True
 
     def kill(self) -> None:
-        """With whatever it started, which could still write to shared buffers."""
+        """Also kills its descendants, which could still write to shared buffers."""
         if self._process.returncode is None:
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)

@@ -17,7 +17,7 @@ _HUB_FILE = re.compile(
 
 
 class MissingFile(ConfigError):
-    """Its suggestion costs a pass over a folder, so it is made only when it is shown."""
+    """A file is missing. Suggesting another reads a folder, so that waits for `describe`."""
 
     def __init__(self, text: str, path: str) -> None:
         super().__init__(text, path)
@@ -59,7 +59,7 @@ def resolve_file(text: str, folder: str) -> str:
         raise MissingFile(text, path) from None
     except OSError as error:
         raise ConfigError(f"cannot read {text!r}: {error.strerror}") from None
-    # Dropping `..` by text alone goes astray if the folder before it is a link.
+    # Dropping `..` by text alone is wrong if the folder before it is a link.
     tidy = os.path.normpath(path)
     return tidy if os.path.exists(tidy) and os.path.samefile(tidy, path) else path
 

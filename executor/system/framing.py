@@ -8,7 +8,7 @@ from msgspec import DecodeError, msgpack
 T = TypeVar("T")
 READ_BYTES = 1 << 16
 _HEADER_BYTES = 8
-# Text or other stray bytes read as a far greater length, whose end would never come.
+# Stray bytes, such as text, decode as a far greater length, which we would wait for in vain.
 _LONGEST_BYTES = 1 << 36
 _header_of = Struct("<q").pack
 _encode = msgpack.Encoder().encode

@@ -16,7 +16,7 @@ from .threads import check_wanted
 
 A = TypeVar("A")
 
-# A child of the helper may hold its socket open, so silence does not show that it lives.
+# A child of the helper may keep its socket open, so check this often that the helper is alive.
 _POLL_S = 0.1
 
 

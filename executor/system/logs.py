@@ -20,7 +20,7 @@ current_module: ContextVar[str] = ContextVar("module", default="")
 
 _MOST_WAITING = 10_000
 _FLUSH_S = 1.0
-# Their debug lines would drown ours.
+# Their debug lines would hide ours.
 _QUIET_LIBRARIES = ("asyncio", "grpc")
 
 
@@ -120,12 +120,12 @@ def configure_logging(settings: LogSettings, *, in_worker: bool = False) -> None
         return
     basic_config = logging.basicConfig
 
-    def give_way(**options: Any) -> None:
-        """A module that sets up its own log would otherwise be ignored, as ours came first."""
+    def replace_our_handler(**options: Any) -> None:
+        """Removes our handler, or a module's own `basicConfig` would do nothing."""
         root.removeHandler(handler)
         basic_config(**options)
 
-    logging.basicConfig = give_way
+    logging.basicConfig = replace_our_handler
 
 
 _plain = logging.Formatter()

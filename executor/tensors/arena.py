@@ -39,15 +39,17 @@ def nameless_file(size: int) -> int:
 
 
 class Arena:
+    """One process's mappings of the pipeline's shared memory."""
+
     def __init__(self, descriptor: int | None = None) -> None:
         self.descriptor = nameless_file(ADDRESS_SPACE) if descriptor is None else descriptor
         self._windows: dict[tuple[int, int, int], mmap.mmap] = {}
 
     def read(self, buffer: int) -> Array:
-        """The buffer through a mapping that not even C code can write to.
+        """The buffer, through a mapping that not even C code can write to.
 
-        Every array made from the result keeps it alive, so a weak reference to it tells whether
-        anyone still looks at the buffer.
+        Every array made from the result keeps it alive, so a weak reference to it tells whether the
+        buffer is still in use.
         """
         return self._view(buffer, mmap.ACCESS_READ)
 
@@ -58,8 +60,8 @@ class Arena:
     def discard(self, buffer: int) -> None:
         """Frees the buffer's pages. If a sandbox refuses, the next buffer there reuses them."""
         if hasattr(_LIBC, "fallocate"):
-            place = map(ctypes.c_int64, (offset_of(buffer), capacity_of(buffer)))
-            _LIBC.fallocate(self.descriptor, _PUNCH_HOLE_AND_KEEP_SIZE, *place)
+            extent = map(ctypes.c_int64, (offset_of(buffer), capacity_of(buffer)))
+            _LIBC.fallocate(self.descriptor, _PUNCH_HOLE_AND_KEEP_SIZE, *extent)
 
     def close(self) -> None:
         """Views that are still in use stay valid."""

@@ -205,7 +205,7 @@ def _from_literal(value: object, dtype: str | None, label: str) -> Array:
             break
         leaf = leaf[0]
     if hasattr(leaf, "ndim") and leaf.ndim and not isinstance(leaf, np.generic):
-        # A list of arrays is no literal: their dtype stands.
+        # A list of arrays is not a literal: their dtype is kept.
         return _from_array(value, label)
     try:
         # NumPy's own text dtypes would drop trailing NULs.

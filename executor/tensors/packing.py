@@ -58,7 +58,7 @@ class Packer:
                 self.size += array.nbytes
             else:
                 self.size += _OFFSET_BYTES * (len(texts) + 1) + sum(map(len, texts))
-        # What it counts as against the memory limit.
+        # Its size as counted against the memory limit.
         self.cost = self.size + ELEMENT_BYTES * len(data) if self._is_list else self.size
 
     def pack(self) -> Value:
@@ -80,7 +80,7 @@ class Packer:
         return TensorList(tensors) if self._is_list else tensors[0]
 
     def digest_into(self, update: Callable[[Piece], None]) -> None:
-        """Feeds a hash function with all that tells this data from other data."""
+        """Updates a hash with everything that identifies this data."""
         update(repr((self._is_list, len(self._pieces))).encode())
         for dtype, array, texts, _ in self._pieces:
             update(repr((dtype, array.shape, [len(text) for text in texts or ()])).encode())
@@ -88,7 +88,7 @@ class Packer:
 
 
 def pack_small(data: Data) -> Inline | None:
-    """The usual case, without a Packer: a numeric array that rides in messages."""
+    """The fast path, without a Packer: a numeric array small enough to go inside a message."""
     if isinstance(data, list) or data.nbytes > INLINE_BYTES:
         return None
     dtype = DTYPE_NAMES.get(data.dtype)
@@ -101,7 +101,7 @@ def pack(data: Data, expected_dtype: str | None = None) -> Value:
 
 
 def unpack(value: Value, view: View | None = None) -> Data:
-    """Read-only arrays. Numbers are not copied: they look at the message or the shared buffer."""
+    """Read-only arrays. Numeric ones are views of the message or of the shared buffer."""
     if isinstance(value, TensorList):
         return [unpack_tensor(item, view) for item in value.items]
     return unpack_tensor(value, view)

@@ -1,4 +1,4 @@
-"""What modules were measured to cost, and what the machine has to pay it with."""
+"""What modules were measured to cost, and the cores and memory that are available."""
 
 from collections.abc import Iterable
 
@@ -7,7 +7,7 @@ from msgspec import Struct
 from ..plan import Stage
 from ..signature import TensorType
 
-# Orders of magnitude for Stagewise's own work. Only decisions that are close hang on them.
+# Rough costs of Stagewise's own work. They matter only in close decisions.
 HOP_S = 200e-6
 HOP_S_PER_BYTE = 0.1e-9
 SERVER_S = 200e-6
@@ -17,7 +17,7 @@ _NOTICEABLE_SHARE = 0.05
 
 
 class Cost(Struct, frozen=True):
-    """Of one module, for one request."""
+    """What one module costs for one request."""
 
     cpu_s: float = 0.0
     # Asleep, or waiting for something other than a core.
@@ -43,6 +43,8 @@ class Cost(Struct, frozen=True):
 
 
 class Measurements(Struct, frozen=True):
+    """The measured costs of a pipeline's modules."""
+
     # By module. One that could not be measured is missing.
     costs: dict[str, Cost] = {}
     # The size of a request's inputs and results.
@@ -74,6 +76,8 @@ class Measurements(Struct, frozen=True):
 
 
 class Budget(Struct, frozen=True):
+    """The cores and memory that a plan may use."""
+
     cores: int
     # For all replicas together.
     memory_bytes: int

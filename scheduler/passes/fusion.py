@@ -1,4 +1,4 @@
-"""Makes one step of each run of adjacent steps in a stage whose kind can fuse."""
+"""Fuses adjacent steps of a stage into one step, if their kind can fuse."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from ..plan import Block, Plan, Stage, Step
 from .ancestry import producers_of
 from .merge import own_rule
 
-# From modules, and those of their outputs that others read, to the fused module or the obstacle.
+# Takes modules and the outputs that others read. Returns the fused module, or why there is none.
 Fuser = Callable[[Sequence[Module], Sequence[str]], Module | str]
 
 
@@ -48,7 +48,7 @@ class _Fusion:
             yield from self._fuse(run) if can_fuse else run
 
     def _fuse(self, run: list[Step]) -> list[Step]:
-        """The whole run if it can be; if not, the pieces between the pairs that cannot."""
+        """Fuses all the steps if possible; otherwise splits them at the pairs that cannot fuse."""
         if len(run) < 2:
             return run
         whole = self._try(run)

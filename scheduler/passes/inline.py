@@ -9,28 +9,28 @@ from .workers import assign, needs_own_process, stages_by_worker
 
 
 def inline_cheap_modules(plan: Plan, measured: Measurements) -> Plan:
-    """Producers are tried before consumers. A module that has moved is a neighbour in its turn."""
+    """Tries producers before consumers. A module that has moved can attract its own neighbours."""
     hosts = {name for name, own in stages_by_worker(plan).items() if _can_host(plan, name, own)}
-    homes: dict[str, str] = {}
+    worker_of: dict[str, str] = {}
     reasons = []
     for block in plan.blocks():
-        for guest, neighbour in _neighbours(block):
-            cost, name = measured.of(guest), guest.head.name
-            host = neighbour.worker or homes.get(neighbour.head.name)
-            if guest.worker or name in homes or needs_own_process(guest):
+        for stage, neighbour in _neighbours(block):
+            cost, name = measured.of(stage), stage.head.name
+            host = neighbour.worker or worker_of.get(neighbour.head.name)
+            if stage.worker or name in worker_of or needs_own_process(stage):
                 continue
-            # Requests that pass a neighbour by should not have to queue behind it.
+            # Requests that skip the neighbour should not have to queue behind it.
             if cost and cost.is_cheap and host and host in hosts and not neighbour.head.when:
-                homes[name] = host
+                worker_of[name] = host
                 reasons.append(
                     f"{name!r} runs beside {neighbour.head.name!r}, in worker {host!r}: it takes "
                     f"{milliseconds(cost.wall_s)}, and a hop about {milliseconds(cost.hop_s)}"
                 )
-    return assign(plan, homes, {}).noting(*reasons)
+    return assign(plan, worker_of, {}).noting(*reasons)
 
 
 def _can_host(plan: Plan, name: str, stages: list[Stage]) -> bool:
-    """Whether a guest gives the same results there, and neither can harm the other."""
+    """Whether a module moved there gives the same results, and cannot harm or be harmed."""
     worker = plan.workers[name]
     is_ordinary = worker.device == "cpu" and not worker.env and not worker.resources
     return is_ordinary and name not in plan.concurrency and not any(map(needs_own_process, stages))

@@ -1,4 +1,4 @@
-"""The first plan: a stage for each module that matters."""
+"""The first plan: a stage for each module that is needed."""
 
 from collections.abc import Collection
 

@@ -33,7 +33,7 @@ def _merge(block: Block, plan: Plan) -> Block:
     first_of: list[int] = []
 
     def are_siblings(firsts: set[int], position: int) -> bool:
-        """Whether these tasks start together, always run, and only take turns in one process."""
+        """Whether these tasks start together, always run, and share one process anyway."""
         members = {member for first in firsts for member in tasks[first][0]}
         readers = {reader for first in firsts for reader in tasks[first][1]}
         return (
@@ -41,7 +41,7 @@ def _merge(block: Block, plan: Plan) -> Block:
             and all(_may_share_a_task(stages[first], stages[position], plan) for first in firsts)
             and plan.workers[stages[position].worker or ""].replicas == 1
             and all(_always_runs(stages[member], absent) for member in (*members, position))
-            and _shares_its_fate(stages[position], members, producers, absent)
+            and _runs_with_task(stages[position], members, producers, absent)
             and all(reader == position or ancestors[reader] >> position & 1 for reader in readers)
         )
 
@@ -60,7 +60,7 @@ def _merge(block: Block, plan: Plan) -> Block:
         joins = (
             first != position
             and _may_share_a_task(stages[first], stage, plan)
-            and _shares_its_fate(stage, set(tasks[first][0]), producers, absent)
+            and _runs_with_task(stage, set(tasks[first][0]), producers, absent)
             # All else that it reads is there before the task starts.
             and all(ancestors[first] >> other & 1 for other in before - {first})
             and all(
@@ -82,7 +82,7 @@ def _merge(block: Block, plan: Plan) -> Block:
 
 
 def own_rule(module: Module) -> str | None:
-    """The key, if any, that makes a module a task by itself."""
+    """The key, if any, that keeps a module from sharing a task."""
     keys = {
         "for_each": module.for_each,
         "batch": module.batch,
@@ -111,7 +111,7 @@ def _may_share_a_task(first: Stage, stage: Stage, plan: Plan) -> bool:
     )
 
 
-def _shares_its_fate(
+def _runs_with_task(
     stage: Stage, members: set[int], producers: dict[str, int], absent: dict[str, bool]
 ) -> bool:
     """Whether the stage runs exactly when the task does."""

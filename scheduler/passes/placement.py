@@ -70,15 +70,15 @@ def _why_alone(stage: Stage, measured: Measurements) -> str:
 
 def _place_unmeasured_models(plan: Plan, measured: Measurements) -> Plan:
     """A model only computes, and has threads to do it with, so a chain of them is best fused."""
-    homes: dict[str, str] = {}
+    worker_of: dict[str, str] = {}
     workers: dict[str, Worker] = {}
     for chain in (chain for block in plan.blocks() for chain in _chains_of_models(block)):
         if not all(map(measured.of, chain)):
             name = free_name(chain[0].head.name, {*plan.workers, *workers})
             workers[name] = Worker()
-            homes |= {stage.head.name: name for stage in chain}
+            worker_of |= {stage.head.name: name for stage in chain}
     reason = "worker {!r} has one replica of a chain of ONNX models whose cost is not known"
-    return assign(plan, homes, workers).noting(*map(reason.format, workers))
+    return assign(plan, worker_of, workers).noting(*map(reason.format, workers))
 
 
 def _chains_of_models(block: Block) -> list[list[Stage]]:
@@ -120,14 +120,14 @@ def _stage_wise(plan: Plan, measured: Measurements, budget: Budget) -> Plan:
 
 
 def _gather(plan: Plan, stages: list[Stage], name: str) -> Plan:
-    homes = {stage.head.name: name for stage in stages}
-    return assign(plan, homes, {name: Worker()} if homes else {})
+    worker_of = {stage.head.name: name for stage in stages}
+    return assign(plan, worker_of, {name: Worker()} if worker_of else {})
 
 
 def _replicate(
     plan: Plan, given: set[str], measured: Measurements, budget: Budget
 ) -> tuple[Plan, float]:
-    """Also gives the estimated time between results, which only a lack of memory can raise."""
+    """Also returns the estimated time between results, which grows only if memory is short."""
     groups = stages_by_worker(plan)
     costs = {name: measured.total(stages) for name, stages in groups.items()}
     replicas = {name: plan.workers[name].replicas for name in groups}

@@ -23,7 +23,7 @@ def separate_storage(plan: Plan) -> Plan:
 
 
 def share_storage(plan: Plan) -> Plan:
-    """A tensor takes over a group if all that read the group's last tensor end before it is made.
+    """A tensor reuses a group if all readers of the group's last tensor end before it is made.
 
     Inputs and global outputs keep groups of their own: they also live while the request waits to
     start or to be fetched.

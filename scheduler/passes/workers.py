@@ -8,7 +8,7 @@ from ..graph import Worker
 from ..plan import Block, Plan, Stage
 from .costs import Measurements, counted, has_fixed_size
 
-# One call of a model rarely gains from more.
+# One call of a model rarely gains from more threads.
 _MOST_LONE_THREADS = 8
 SERIAL_WORKER = "serial"
 # More processes than this, beyond one for each core, cost more in memory than they can give.
@@ -16,11 +16,11 @@ _MOST_WORKERS = 16
 _LIGHT_SHARE = 0.1
 
 
-def assign(plan: Plan, homes: Mapping[str, str], workers: Mapping[str, Worker]) -> Plan:
-    """Moves each stage whose first module is in `homes` to that worker, one of `workers`."""
+def assign(plan: Plan, worker_of: Mapping[str, str], workers: Mapping[str, Worker]) -> Plan:
+    """Moves each stage whose first module is in `worker_of` to that worker, one of `workers`."""
 
     def move(block: Block) -> Block:
-        stages = (replace(s, worker=homes.get(s.head.name, s.worker)) for s in block.stages)
+        stages = (replace(s, worker=worker_of.get(s.head.name, s.worker)) for s in block.stages)
         return replace(block, stages=tuple(stages))
 
     return replace(plan, root=plan.root.rewrite(move), workers={**plan.workers, **workers})
@@ -39,7 +39,7 @@ def stages_by_worker(plan: Plan) -> dict[str, list[Stage]]:
 
 
 def needs_own_process(stage: Stage) -> bool:
-    """Whether it may end its process, or would suffer if a neighbour did."""
+    """Whether it may kill its process, or would be harmed if another module there did."""
     return stage.head.side_effects or stage.head.timeout_s is not None
 
 
@@ -69,13 +69,13 @@ def place_in_caller(plan: Plan, cores: int) -> Plan:
 
 def place_waiting_modules(plan: Plan, concurrency: Mapping[str, int]) -> Plan:
     """Kinds that wait instead of computing take many calls at once, in a worker of their own."""
-    homes: dict[str, str] = {}
+    worker_of: dict[str, str] = {}
     names: dict[str, str] = {}
     for stage in unplaced(plan):
         kind = stage.head.spec.kind
         if concurrency[kind] > 1 and not stage.head.stateful:
-            homes[stage.head.name] = names.setdefault(kind, free_name(kind, plan.workers))
-    plan = assign(plan, homes, dict.fromkeys(names.values(), Worker(threads=1)))
+            worker_of[stage.head.name] = names.setdefault(kind, free_name(kind, plan.workers))
+    plan = assign(plan, worker_of, dict.fromkeys(names.values(), Worker(threads=1)))
     least: dict[str, int] = {}
     for stage in plan.root.walk():
         if stage.worker is not None:
@@ -96,15 +96,15 @@ def place_apart(plan: Plan, cores: int, stages: Sequence[Stage] | None = None) -
     run = max(1, -(-len(sharers) // max(cores, _MOST_WORKERS)))
     groups = [sharers[start : start + run] for start in range(0, len(sharers), run)]
     groups += [[stage] for stage in stages if needs_own_process(stage)]
-    homes: dict[str, str] = {}
+    worker_of: dict[str, str] = {}
     workers: dict[str, Worker] = {}
     for group in groups:
         name = free_name(group[0].head.name, {*plan.workers, *workers})
         workers[name] = Worker()
-        homes |= {stage.head.name: name for stage in group}
+        worker_of |= {stage.head.name: name for stage in group}
     if run > 1:
         plan = plan.noting(f"{len(sharers)} processes are too many, so {run} modules share each")
-    return assign(plan, homes, workers)
+    return assign(plan, worker_of, workers)
 
 
 def share_threads(plan: Plan, cores: int, measured: Measurements | None = None) -> Plan:
@@ -153,7 +153,7 @@ def lend_cores(plan: Plan, cores: int, open_workers: Collection[str]) -> Plan:
 
 
 def _server_is_the_limit(plan: Plan, measured: Measurements) -> bool:
-    """For every request: only models whose inputs have fixed sizes always cost the same."""
+    """Whether the server limits throughput for any request, so only with inputs of fixed size."""
     stages = list(plan.root.walk())
     return measured.total(stages).cpu_s < measured.server_s and all(
         measured.of(stage)

@@ -13,6 +13,8 @@ _TRACEPARENT = re.compile("[0-9a-f]{2}-([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class RequestLog(Observer):
+    """An observer that logs the outcomes of requests."""
+
     def request_finished(self, record: RequestRecord) -> None:
         level = _LEVELS.get(record.outcome, logging.WARNING)
         if not log.isEnabledFor(level):

@@ -73,6 +73,8 @@ class _Histogram:
 
 
 class Metrics(Observer):
+    """An observer that keeps the metrics, and renders them for a scrape."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._durations: defaultdict[str, _Histogram] = defaultdict(_Histogram)

@@ -49,7 +49,8 @@ class Spans(BackgroundObserver):
         self._finished: list[RequestRecord] = []
 
     def take(self, records: list[Record]) -> None:
-        # A request waits one turn, since the task that failed it is reported just after it.
+        # A request is exported one interval late, since the task that failed it is reported just
+        # after it.
         due, self._finished = self._finished, []
         for record in records:
             if isinstance(record, RequestRecord):

@@ -47,7 +47,7 @@ class Timeline(BackgroundObserver):
         try:
             self._file = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            # Taken for a switch, `--trace` would swallow the pipeline file that follows it.
+            # A user who thinks `--trace` takes no value would overwrite the pipeline file after it.
             if os.pread(self._file, 2, 0) not in (b"", b"[\n"):
                 raise FileExistsError(EEXIST, "the file exists, and is not a trace")
             os.ftruncate(self._file, 0)

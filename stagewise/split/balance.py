@@ -1,4 +1,4 @@
-"""Cuts a row of nodes into runs so that the slowest run is as fast as it can be.
+"""Cuts a list of ONNX nodes into runs so that the slowest run is as fast as it can be.
 
 Cut `c` lies before node `c`. A run pays for its nodes, for each tensor that it reads from outside,
 and for each tensor that it writes for a later run; a run that a tensor skips pays nothing for it.
@@ -16,7 +16,7 @@ Costs = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Flow:
+class Transfer:
     """A tensor, and what it costs the run on either side of a cut to hand it over."""
 
     # -1 for an input of the model.
@@ -26,55 +26,59 @@ class Flow:
     cost: float
 
 
-class Row:
-    def __init__(self, costs: Sequence[float], flows: Sequence[Flow]) -> None:
+class RunCosts:
+    """The cost of any run of consecutive ONNX nodes, transfers included."""
+
+    def __init__(self, costs: Sequence[float], transfers: Sequence[Transfer]) -> None:
         self.length = len(costs)
         self._costs = np.array([0.0, *costs])
-        self._flows = [flow for flow in flows if flow.readers]
-        self._writers = np.array([flow.writer for flow in self._flows], dtype=np.intp)
-        self._last_readers = np.array([flow.readers[-1] for flow in self._flows], dtype=np.intp)
-        self._handovers = np.array([flow.cost for flow in self._flows])
+        self._transfers = [transfer for transfer in transfers if transfer.readers]
+        self._writers = np.array([transfer.writer for transfer in self._transfers], dtype=np.intp)
+        self._last_readers = np.array(
+            [transfer.readers[-1] for transfer in self._transfers], dtype=np.intp
+        )
+        self._transfer_costs = np.array([transfer.cost for transfer in self._transfers])
 
     def costs_from(self, start: int) -> Costs:
         """The cost of the run from cut `start` to each cut; infinite where it would be empty."""
         steps = np.append(self._costs, 0.0)
         steps[: start + 1] = 0.0
         written = self._writers >= start
-        np.add.at(steps, self._writers[written] + 1, self._handovers[written])
-        np.subtract.at(steps, self._last_readers[written] + 1, self._handovers[written])
+        np.add.at(steps, self._writers[written] + 1, self._transfer_costs[written])
+        np.subtract.at(steps, self._last_readers[written] + 1, self._transfer_costs[written])
         for index in np.flatnonzero(~written & (self._last_readers >= start)):
-            flow = self._flows[index]
-            steps[flow.readers[bisect_left(flow.readers, start)] + 1] += flow.cost
+            transfer = self._transfers[index]
+            steps[transfer.readers[bisect_left(transfer.readers, start)] + 1] += transfer.cost
         totals = np.cumsum(steps[:-1])
         totals[: start + 1] = np.inf
         return totals
 
 
-def balance(row: Row, candidates: Iterable[int], parts: int) -> list[int]:
+def balance(run_costs: RunCosts, candidates: Iterable[int], parts: int) -> list[int]:
     """The `parts - 1` best cuts among `candidates`, of which there must be enough."""
     starts = [0, *sorted(candidates)]
-    slowest, _ = _search(row, starts, parts, np.maximum)
+    slowest, _ = _search(run_costs, starts, parts, np.maximum)
 
     # Many choices share the same slowest run. The most even leaves most room for error.
     def add_square(so_far: Costs, run: Costs) -> Costs:
         return np.where(run <= slowest, so_far + run * run, np.inf)
 
-    return _search(row, starts, parts, add_square)[1]
+    return _search(run_costs, starts, parts, add_square)[1]
 
 
 def _search(
-    row: Row, starts: list[int], parts: int, extend: Callable[[Costs, Costs], Costs]
+    run_costs: RunCosts, starts: list[int], parts: int, extend: Callable[[Costs, Costs], Costs]
 ) -> tuple[float, list[int]]:
     # best[k, c] is the least score of k runs that end at cut c; the last began at began[k, c].
-    best = np.full((parts + 1, row.length + 1), np.inf)
+    best = np.full((parts + 1, run_costs.length + 1), np.inf)
     best[0, 0] = 0.0
     began = np.zeros(best.shape, dtype=np.intp)
     for start in starts:
-        scores = extend(best[:-1, start, None], row.costs_from(start))
+        scores = extend(best[:-1, start, None], run_costs.costs_from(start))
         better = scores < best[1:]
         best[1:][better] = scores[better]
         began[1:][better] = start
-    cuts = [row.length]
+    cuts = [run_costs.length]
     for count in range(parts, 1, -1):
         cuts.append(int(began[count, cuts[-1]]))
-    return float(best[parts, row.length]), cuts[:0:-1]
+    return float(best[parts, run_costs.length]), cuts[:0:-1]

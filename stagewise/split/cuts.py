@@ -1,4 +1,4 @@
-"""Decides which nodes go in which part: by their cost, or at the tensors that a user names."""
+"""Decides which ONNX nodes go in which part: by cost, or at the tensors that a user names."""
 
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
@@ -7,7 +7,7 @@ import onnx_ir as ir
 
 from ..scheduler.errors import InputError
 from ..scheduler.signature import closest
-from .balance import Flow, Row, balance
+from .balance import RunCosts, Transfer, balance
 from .model import Model, name_of
 from .profile import Profile
 
@@ -24,29 +24,29 @@ def balanced_parts(
     model: Model, sizes: Mapping[ir.Value, int], profile: Profile, count: int
 ) -> list[list[int]]:
     """The positions in each of `count` parts. Only the tensors in `sizes` can cross a cut."""
-    possible = set(range(1, len(model.row)))
+    possible = set(range(1, len(model.nodes)))
     for value, readers in model.readers.items():
         if value not in sizes:
-            inner = [reader for reader in readers if reader < len(model.row)]
+            inner = [reader for reader in readers if reader < len(model.nodes)]
             possible.difference_update(range(model.writers[value] + 1, max(inner, default=0) + 1))
     if len(possible) < count - 1:
         raise InputError(
             f"{model.path} can be cut into at most {len(possible) + 1} parts, not {count}"
         )
     clean = possible & profile.clean_cuts
-    flows = [
-        Flow(model.writers[value], tuple(model.readers[value]), transfer_seconds(size))
+    transfers = [
+        Transfer(model.writers[value], tuple(model.readers[value]), transfer_seconds(size))
         for value, size in sizes.items()
     ]
     cuts = balance(
-        Row(profile.seconds, flows), clean if len(clean) >= count - 1 else possible, count
+        RunCosts(profile.seconds, transfers), clean if len(clean) >= count - 1 else possible, count
     )
-    return [list(range(start, end)) for start, end in pairwise([0, *cuts, len(model.row)])]
+    return [list(range(start, end)) for start, end in pairwise([0, *cuts, len(model.nodes)])]
 
 
 def parts_at(model: Model, names: Sequence[str]) -> list[list[int]]:
     """Each named tensor ends a part, which holds what it needs and no earlier part has."""
-    left = {node: position for position, node in enumerate(model.row)}
+    left = {node: position for position, node in enumerate(model.nodes)}
     parts = []
     for value in sorted(_find_tensors(model, names), key=model.writers.__getitem__):
         part = [left.pop(node) for node in model.ancestors([value]) if node in left]
@@ -89,7 +89,7 @@ def _why_not(model: Model, name: str, inner: Mapping[str, ir.Value]) -> str:
         return "it does not lie between the model's inputs and its outputs"
     if name and any(name in map(name_of, node.outputs) for node in graph.all_nodes()):
         return "it lies inside an If, a Loop or a Scan, which stays whole"
-    for node in model.row:
+    for node in model.nodes:
         if name and node.name == name:
             return f"it is a node; did you mean its output, {node.outputs[0].name!r}?"
     guess = closest(name, inner)

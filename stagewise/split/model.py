@@ -1,7 +1,7 @@
-"""A model as a row of nodes that can be cut, and the parts that are made from it.
+"""A model as a list of ONNX nodes that can be cut, and the parts that are made from it.
 
-Only nodes that depend on a request stand in the row. Weights, and whatever is computed from
-weights alone, are copied into each part that needs them and never cross a cut.
+Only nodes that depend on a request are in the list. Weights, and whatever is computed from weights
+alone, are copied into each part that needs them and never cross a cut.
 """
 
 import os
@@ -13,7 +13,7 @@ from google.protobuf.message import DecodeError
 
 from ..scheduler.errors import InputError
 
-# Two copies of one of these would not agree.
+# Two copies of one of these operators would give different results.
 _RANDOM_OPS = {
     "Bernoulli",
     "Dropout",
@@ -29,6 +29,8 @@ _SMALLEST_EXTERNAL_BYTES = 1024
 
 
 class Model:
+    """An ONNX model, indexed for cutting."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.whole = _load(path)
@@ -37,21 +39,21 @@ class Model:
         self.outputs = list(graph.outputs)
         self._reads = {node: _outer_values(node, graph) for node in graph}
         self._order = {node: index for index, node in enumerate(graph)}
-        # The position in the row of the node that writes each tensor; -1 for an input.
+        # The position in `nodes` of each tensor's writer; -1 for an input.
         self.writers: dict[ir.Value, int] = dict.fromkeys(self.inputs, -1)
         self.readers: dict[ir.Value, list[int]] = {value: [] for value in self.inputs}
-        self.row: list[ir.Node] = []
+        self.nodes: list[ir.Node] = []
         for node in self.ancestors(self.outputs):
             if varying := [value for value in self._reads[node] if value in self.writers]:
                 for value in varying:
-                    self.readers[value].append(len(self.row))
+                    self.readers[value].append(len(self.nodes))
             elif _is_repeatable(node):
                 continue
             for value in filter(name_of, node.outputs):
-                self.writers[value], self.readers[value] = len(self.row), []
-            self.row.append(node)
+                self.writers[value], self.readers[value] = len(self.nodes), []
+            self.nodes.append(node)
         for value in self.writers.keys() & self.outputs:
-            self.readers[value].append(len(self.row))
+            self.readers[value].append(len(self.nodes))
         self.external = _external_tensors(self.whole)
 
     def ancestors(
@@ -77,7 +79,7 @@ class Model:
                     inputs.append(value)
             elif not inside.issuperset(readers):
                 outputs.append(value)
-        if len(self.row) - 1 in inside:
+        if len(self.nodes) - 1 in inside:
             outputs += [value for value in dict.fromkeys(self.outputs) if value not in self.writers]
         return inputs, outputs
 

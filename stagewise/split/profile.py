@@ -19,7 +19,7 @@ from ..executor.tensors.arrays import Array
 from . import runtime
 from .model import Model, name_of
 
-# A node's time is its fastest: other programs can only slow it down, and seldom in every run.
+# Each node's fastest time is used, since other programs can only slow it down.
 _FEWEST_RUNS = 5
 _MOST_RUNS = 40
 _BUDGET_S = 3.0
@@ -31,7 +31,9 @@ _CONVOLUTION_INPUTS = 3
 
 @dataclass(frozen=True)
 class Profile:
-    # For each position in the model's row.
+    """The measured time of each ONNX node, and where to cut."""
+
+    # For each position in `Model.nodes`.
     seconds: list[float]
     # The cuts that break no fusion.
     clean_cuts: set[int]
@@ -46,11 +48,11 @@ def profile(model: Model, sample: Mapping[str, Array], scratch: Path) -> Profile
         node.name = f"stagewise.{index}"
     onnx.save(optimised, path)
     fastest = _time_nodes(path, sample, len(nodes))
-    seconds = [0.0] * len(model.row)
+    seconds = [0.0] * len(model.nodes)
     written: dict[str, int] = {}
     for node, position in zip(nodes, positions, strict=True):
         if position is None:
-            # Such as a cast or a change of layout: it goes with what feeds it.
+            # A node that the runtime added, such as a cast, is charged to the one that feeds it.
             position = max((written.get(name, 0) for name in node.input), default=0)
         written |= dict.fromkeys(filter(None, node.output), position)
         seconds[position] += fastest.get(node.name, 0.0)
@@ -87,9 +89,9 @@ def _time_nodes(path: Path, sample: Mapping[str, Array], count: int) -> dict[str
 
 
 def _positions_of(nodes: list[onnx.NodeProto], model: Model) -> list[int | None]:
-    """The position in the row that each optimised node stands for; None if the runtime added it."""
+    """Each optimised node's position in `Model.nodes`; None if the runtime added it."""
     by_tensor = {name_of(value): writer for value, writer in model.writers.items()}
-    by_node = {node.name: position for position, node in enumerate(model.row) if node.name}
+    by_node = {node.name: position for position, node in enumerate(model.nodes) if node.name}
     positions: list[int | None] = []
     for node in nodes:
         # A node moved to the blocked layout writes a new tensor, and takes the old one's name.
@@ -104,12 +106,12 @@ def _positions_of(nodes: list[onnx.NodeProto], model: Model) -> list[int | None]
 
 
 def _end_of_fusion(node: onnx.NodeProto, position: int, model: Model) -> int:
-    """A blocked convolution may swallow a sum and then an activation, and keep its name."""
+    """A blocked convolution may absorb a sum and then an activation, and keep its name."""
     swallowed = [{"Add", "Sum"}] if len(node.input) > _CONVOLUTION_INPUTS else []
     swallowed += [{each.s.decode()} for each in node.attribute if each.name == "activation"]
     for op_types in swallowed:
-        readers = model.readers.get(model.row[position].outputs[0], [])
-        only_reader = readers[0] if len(readers) == 1 else len(model.row)
-        if only_reader < len(model.row) and model.row[only_reader].op_type in op_types:
+        readers = model.readers.get(model.nodes[position].outputs[0], [])
+        only_reader = readers[0] if len(readers) == 1 else len(model.nodes)
+        if only_reader < len(model.nodes) and model.nodes[only_reader].op_type in op_types:
             position = only_reader
     return position

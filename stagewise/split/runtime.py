@@ -40,20 +40,20 @@ def open_session(
         raise InputError(f"ONNX Runtime cannot load {label}: {str(error).strip()}") from None
 
 
-def open_probe(
-    probe: ir.Model, external: Sequence[ir.ExternalTensor], label: object
+def open_unoptimised(
+    model: ir.Model, external: Sequence[ir.ExternalTensor], label: object
 ) -> ort.InferenceSession:
-    """An unoptimised session of a model that is held in memory."""
+    """An unoptimised ONNX session of a model that is held in memory."""
     settings = options(optimize=False, mapped=True)
     if external:
         settings.add_session_config_entry(
             "session.model_external_initializers_file_folder_path", str(external[0].base_dir)
         )
-    return open_session(ir.to_proto(probe).SerializeToString(), settings, label)
+    return open_session(ir.to_proto(model).SerializeToString(), settings, label)
 
 
 def run(session: ort.InferenceSession, tensors: Mapping[str, Data]) -> dict[str, Any]:
-    """All outputs by name. The session takes from `tensors` those that it needs."""
+    """All outputs by name. `tensors` may hold more than the ONNX session needs."""
     feed = {port.name: tensors[port.name] for port in session.get_inputs()}
     names = [port.name for port in session.get_outputs()]
     try:

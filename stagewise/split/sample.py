@@ -36,7 +36,7 @@ def port_type(value: ir.Value) -> TensorType | None:
 def read_sample(path: Path) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
-            # NumPy takes any other file for a pickle, and advises loading it as one.
+            # NumPy assumes that any other file is a pickle, and advises loading it as one.
             if not zipfile.is_zipfile(file):
                 raise ValueError("it is not an archive of named arrays, as numpy.savez writes")
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
@@ -114,6 +114,6 @@ def _fill(name: str, dtype: str, shape: tuple[int, ...], random: np.random.Gener
     if "mask" in name.lower() or dtype == "bool" or all(size == 1 for size in shape):
         return np.ones(shape, dtype)
     if np.dtype(dtype).kind in "iu":
-        # Most likely indices, and every table has these two.
+        # Integers are most likely indices, and 0 and 1 are valid in any table.
         return random.integers(0, 2, shape).astype(dtype)
     return random.random(shape).astype(dtype)

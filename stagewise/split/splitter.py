@@ -25,6 +25,8 @@ from .verify import check_parts, run_whole
 
 @dataclass(frozen=True)
 class Part:
+    """One of the models that a split wrote, with its estimated costs."""
+
     name: str
     nodes: int
     inputs: list[ir.Value]
@@ -40,6 +42,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Split:
+    """The result of a split."""
+
     parts: list[Part]
     # The largest difference from the whole model, as a share of that output's largest value.
     difference: float
@@ -101,7 +105,7 @@ def split_model(
 
 
 def _check_outputs(model: Model) -> None:
-    if not model.row:
+    if not model.nodes:
         raise InputError(f"{model.path} computes nothing from its inputs")
     for value in model.outputs:
         if value.type is not None and port_type(value) is None:

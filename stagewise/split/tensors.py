@@ -19,18 +19,20 @@ def learn_tensors(model: Model, sample: Mapping[str, Array]) -> dict[ir.Value, i
     """The bytes, on `sample`, of each tensor that can cross a cut. Sets their types in `model`."""
     inner = [value for value, writer in model.writers.items() if writer >= 0]
     plain = _infer_types(model, inner)
-    probe = model.extract(model.inputs, inner)
-    by_name = {name_of(value): value for value in probe.graph.outputs}
+    extracted = model.extract(model.inputs, inner)
+    by_name = {name_of(value): value for value in extracted.graph.outputs}
     # Only the shapes come out, so that the run does not hold every tensor at once.
-    probe.graph.outputs.clear()
-    probe.graph.opset_imports.setdefault("", 13)
+    extracted.graph.outputs.clear()
+    extracted.graph.opset_imports.setdefault("", 13)
     for index, value in enumerate(plain):
         shape = ir.Value(name=f"stagewise.shape.{index}")
-        probe.graph.append(ir.Node("", "Shape", [by_name[name_of(value)]], outputs=[shape]))
-        probe.graph.outputs.append(shape)
+        extracted.graph.append(ir.Node("", "Shape", [by_name[name_of(value)]], outputs=[shape]))
+        extracted.graph.outputs.append(shape)
     sizes = {value: sample[name_of(value)].nbytes for value in model.inputs}
     if plain:
-        shapes = runtime.run(runtime.open_probe(probe, model.external, model.path), sample)
+        shapes = runtime.run(
+            runtime.open_unoptimised(extracted, model.external, model.path), sample
+        )
         for value, shape in zip(plain, shapes.values(), strict=True):
             assert value.dtype is not None
             width = _STRING_BYTES if value.dtype == ir.DataType.STRING else value.dtype.itemsize
@@ -45,13 +47,13 @@ def _infer_types(model: Model, inner: list[ir.Value]) -> list[ir.Value]:
     from before the model was made dynamic. A runtime ignores that inside a model, but enforces
     it on an input. So only shapes that follow from the model's inputs are kept.
     """
-    probe = model.extract(model.inputs, inner)
-    for node in probe.graph:
+    extracted = model.extract(model.inputs, inner)
+    for node in extracted.graph:
         for value in node.outputs:
             value.shape = None
             if value.type is not None and not isinstance(value.type, ir.TensorType):
                 value.type = None
-    session = runtime.open_probe(probe, model.external, model.path)
+    session = runtime.open_unoptimised(extracted, model.external, model.path)
     inferred = {port.name: port for port in session.get_outputs()}
     plain = []
     for value in inner:

@@ -18,6 +18,8 @@ _HALF_TOLERANCE = 2e-2
 
 @dataclass(frozen=True)
 class Reference:
+    """The whole model's outputs on the sample."""
+
     outputs: dict[str, Data]
     # Outputs that differ from run to run, and so cannot be compared.
     random: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""Keeps a number of requests in flight, and measures what comes of it."""
+"""Keeps a number of requests in flight, and measures throughput and latency."""
 
 import asyncio
 import os
@@ -20,12 +20,14 @@ from ..scheduler.graph import Mode
 
 Requests = Sequence[Mapping[str, object]]
 _COUNTERS = ("tasks", "calls", "queue_s", "transfer_s", "compute_s")
-# Of the time asked for, spent first on letting buffers and caches settle.
+# The share of the time that is spent warming up before measuring.
 _SETTLING_SHARE = 0.2
 
 
 @dataclass(frozen=True)
 class Load:
+    """What was measured at one level of concurrency."""
+
     concurrency: int
     seconds: float
     # Of every request, in rising order.
@@ -45,7 +47,7 @@ class Load:
 def running(
     path: str | os.PathLike[str], *, mode: Mode | None = None, optimize: bool = True
 ) -> Iterator[Engine]:
-    """An engine on the background loop, which is where the load is made too."""
+    """An engine on the background loop, where the load generator runs too."""
     engine: Engine = call(Engine.start, Version(path, mode=mode, optimize=optimize))
     try:
         yield engine

@@ -1,4 +1,4 @@
-"""The placements that `tune` tries. They speak of one file's modules: a nested pipeline is one."""
+"""The placements that `tune` tries for one file's modules. A nested pipeline counts as one."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -28,6 +28,8 @@ Placement = tuple[Group, ...]
 
 
 class Placements:
+    """Generates the placements to try."""
+
     def __init__(self, modules: Mapping[str, Module], taken: set[str], cores: int) -> None:
         """`modules` are those to place, and `taken` the names that workers cannot have."""
         self._modules = modules
@@ -35,13 +37,13 @@ class Placements:
         self._cores = cores
 
     def like(self, plan: Plan) -> Placement:
-        """The nearest that a file can come to the plan: guests of its workers move out."""
-        homes = {part: stage.worker for stage in plan.root.walk() for part in stage.modules}
+        """The closest that a file can come to the plan. Modules leave the file's own workers."""
+        worker_of = {part: stage.worker for stage in plan.root.walk() for part in stage.modules}
         members: dict[str, list[str]] = {}
         for name, module in self._modules.items():
             leaves = module.body.leaves() if module.body else (module,)
             own = [leaf.name for leaf in leaves if leaf.worker == module.worker]
-            if workers := [home for leaf in own if (home := homes.get(leaf))]:
+            if workers := [home for leaf in own if (home := worker_of.get(leaf))]:
                 largest = max(workers, key=lambda worker: plan.workers[worker].replicas)
                 members.setdefault(largest, []).append(name)
         groups = []
@@ -52,11 +54,15 @@ class Placements:
 
     def starting_points(self) -> Iterator[Placement]:
         """Whole-pipeline replicas of several sizes, and a worker for each module."""
-        loners = [Group(name, (name,)) for name, m in self._modules.items() if _is_loner(m)]
-        rest = tuple(name for name, module in self._modules.items() if not _is_loner(module))
+        isolated = [
+            Group(name, (name,)) for name, m in self._modules.items() if _needs_own_worker(m)
+        ]
+        rest = tuple(
+            name for name, module in self._modules.items() if not _needs_own_worker(module)
+        )
         for replicas in dict.fromkeys((self._cores, max(1, self._cores // 2), 1)):
             whole = Group("main", rest, replicas, self._cores // replicas)
-            yield self._finish([whole, *loners] if rest else loners)
+            yield self._finish([whole, *isolated] if rest else isolated)
         yield self.apart()
 
     def apart(self) -> Placement:
@@ -109,6 +115,6 @@ def modules_to_place(graph: Graph, *, replace_workers: bool) -> dict[str, Module
     return {name: module for name, module in graph.modules.items() if is_open(module)}
 
 
-def _is_loner(module: Module) -> bool:
+def _needs_own_worker(module: Module) -> bool:
     leaves = module.body.leaves() if module.body else (module,)
     return any(leaf.side_effects or leaf.timeout_s is not None for leaf in leaves)

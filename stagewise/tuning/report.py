@@ -8,7 +8,7 @@ from .load import Load
 
 _PERCENTILES = (50, 90, 99)
 _PARTS = ("queue", "transfer", "compute")
-# A worker that computes for less of the time than this is not what holds the pipeline up.
+# A worker that computes for less of the time than this is not the bottleneck.
 _SATURATED = 0.5
 
 

@@ -25,6 +25,8 @@ class _Null(yaml.ScalarNode):
 
 
 class PipelineFile:
+    """A pipeline file that can be written again with another placement."""
+
     def __init__(self, path: Path, name: str, folder: Path) -> None:
         """Paths are made to start from `folder`."""
         findings = Findings()
@@ -94,7 +96,7 @@ class PipelineFile:
         if "://" in expanded or os.path.isabs(os.path.expanduser(expanded)):
             return path
         way_back = self._way_back
-        # The way back holds no links, so a step up only undoes its last step down.
+        # The relative path has no links in it, so `..` can be removed by text.
         while text.startswith(("../", "./")):
             step, _, text = text.partition("/")
             way_back = os.path.normpath(os.path.join(way_back, step))
@@ -124,7 +126,7 @@ def _as_written(node: document.Node) -> Any:
     if node.plain and is_null(node.text):
         return _Null(_tag_of(node.text or "null"), node.text or "null")
     if node.plain and _is_typed(node.text):
-        # 010 is a number or a name, depending on where it stands, so it is written as it was.
+        # 010 is a number or a name, depending on its key, so it is written as it was.
         return yaml.ScalarNode(_tag_of(node.text), node.text)
     return Verbatim(node.text)
 

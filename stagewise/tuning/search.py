@@ -27,6 +27,8 @@ _MARGIN = 1.03
 
 @dataclass(frozen=True)
 class Goal:
+    """How long to search, and the bound on latency."""
+
     seconds: float
     trials: int
     p99_s: float | None = None
@@ -34,6 +36,8 @@ class Goal:
 
 @dataclass(frozen=True)
 class Trial:
+    """One placement, and how it performed."""
+
     placement: Placement
     # The best load within the bound; if there is none, that of one request at a time.
     load: Load | None = None
@@ -59,6 +63,8 @@ class Trial:
 
 
 class Tuner:
+    """Searches for the placement with the highest throughput."""
+
     def __init__(self, config: Path, graph: Graph, output: Path, *, replace_workers: bool) -> None:
         if output.exists() and output.samefile(config):
             raise InputError(f"{output} is the file being tuned; choose another for the output")
@@ -127,7 +133,7 @@ class Tuner:
 
     @contextmanager
     def _draft(self, placement: Placement, header: list[str]) -> Iterator[Path]:
-        """Beside the output, so that what is measured is what is written, paths included."""
+        """Writes beside the output, so that relative paths are the same as in the final file."""
         path = self._output.with_name(f".tuning-{secrets.token_hex(4)}.yaml")
         try:
             path.write_text(self._file.format(placement, header), "utf-8")

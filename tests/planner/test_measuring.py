@@ -6,9 +6,9 @@ from support.plans import layout, says
 
 from stagewise import ConfigError
 from stagewise.executor.config.loader import load_graph
+from stagewise.executor.planning.helper import PlanningHelper
 from stagewise.executor.planning.measure import measure
 from stagewise.executor.planning.planner import make_plan
-from stagewise.executor.planning.probe import Probe
 from stagewise.scheduler.passes.lower import lower
 
 WARMUP = [{"x": [1.0, 2.0, 3.0]}]
@@ -16,8 +16,8 @@ WARMUP = [{"x": [1.0, 2.0, 3.0]}]
 
 def measured(path):
     graph = load_graph(path)
-    with Probe() as probe:
-        return measure(graph, lower(graph), probe)
+    with PlanningHelper() as helper:
+        return measure(graph, lower(graph), helper)
 
 
 def planned(path):
@@ -71,7 +71,7 @@ def test_what_may_not_be_called_is_not_loaded_and_nor_is_the_code_after_it(write
 @pytest.mark.parametrize("keys", [{}, {"worker": {}}])
 def test_no_process_starts_when_nothing_depends_on_it(write, monkeypatch, keys):
     graph = load_graph(write({"a": {"python": "same", **keys}}, warmup=WARMUP if keys else []))
-    monkeypatch.setattr(Probe, "ask", lambda *_: pytest.fail("the probe was asked"))
+    monkeypatch.setattr(PlanningHelper, "ask", lambda *_: pytest.fail("the helper was asked"))
     assert layout(make_plan(graph, optimize=True, scratch="unused")) == {"a": 1}
 
 

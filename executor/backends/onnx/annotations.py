@@ -1,7 +1,7 @@
-"""Finds out which of a model's output annotations cannot be taken at their word.
+"""Finds the output shapes that a model declares wrongly.
 
-A model exported for one batch size and given a variable input afterwards often still says that
-its output is [1, 1000]. ONNX Runtime runs it at any size, so its signature must allow that too.
+A model exported for one batch size and given a variable input afterwards often still says that its
+output is [1, 1000]. ONNX Runtime runs it at any size, so its signature must allow that too.
 """
 
 from collections.abc import Container
@@ -26,7 +26,7 @@ def shape_of(kind: TypeProto) -> Shape | None:
 
 
 def drop_weights(model: ModelProto) -> None:
-    """Keeps only their types, for the tools of ONNX that copy a whole model."""
+    """Keeps only the weights' types, since some of ONNX's tools copy the whole model."""
     for tensor in tensors_in(model):
         if len(tensor.raw_data) >= LARGE_TENSOR_BYTES:
             tensor.ClearField("raw_data")
@@ -34,7 +34,7 @@ def drop_weights(model: ModelProto) -> None:
 
 
 def derive_output_shapes(model: ModelProto) -> dict[str, Shape | None]:
-    """What follows from the inputs alone. Uses up `model`.
+    """Infers the output shapes from the inputs alone. Modifies `model`.
 
     An axis is a size, an input axis (by name, or "" if it has none), or -1 if it is not known.
     """
@@ -52,7 +52,9 @@ def derive_output_shapes(model: ModelProto) -> dict[str, Shape | None]:
             names[axis.dim_param] = ""
     try:
         outputs = shape_inference.infer_shapes(model, data_prop=True).graph.output
-    except Exception:  # ONNX Runtime has accepted the model, so this only costs the second opinion.
+    except (
+        Exception
+    ):  # ONNX Runtime has accepted the model, so only this check is lost.
         return {}
     shapes = {value.name: shape_of(value.type) for value in outputs}
     return {
@@ -65,7 +67,7 @@ def derive_output_shapes(model: ModelProto) -> dict[str, Shape | None]:
 def reconcile(
     annotated: Shape | None, derived: Shape | None, input_axes: Container[int | str]
 ) -> Shape | None:
-    """The annotation, less what the graph contradicts.
+    """The declared shape, without what the inferred shape contradicts.
 
     That may be a size, or the name of an input axis, by which padding would be trimmed.
     """

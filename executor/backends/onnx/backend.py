@@ -25,6 +25,8 @@ from .settings import describe_unknown_keys, read_settings, with_libraries
 
 
 class OnnxBackend(Backend):
+    """Finds, inspects and loads the model of an `onnx` module."""
+
     traits = Traits(is_model=True, can_fuse=True)
 
     def locate(self, spec: ModuleSpec) -> ModuleSpec:
@@ -65,6 +67,8 @@ class OnnxBackend(Backend):
 
 
 class OnnxInstance(Instance):
+    """A loaded ONNX model."""
+
     gives_up_outputs = True
 
     def __init__(
@@ -113,7 +117,7 @@ class OnnxInstance(Instance):
         self._lone.close()
 
     def close(self) -> None:
-        # Frees the weights and the threads now, whoever still refers to the instance.
+        # Frees the weights and the threads now, even if something still refers to the instance.
         vars(self).pop("_caller", None)
         self._lone.close()
 

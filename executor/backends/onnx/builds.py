@@ -4,7 +4,7 @@ _SUFFIXES = ("", "-gpu", "-migraphx", "-openvino", "-rocm", "-training")
 
 
 def clash(*, is_broken: bool = False) -> str:
-    """The clash and its cure, to end an error with; empty if there is no sign of one."""
+    """Text for an error that names the clash and its fix; empty if there seems to be none."""
     from importlib.metadata import distributions
 
     names = (f"onnxruntime{suffix}" for suffix in _SUFFIXES)

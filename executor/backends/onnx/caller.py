@@ -1,4 +1,4 @@
-"""Calls a session: the hot path, and the two slower ways that some tensors need."""
+"""Calls an ONNX session: the usual fast way, and two slower ways that some tensors need."""
 
 import ctypes
 from collections.abc import Mapping
@@ -10,9 +10,9 @@ import numpy as np
 from ....scheduler.signature import ITEM_SIZES, Signature, TensorType
 from ...tensors.arrays import NUMPY_DTYPES, Array, Data, conform
 from ..base import Call
-from .runtime import Session, library
+from .runtime import OnnxSession, library
 
-# Binding costs about as much as copying this many bytes.
+# IO binding costs about as much as copying this many bytes.
 BIND_BYTES = 64 * 1024
 _REMEMBERED_SHAPES = 256
 _ONNX_BFLOAT16 = 16
@@ -23,7 +23,9 @@ _Layout = dict[str, tuple[str, tuple[int, ...]]]
 
 
 class Caller:
-    def __init__(self, session: Session, signature: Signature) -> None:
+    """Runs one ONNX session on arrays."""
+
+    def __init__(self, session: OnnxSession, signature: Signature) -> None:
         self._session = session
         self._run = session.run
         inputs = [*session.get_inputs(), *session.get_overridable_initializers()]
@@ -94,7 +96,7 @@ class Caller:
         try:
             return self._run_bound(targets, inputs, names)
         except Exception:
-            # If this fails too, the request is at fault. If not, the annotation was.
+            # If this fails too, the request is at fault. If not, the declared shape was wrong.
             outputs = dict(zip(names, self._run(names, dict(inputs)), strict=True))
             self._binds = False
             return outputs
@@ -122,7 +124,7 @@ class Caller:
     def _run_with_bfloat16(
         self, inputs: Mapping[str, Any], names: tuple[str, ...]
     ) -> dict[str, Data]:
-        """ONNX Runtime converts bfloat16 neither from nor to NumPy, so its bits go as they are."""
+        """Passes bfloat16 as raw bits, since ONNX Runtime cannot convert it from or to NumPy."""
         outputs = self._signature.outputs
         if not any(name in outputs and outputs[name].dtype == "bfloat16" for name in names):
             feed = {

@@ -1,7 +1,7 @@
-"""Turns models into sessions, through the compile cache where that pays.
+"""Opens ONNX sessions, through the compile cache where that is faster.
 
-A cached model is already optimised and its weights are already packed for this CPU's kernels, so
-a session only maps them, and every replica shares the same pages.
+A cached model is already optimised and its weights are already packed for this CPU's kernels, so an
+ONNX session only maps them, and every replica shares the same pages.
 """
 
 import os
@@ -19,7 +19,7 @@ from ..cache import Cache, key_of, size_of
 from . import runtime
 from .model_file import SMALL_MODEL_BYTES, ModelFile
 from .ports import read_signature
-from .runtime import Session
+from .runtime import OnnxSession
 from .settings import Settings
 
 # Raise it when the same model would be cached differently: its signature, or a fused graph.
@@ -35,20 +35,22 @@ _OPTIMIZER_ENTRIES = (
 )
 _SPIN_DURING_A_CALL = {"session.intra_op.allow_spinning": "1", "session.force_spinning_stop": "1"}
 
-# Opens a session on the original files, and saves the optimised model if given a path.
-Build = Callable[[Path | None], Session]
+# Opens an ONNX session on the original files, and saves the optimised model if given a path.
+Build = Callable[[Path | None], OnnxSession]
 
 
 class Compiler:
+    """Opens ONNX sessions with one set of options, and fills the compile cache."""
+
     def __init__(self, settings: Settings, threads: int, cache: Cache) -> None:
         runtime.check_providers(settings)
         self.cache = cache
         self.settings = settings
         self._threads = threads
         self._can_save = (
-            # Other providers compile nodes into a form that cannot be saved.
+            # Other providers compile the graph into a form that cannot be saved.
             settings.is_on_cpu
-            # What a custom operator computed from constants would outlive a change of its code.
+            # Constants that a custom operator computed would stay cached after its code changed.
             and not settings.libraries
             and "optimized_model_filepath" not in settings.attributes
             and not any(key.startswith(_OPTIMIZER_ENTRIES) for key in settings.entries)
@@ -60,7 +62,7 @@ class Compiler:
             return read_signature(self.open(file), file)
         key = self._key("signature", file.digest)
         signature = self.cache.recall(key, Signature)
-        # Opening shows that the device is there, and brings back a model that was evicted.
+        # Opening checks that the device exists, and caches the model again if it was evicted.
         session = self.open(file)
         if signature is None:
             signature = read_signature(session, file)
@@ -68,13 +70,13 @@ class Compiler:
             self.cache.note(key, signature)
         return signature
 
-    def open(self, file: ModelFile) -> Session:
+    def open(self, file: ModelFile) -> OnnxSession:
         if file.size < SMALL_MODEL_BYTES or file.ort_format:
             return self._open_original(file, None)
         return self.cached(file.digest, file.size, lambda path: self._open_original(file, path))
 
-    def open_with(self, file: ModelFile, params: Mapping[str, Array], module: str) -> Session:
-        """From the original, since optimisation folds initializers into each other."""
+    def open_with(self, file: ModelFile, params: Mapping[str, Array], module: str) -> OnnxSession:
+        """Opens the original model, since optimisation folds initializers into each other."""
         from . import protos
 
         file = file.readable(self.cache, keep=True)
@@ -86,11 +88,11 @@ class Compiler:
         with self.cache.scratch() as folder:
             return self.open_draft(protos.write(model, folder))
 
-    def open_draft(self, model: Path | bytes, save_to: Path | None = None) -> Session:
+    def open_draft(self, model: Path | bytes, save_to: Path | None = None) -> OnnxSession:
         return runtime.open_session(model, self.settings, self._threads, save_to=save_to)
 
-    def cached(self, digest: str, size: int, build: Build) -> Session:
-        """The session that `build` makes, where `digest` stands for all that it reads."""
+    def cached(self, digest: str, size: int, build: Build) -> OnnxSession:
+        """The ONNX session that `build` makes. `digest` must cover all that `build` reads."""
         if not self._can_save or size > self.cache.limit_bytes:
             return build(None)
         key = self._key("model", digest)
@@ -103,13 +105,13 @@ class Compiler:
         self._fill(key, build)
         if session := self._open_entry(key):
             return session
-        # If the fault is the model's own, this is what reports it.
+        # If the model itself is broken, this raises the error.
         session = build(None)
         self.cache.note(hopeless, True)
         return session
 
-    def reopen(self, digest: str, threads: int) -> Session | None:
-        """Another session on a model that is in the cache, for cores that are otherwise idle."""
+    def reopen(self, digest: str, threads: int) -> OnnxSession | None:
+        """Opens a second ONNX session on a cached model, to use cores that are idle."""
         if not self._can_save or "intra_op_num_threads" in self.settings.attributes:
             return None
         settings = replace(self.settings, entries=_SPIN_DURING_A_CALL | self.settings.entries)
@@ -125,7 +127,7 @@ class Compiler:
             if size_of(folder) <= self.cache.limit_bytes:
                 self.cache.publish(key, folder)
 
-    def _open_entry(self, key: str) -> Session | None:
+    def _open_entry(self, key: str) -> OnnxSession | None:
         if entry := self.cache.find(key):
             try:
                 return runtime.open_session(
@@ -135,19 +137,19 @@ class Compiler:
                 self.cache.discard(key)
         return None
 
-    def _open_original(self, file: ModelFile, save_to: Path | None) -> Session:
+    def _open_original(self, file: ModelFile, save_to: Path | None) -> OnnxSession:
         file = file.readable(self.cache, keep=save_to is None)
         try:
             session = self._open_files(file, save_to)
         except ConfigError as error:
             if not file.ort_format:
-                file.read()  # Has the plainer message for a corrupt file.
+                file.read()  # Gives a clearer message for a corrupt file.
             raise ConfigError(f"ONNX Runtime cannot load {file.path}: {error}") from None
-        # Or the new content would be cached under the old one's key.
+        # Otherwise an edited file would be cached under its old key.
         file.check_unchanged(self.cache)
         return session
 
-    def _open_files(self, file: ModelFile, save_to: Path | None) -> Session:
+    def _open_files(self, file: ModelFile, save_to: Path | None) -> OnnxSession:
         try:
             return runtime.open_session(
                 file.data or file.source,

@@ -1,8 +1,8 @@
-"""Runs a fused module: as one session when it can, and part by part when it must.
+"""Runs a fused module: as one ONNX session if possible, otherwise part by part.
 
-Part by part is how a call runs when an input is absent, when only some parts are needed, and when
-the one session has failed. So such calls, and all errors, are just what they are without fusion.
-It is also how every call runs on a device that takes the parts but refuses the whole.
+A call runs part by part when an input is absent, when only some parts are needed, and when the
+fused ONNX session has failed. So such calls, and all errors, are the same as without fusion. Every
+call runs that way on a device that accepts the parts but refuses the fused graph.
 """
 
 import logging
@@ -26,7 +26,7 @@ from .caller import Caller
 from .lone import LoneCaller
 from .model_file import ModelFile
 from .recipe import Recipe, fits, shape_output
-from .runtime import Session
+from .runtime import OnnxSession
 
 _log = logging.getLogger("stagewise")
 
@@ -35,7 +35,7 @@ _REMEMBERED_SUBSETS = 256
 
 
 class FusedBackend(Backend):
-    """`spec.target` is a recipe, from which the graph can be built again if the cache loses it."""
+    """Loads fused modules. `spec.target` is a recipe, from which the graph can be rebuilt."""
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
         return msgspec.convert(spec.target, Recipe).module_signature()
@@ -45,7 +45,7 @@ class FusedBackend(Backend):
         return FusedInstance(recipe, spec, resources)
 
     def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
-        # The node builds the fused model itself: what it compiles to depends on the processor.
+        # Each cluster node builds the fused model itself, since the result depends on its CPU.
         recipe = msgspec.convert(spec.target, Recipe)
         parts = {
             name: replace(part, spec=OnnxBackend().relocate(part.spec, part.signature, move))
@@ -56,6 +56,8 @@ class FusedBackend(Backend):
 
 
 class FusedInstance(Instance):
+    """A loaded fused module."""
+
     gives_up_outputs = True
 
     def __init__(self, recipe: Recipe, spec: ModuleSpec, resources: Resources) -> None:
@@ -99,7 +101,7 @@ class FusedInstance(Instance):
             try:
                 outputs = caller.run(inputs, names + self._check_names, call)
             except Exception:
-                pass  # The optimiser mixes the parts' nodes, so only the parts can say who failed.
+                pass  # Only running the parts alone can show which one fails.
             else:
                 if not self._checks or self._passes_checks(outputs):
                     return outputs
@@ -132,7 +134,7 @@ class FusedInstance(Instance):
         self._lone.close()
         self._parts.clear()
 
-    def _build(self, params: _Params, save_to: Path | None) -> Session:
+    def _build(self, params: _Params, save_to: Path | None) -> OnnxSession:
         files = {
             name: self._files[name].readable(self._cache, keep=save_to is None)
             for name in self._live_parts
@@ -189,7 +191,7 @@ class FusedInstance(Instance):
 
 
 def check_joinable(recipe: Recipe) -> None:
-    """Raises ConfigError if the parts cannot be written as one graph. It opens no session."""
+    """Raises ConfigError if the parts cannot form one graph. Opens no ONNX session."""
     cache = Cache(recipe.spare_folder)
     files = {
         name: file_of(part.spec, part.signature).readable(cache, keep=False)

@@ -1,6 +1,7 @@
-"""Finds parts whose results ONNX Runtime's optimiser would change, if it saw them in one graph.
+"""Finds parts whose results ONNX Runtime's optimiser would change if they were one graph.
 
-Turning those rewrites off would not do: each part alone gets them, and must keep its results.
+Disabling those rewrites is no fix: each part gets them when it runs alone, and its results must
+stay the same.
 """
 
 from collections.abc import Mapping
@@ -35,7 +36,7 @@ def check(recipe: Recipe, models: Mapping[str, ModelProto]) -> None:
             f"modules {quantized[0]!r} and {quantized[1]!r} both quantize, "
             "and one graph would round differently"
         )
-    # Casts to and from float16 that meet are dropped, and their rounding with them.
+    # Adjacent casts to and from float16 are removed, and so is their rounding.
     halved = [name for name, model in models.items() if _casts_to_float16(model)]
     if len(halved) > 1:
         raise ConfigError(
@@ -56,8 +57,10 @@ def check(recipe: Recipe, models: Mapping[str, ModelProto]) -> None:
 
 
 def _has_own_random_sequence(model: ModelProto) -> bool:
-    """A seed restarts in each session of a fused module. With none, an operator's sequence follows
-    from its position in its graph, so two modules' subgraphs could draw the same numbers.
+    """Whether fusion could change the random numbers that the model draws.
+
+    A seeded sequence restarts in each ONNX session of a fused module. An unseeded one depends on
+    the operator's position in its graph, so two modules' subgraphs could draw the same numbers.
     """
     return any(
         is_subgraph or any(attribute.name == "seed" for attribute in node.attribute)

@@ -1,8 +1,8 @@
-"""A second session with more threads, for a request that has the machine to itself.
+"""A second ONNX session with more threads, for a request that has the machine to itself.
 
-Replicas of one thread give the most throughput, but leave the other cores idle at low load. A
-session's threads are fixed, so using those cores takes another session. It is opened on first
-need, and only from the compile cache, where it shares its weights with the first.
+Replicas of one thread give the most throughput, but leave the other cores idle at low load. An ONNX
+session's thread count is fixed, so using those cores takes a second one. It is opened when first
+needed, and only from the compile cache, so that the two share their weights.
 """
 
 from ....scheduler.signature import Signature
@@ -11,6 +11,8 @@ from .compiler import Compiler
 
 
 class LoneCaller:
+    """Opens the ONNX session with more threads when it is first asked for."""
+
     def __init__(self, compiler: Compiler, digest: str, signature: Signature) -> None:
         self._compiler = compiler
         self._digest = digest
@@ -26,5 +28,5 @@ class LoneCaller:
         return self._caller
 
     def close(self) -> None:
-        """Also for a change of parameters, after which the cached model is out of date."""
+        """Also called when parameters change, which makes the cached model out of date."""
         self._is_decided, self._caller = True, None

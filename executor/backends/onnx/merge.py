@@ -12,7 +12,7 @@ from . import hazards, opsets, protos
 from .model_file import ModelFile
 from .recipe import Part, Recipe, shape_output
 
-# The first in which an initializer need not also be an input.
+# The first IR version in which an initializer need not also be an input.
 _LEAST_IR_VERSION = 4
 _GRAPH_LIMIT_BYTES = 2**31 - 2**20
 
@@ -58,7 +58,7 @@ def _read_part(
     if not model.functions:
         # A copy, since a message keeps the memory of its cleared fields.
         return ModelProto.FromString(model.SerializeToString())
-    # Once inlined, functions can neither clash nor hold on to an opset of their own.
+    # Inlined functions cannot clash by name, or need an opset of their own.
     model = inliner.inline_local_functions(model)
     if model.functions:
         raise ConfigError(
@@ -71,7 +71,7 @@ def _common_versions(models: Mapping[str, ModelProto]) -> dict[str, int]:
     versions: dict[str, int] = {}
     for model in models.values():
         own = opsets.versions_of(model)
-        # Exporters list domains that they never use. Our own nodes need the default one.
+        # Exporters list domains that they never use. Our own operators need the default one.
         for domain in sorted(opsets.domains_used(model) | ({""} & own.keys())):
             versions[domain] = max(versions.get(domain, 1), own.get(domain, 1))
     versions.setdefault("", 14)
@@ -79,7 +79,7 @@ def _common_versions(models: Mapping[str, ModelProto]) -> dict[str, int]:
 
 
 def _add_prefix(root: GraphProto, prefix: str) -> None:
-    """Renames values, nodes and axes alike at every depth, which leaves scopes as they were."""
+    """Prefixes the names of values, ONNX nodes and axes in all subgraphs, so scopes still hold."""
     for graph in protos.graphs_in(root):
         for value in (*graph.input, *graph.output, *graph.value_info):
             value.name = prefix + value.name
@@ -123,7 +123,7 @@ def _append(
             # The optimiser removes it again.
             merged.node.append(helper.make_node("Identity", [source], [value.name]))
     merged.node.extend(graph.node)
-    # An overridable initializer gives way to its binding, and without one becomes a constant.
+    # An overridable initializer is replaced by its binding, or else becomes a constant.
     merged.initializer.extend(each for each in graph.initializer if each.name not in bound)
     merged.sparse_initializer.extend(
         each for each in graph.sparse_initializer if each.values.name not in bound

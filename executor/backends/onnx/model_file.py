@@ -1,4 +1,4 @@
-"""A model on disk: its files, their hash, and why they cannot be read if they cannot."""
+"""A model on disk: its files, their hash, and clear errors if they cannot be read."""
 
 import hashlib
 import os
@@ -18,12 +18,12 @@ from ..cache import Cache, key_of
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-# Below this size a model loads faster than the cache can be asked about it.
+# A smaller model loads faster than a cache lookup.
 SMALL_MODEL_BYTES = 1 << 20
 
 # The key under which a tensor names its external file. A model without these bytes has none.
 _LOCATION = b"location"
-# In a cache entry that holds a copy of a model. Its external data lies beside it.
+# The model's file name in a cache entry that holds a copy. Its external data lies beside it.
 _COPY = "files/.original"
 _MISTAKES = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
@@ -33,13 +33,15 @@ _MISTAKES = {
 
 
 class ModelFile(Struct, frozen=True):
+    """Identifies the files of one ONNX model, as they were at load."""
+
     path: str
     ort_format: bool
     # The content of a small model with no other files, so that it outlives an edit of the file.
     data: bytes | None
     # Its external data files, as the model names them.
     locations: tuple[str, ...]
-    # Of all its files together.
+    # The hash and the size cover all its files.
     size: int
     digest: str
     # Where to read it instead of `path`.
@@ -71,14 +73,14 @@ class ModelFile(Struct, frozen=True):
 
     @staticmethod
     def from_snapshot(snapshot: bytes, path: str) -> "ModelFile":
-        """The model as it was, whatever is at `path` now. A cluster's node has another path."""
+        """The model as it was at load, even if `path` has changed or is on another machine."""
         return replace(msgpack.decode(snapshot, type=ModelFile), path=path)
 
     def readable(self, cache: Cache, *, keep: bool) -> "ModelFile":
-        """This very model: the cache's copy, or else the original if that is unchanged.
+        """The model as it was at load: the cache's copy, or else the original if it is unchanged.
 
-        `keep` makes the copy, for a session that will serve from these files. A replica that
-        replaces it will need them, and ONNX Runtime maps external data, so it would see an edit.
+        `keep` makes the copy, for an ONNX session that will serve from these files. A restarted
+        replica will need them, and ONNX Runtime maps external data, so it would see an edit.
         """
         if self.data is not None:
             return self
@@ -121,7 +123,7 @@ class ModelFile(Struct, frozen=True):
 
 
 def check_file(path: str, label: str = "model") -> bytes:
-    """The file's first bytes, once they rule out the common mistakes."""
+    """Checks for the common mistakes, and returns the file's first bytes."""
     if not os.path.isfile(path):
         if not os.path.exists(path):
             raise ConfigError(f"{label} {path} does not exist")
@@ -166,8 +168,8 @@ def _find_weights(model: str, location: str) -> str:
     folder = os.path.dirname(model)
     path = os.path.join(folder, location)
     check_file(path, f"external data of {os.path.basename(model)}:")
-    # In a store of links, such as the Hub's cache, the model is one too. Elsewhere a link would
-    # let a downloaded archive read any file as weights, which ONNX Runtime also refuses.
+    # Links are followed only if the model is a link too, as in the Hub's cache. Otherwise a
+    # downloaded archive could read any file as weights, which ONNX Runtime also refuses.
     if not os.path.islink(model) and not Path(path).resolve().is_relative_to(
         Path(folder).resolve()
     ):

@@ -50,12 +50,12 @@ STEADY_SINCE |= {f"Reduce{name}": 18 for name in _REDUCERS.split()}
 
 # Adds a constant to the graph, and gives its name.
 _AddConstant = Callable[[list[int]], str]
-# Rewrites a node for one revision, or returns False if it cannot.
+# Rewrites an ONNX node for one revision, or returns False if it cannot.
 _Step = Callable[[NodeProto, _AddConstant], bool]
 
 
 class NotConvertible(Exception):
-    pass
+    """Moving the graph to the later operator set might change its results."""
 
 
 def versions_of(model: ModelProto) -> dict[str, int]:
@@ -67,7 +67,7 @@ def domains_used(model: ModelProto) -> set[str]:
 
 
 def convert(model: ModelProto, targets: Mapping[str, int], prefix: str) -> None:
-    """Rewrites the nodes in place. The names of new constants start with `prefix`."""
+    """Modifies the graph's nodes. The names of new constants start with `prefix`."""
     versions = versions_of(model)
     names = (f"{prefix}{number}" for number in count())
     for graph in graphs_in(model.graph):

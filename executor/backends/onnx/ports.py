@@ -9,14 +9,14 @@ from msgspec.structs import replace
 from ....scheduler.errors import ConfigError
 from ....scheduler.signature import DTYPES, Signature, TensorType, closest
 from .model_file import ModelFile
-from .runtime import Session
+from .runtime import OnnxSession
 
 _TYPE = re.compile(r"(?:optional\()?(?P<sequence>seq\()?tensor\((?P<element>\w+)\)+")
 _NUMPY_NAMES = {"float": "float32", "double": "float64"}
 
 
-def read_signature(session: Session, file: ModelFile) -> Signature:
-    """A refused port keeps its place, so that indexes hold and a required input stays required."""
+def read_signature(session: OnnxSession, file: ModelFile) -> Signature:
+    """Refused ports stay listed, so that indexes hold and a required input stays required."""
     refused: dict[str, str] = {}
 
     def read(ports: list[Any], *, have_defaults: bool = False) -> dict[str, TensorType]:
@@ -31,12 +31,12 @@ def read_signature(session: Session, file: ModelFile) -> Signature:
     inputs = read(session.get_inputs())
     inputs |= read(session.get_overridable_initializers(), have_defaults=True)
     outputs = read(session.get_outputs())
-    signature = Signature(inputs, outputs, refused | stranded_bfloat16(inputs, outputs))
+    signature = Signature(inputs, outputs, refused | unreturnable_bfloat16(inputs, outputs))
     return signature if file.ort_format else _with_graph_facts(signature, file)
 
 
 def port_type(port: Any) -> TensorType | str:
-    """The type of one of a session's ports, or why it cannot carry a tensor."""
+    """The type of an ONNX session's input or output, or why it cannot carry a tensor."""
     match = _TYPE.fullmatch(port.type)
     if not match:
         hint = "; export the model without ZipMap" if "seq(map" in port.type else ""
@@ -50,10 +50,10 @@ def port_type(port: Any) -> TensorType | str:
     return TensorType(dtype, shape or None, sequence)
 
 
-def stranded_bfloat16(
+def unreturnable_bfloat16(
     inputs: Mapping[str, TensorType], outputs: Mapping[str, TensorType]
 ) -> dict[str, str]:
-    """The only call that returns bfloat16 takes no strings and handles no sequences."""
+    """ONNX Runtime cannot return bfloat16 from a call that has strings or sequences."""
     if not any(kind.dtype == "string" for kind in inputs.values()) and not any(
         kind.sequence for kind in (*inputs.values(), *outputs.values())
     ):

@@ -1,4 +1,4 @@
-"""Reads, walks, edits and writes ONNX graphs. Imported late: a cached load has no need of it."""
+"""Reads, walks, edits and writes ONNX graphs. Imported late, since a cached load needs none."""
 
 import os
 import shutil

@@ -17,6 +17,8 @@ Shape = tuple[int | str, ...]
 
 
 class Part(Struct, frozen=True):
+    """One of the modules in a fused module."""
+
     spec: ModuleSpec
     signature: Signature
     # The source of each bound input.
@@ -24,10 +26,12 @@ class Part(Struct, frozen=True):
 
 
 class Recipe(Struct, frozen=True):
+    """The parts of a fused module, and how they are connected."""
+
     # In dependency order.
     parts: dict[str, Part]
     outputs: tuple[str, ...]
-    # Stands in for a read-only cache.
+    # The folder to use if the compile cache is read-only.
     spare_folder: str
 
     def is_inside(self, source: str) -> bool:
@@ -55,8 +59,9 @@ class Recipe(Struct, frozen=True):
     def module_signature(self) -> Signature:
         """The ports that the worker sees.
 
-        Inputs take anything, so that a wrong one reaches the instance, which knows whom to name.
-        One that only some outputs need is optional: its absence must not skip the others.
+        Inputs accept any type, so that a wrong one reaches the instance, which can name the right
+        part. An input that only some outputs need is optional: its absence must not skip the
+        others.
         """
         requires: dict[str, set[str]] = {}
         outside: dict[str, None] = {}
@@ -104,7 +109,7 @@ class Recipe(Struct, frozen=True):
             else:
                 given = inputs.setdefault(source, _as_graph_input(name, source, kind))
             for own, outer in zip(kind.shape or (), given.shape or (), strict=False):
-                # Only a name: a size here would be checked by the worker, on an annotation's word.
+                # Only a name: the worker would enforce a size, and the declared one may be wrong.
                 if isinstance(own, str) and isinstance(outer, str):
                     first = axes[name].setdefault(own, outer)
                     if first != outer and (kind.shape or ()).count(own) > 1:
@@ -148,8 +153,10 @@ def fits(known: Shape | None, wanted: Shape) -> bool:
 
 
 def _as_graph_input(reader: str, source: str, kind: TensorType) -> TensorType:
-    """The first reader's type. The optimiser takes axes of one name for equal, so only names
-    that the reader itself uses for one axis of the tensor are kept.
+    """The input type of the first part that reads the tensor.
+
+    The optimiser assumes that axes with the same name are equal, so a name is kept only if that
+    part uses it for one axis of the tensor.
     """
     shape = kind.shape and tuple(
         axis

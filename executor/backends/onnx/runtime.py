@@ -1,4 +1,4 @@
-"""Opens ONNX Runtime sessions. The only file that imports it, and only when first needed."""
+"""Opens ONNX sessions. The only file that imports ONNX Runtime, and only when first needed."""
 
 import os
 import platform
@@ -18,7 +18,7 @@ from .session_keys import ATTRIBUTES
 from .settings import NVIDIA, Settings
 
 # An onnxruntime.InferenceSession. The library ships no types.
-Session = Any
+OnnxSession = Any
 
 _DEFAULT_ENTRIES = {
     # A pool that spins while it waits takes the core of the next module, or of the next worker.
@@ -28,7 +28,7 @@ _DEFAULT_ENTRIES = {
 _FATAL_ONLY = 4
 _WEIGHTS = "weights.bin"
 _CPU_FACTS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
-# The seed is one for the process, and a session reads it while it opens.
+# The seed is global to the process, and an ONNX session reads it while it opens.
 _SEED_LOCK = threading.Lock()
 
 
@@ -50,11 +50,11 @@ def library() -> Any:
 
 @cache
 def machine() -> tuple[str, ...]:
-    """What an optimised model is specific to."""
+    """Describes this machine, as far as an optimised model depends on it."""
     facts = [library().__version__, library().get_build_info(), platform.machine()]
     with suppress(OSError), open("/proc/cpuinfo") as lines:
         for line in lines:
-            if not line.strip():  # The end of the first processor.
+            if not line.strip():  # The end of the first processor's entry.
                 return tuple(facts)
             if line.partition(":")[0].strip() in _CPU_FACTS:
                 facts.append(line)
@@ -65,7 +65,7 @@ def machine() -> tuple[str, ...]:
 @cache
 def _preload_cuda() -> None:
     """Loads CUDA and cuDNN from NVIDIA's pip packages, where the system's loader does not look."""
-    # It prints its complaints, and standard output is for results.
+    # It prints its warnings, and standard output is for results.
     with redirect_stdout(sys.stderr):
         library().preload_dlls()
 
@@ -99,7 +99,7 @@ def open_session(
     ort_format: bool = False,
     optimized: bool = False,
     save_to: Path | None = None,
-) -> Session:
+) -> OnnxSession:
     """`save_to` writes the optimised model, to be opened later with `optimized`.
 
     Raises ConfigError, with the reason alone.
@@ -128,7 +128,7 @@ def open_session(
         for path in settings.libraries:
             options.register_custom_ops_library(path)
         with _SEED_LOCK:
-            # Or the random operators of every session in this process would draw the same numbers.
+            # Otherwise every ONNX session in this process would draw the same random numbers.
             runtime.set_seed(secrets.randbits(32))
             session = runtime.InferenceSession(
                 model, options, settings.providers, enable_fallback=0
@@ -150,7 +150,7 @@ def _set_attribute(options: Any, name: str, value: bool | int | str) -> None:
 
 
 def reason_of(error: Exception) -> str:
-    """ONNX Runtime's message, without its status codes and places in its own source."""
+    """ONNX Runtime's message, without its status codes and source locations."""
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
     text = re.sub(r"Load model from .* failed:", "", text)
     text = re.sub(

@@ -25,6 +25,8 @@ _RAW_OUTPUTS = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 
 
 class RemoteBackend(Backend):
+    """Inspects and loads a `remote` module."""
+
     concurrency = 64
     text_keys = ("target", "model", "version", "token")
 

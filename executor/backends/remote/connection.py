@@ -1,4 +1,4 @@
-"""A channel to one remote model: its calls, their retries, and their failures in words."""
+"""A channel to one remote model: its calls, their retries, and their error messages."""
 
 import random
 import threading
@@ -16,7 +16,7 @@ from .settings import Settings
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 1.0
 _REVOKE_WAIT_S = 0.25
-# gRPC takes a very distant deadline for one that has passed.
+# gRPC treats a very distant deadline as one that has passed.
 _LONGEST_TIMEOUT_S = 1e8
 # Notices, during a call, that the server's machine is gone. Servers hang up on pings that come
 # more often than every five minutes.
@@ -24,13 +24,15 @@ _OPTIONS = (("grpc.keepalive_time_ms", 330_000),)
 
 
 class RemoteFailure(StagewiseError):
+    """A call to the remote server failed."""
+
     def __init__(self, message: str, code: StatusCode | None = None) -> None:
         super().__init__(message)
         self.code = code
 
 
 class Connection:
-    """Thread-safe. It connects at the first call, and again whenever it must."""
+    """A thread-safe channel that connects at the first call, and reconnects when needed."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -64,13 +66,13 @@ class Connection:
                 raise CancelledError("the call was cancelled") from None
             except grpc.RpcError as error:
                 if call.deadline is not None and monotonic() >= call.deadline - _FIRST_PAUSE_S:
-                    # The dispatcher is about to end the request, with the error that fits.
+                    # The dispatcher is about to fail the request with the right error.
                     interrupt.wait(_REVOKE_WAIT_S)
                 give_up_at = give_up_at or monotonic() + self.settings.retry_s
                 left = give_up_at - monotonic()
-                if not retry or not _may_pass(error) or left <= 0:
+                if not retry or not _is_retryable(error) or left <= 0:
                     raise self._failure(error, attempts) from None
-            # Calls that failed together must not all come back together.
+            # Jitter, so that calls that failed together do not all retry together.
             interrupt.wait(min(left, pause * random.uniform(0.5, 1)))
             pause = min(2 * pause, _LONGEST_PAUSE_S)
 
@@ -82,7 +84,7 @@ class Connection:
             raise grpc.FutureCancelledError
         timeout = None if deadline is None else min(deadline - monotonic(), _LONGEST_TIMEOUT_S)
         reply = self._infer.future(request, timeout=timeout, metadata=self._metadata)
-        interrupt.aim_at(reply)
+        interrupt.set_target(reply)
         return reply.result()
 
     def _method(self, name: str) -> "grpc.UnaryUnaryMultiCallable[bytes, bytes]":
@@ -103,7 +105,7 @@ class _Interrupt(threading.Event):
 
     _attempt: "grpc.Future[bytes] | None" = None
 
-    def aim_at(self, attempt: "grpc.Future[bytes]") -> None:
+    def set_target(self, attempt: "grpc.Future[bytes]") -> None:
         self._attempt = attempt
         if self.is_set():
             attempt.cancel()
@@ -114,8 +116,8 @@ class _Interrupt(threading.Event):
             self._attempt.cancel()
 
 
-def _may_pass(error: grpc.RpcError) -> bool:
-    """A full Triton says UNAVAILABLE. A full Stagewise says what gRPC says of a large message."""
+def _is_retryable(error: grpc.RpcError) -> bool:
+    """A full Triton says UNAVAILABLE. A full Stagewise uses the status of a too large message."""
     if error.code() is StatusCode.RESOURCE_EXHAUSTED:
         return "larger than max" not in (error.details() or "")
     return error.code() is StatusCode.UNAVAILABLE

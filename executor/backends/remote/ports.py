@@ -18,8 +18,8 @@ from .connection import Connection, RemoteFailure
 
 _ANSWER_S = 5.0
 _TENSOR = TensorType(sequence=False)
-# The server may be there later, or has nothing to say of its models.
-_SILENCES = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.UNIMPLEMENTED)
+# These mean that the server is not up yet, or offers no metadata.
+_NO_METADATA = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED, StatusCode.UNIMPLEMENTED)
 
 
 def find_signature(spec: ModuleSpec, connection: Connection) -> Signature:
@@ -27,7 +27,7 @@ def find_signature(spec: ModuleSpec, connection: Connection) -> Signature:
     try:
         theirs = _ask_server(connection)
     except RemoteFailure as failure:
-        if failure.code not in _SILENCES:
+        if failure.code not in _NO_METADATA:
             raise ConfigError(str(failure)) from None
         if not spec.outputs:
             raise ConfigError(f"{failure}\n{advice}") from None

@@ -1,4 +1,4 @@
-"""Reads what stands under a module's `remote` key. No error here shows a token."""
+"""Reads the value of a module's `remote` key. No error here shows a token."""
 
 import re
 from pathlib import Path
@@ -17,6 +17,8 @@ _TARGET = re.compile(r"(dns:///)?(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(?P<port>[0-9]{1,5
 
 
 class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Where a remote model is, and how to call it."""
+
     target: str
     model: Annotated[str, Meta(min_length=1)]
     version: str = ""
@@ -26,7 +28,7 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     tls_ca: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
-    # For how long a call is tried again, while the server is unavailable or full.
+    # For how long a call is retried, while the server is unavailable or full.
     retry_s: Annotated[float, Meta(ge=0, le=86400)] = 10.0
     max_message_mb: Annotated[int, Meta(ge=1, le=2046)] = MAX_MESSAGE_MB
 

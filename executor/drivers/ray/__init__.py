@@ -16,7 +16,7 @@ def driver_for_cluster(graph: Graph) -> Callable[..., Driver[Any]]:
     # Ray reads these as it is imported. It would answer SIGTERM with a stack trace.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     if graph.ray_address == LOCAL:
-        # Or the node would give out the machine's outward address.
+        # Otherwise a local cluster would advertise the machine's external address.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     try:
         from .driver import RayDriver

@@ -37,14 +37,14 @@ from .relocation import relocate
 
 # Calls in this group of threads do not wait behind a running task.
 CONTROL = "control"
-# Ray sends a result of up to 100 KiB to its caller, in place of keeping it on the node.
+# Ray sends a result of up to 100 KiB to its caller, instead of keeping it on the node.
 _STAYS_ON_NODE_BYTES = 101 * 1024
 
 _decode_task = msgpack.Decoder(RunTask).decode
 
 
 class _Buffers(threading.local):
-    """Those of the task that this thread runs."""
+    """The buffers of the task that this thread runs."""
 
     inputs: dict[int, Array]
     outputs: dict[int, Array]
@@ -97,7 +97,7 @@ class _Node(TaskContext):
             os._exit(0)
 
     def revoke(self, task: int, oldest_open: int) -> None:
-        """It may come before its task or after, so only the dispatcher knows what to forget."""
+        """A revoke may arrive before or after its task. Those before `oldest_open` are dropped."""
         with self._lock:
             self._revoked = {other for other in self._revoked if other >= oldest_open} | {task}
             callback = self._on_revoke.pop(task, None)
@@ -110,6 +110,8 @@ class _Node(TaskContext):
 
 
 class StagewiseReplica:
+    """The Ray actor that runs one replica."""
+
     def __init__(self) -> None:
         # Ray copies what is printed here to the server, whose standard output is for results.
         os.dup2(2, 1)
@@ -196,7 +198,7 @@ class StagewiseReplica:
             self._exit = Exiting(f"exited with status {status}{reason and ': '}{reason}")
             return self._exit
         report.started_at = began
-        # Nothing is reused here, and Ray keeps an object for as long as an array looks at it.
+        # Buffers are never reused here, and Ray keeps an object while an array refers to it.
         report.pinned = []
         self._runner.unpinned.clear()
         return report
@@ -213,7 +215,7 @@ def _fetch(refs: dict[int, Ref], arrays: dict[int, Array]) -> list[int]:
 
 
 def _pin(cpus: tuple[int, ...]) -> str | None:
-    """Returns what stands in the way."""
+    """Sets the CPU affinity. Returns the reason if it cannot."""
     if not cpus:
         return None
     if sys.platform != "linux":

@@ -12,7 +12,7 @@ from ...system.logs import log
 
 
 class CallQueue:
-    """Built on the event loop."""
+    """Makes calls to Ray in order, on its own thread. Create it on the event loop."""
 
     def __init__(self) -> None:
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
@@ -24,7 +24,7 @@ class CallQueue:
         self._calls.put(call)
 
     async def close(self, last: Callable[[], None], seconds: float) -> None:
-        """Waits for the calls that it has, and for `last`, which is made even with Ray gone."""
+        """Waits for the queued calls, and for `last`, which runs even if Ray has shut down."""
         self._last = last
         self._calls.put(None)
         with suppress(TimeoutError):

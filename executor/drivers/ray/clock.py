@@ -4,10 +4,11 @@ from ....scheduler.machine.messages import Report
 
 
 class NodeClock:
-    """A task ran after it was sent and before its report came, which bounds the offset.
+    """Estimates the offset between a node's clock and the dispatcher's.
 
-    The estimate moves only when it falls outside those bounds. So it follows drift, errs by no more
-    than the quickest message took, and stays exactly zero where both read the same clock.
+    A task ran after it was sent and before its report came, which bounds the offset. The estimate
+    moves only when it falls outside those bounds. So it follows drift, is off by no more than the
+    quickest message took, and stays exactly zero if both read the same clock.
     """
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from ....scheduler.errors import ConfigError
 from ...system.budget import cpu_budget
 from . import LOCAL
 
-_PROBE_S = 10.0
+_CONNECT_S = 10.0
 _CONNECT_S = 120.0
 
 
@@ -44,7 +44,7 @@ class _Connection:
             self._users += 1
 
     def leave(self) -> None:
-        """A cluster that we started goes with its last pipeline."""
+        """A cluster that we started is shut down when its last pipeline stops."""
         with self._lock:
             self._users -= 1
             if not self._users and self._address == LOCAL:
@@ -52,12 +52,12 @@ class _Connection:
 
     def _connect(self, address: str) -> None:
         if address not in (LOCAL, "auto"):
-            _probe(address)
+            _check_reachable(address)
         outcome: Future[None] = Future()
         self._ended = ended = threading.Event()
 
-        # On the main thread Ray would take over SIGTERM, and the server would not drain. And
-        # the processes of a local cluster die with the thread that started them, so it stays.
+        # On the main thread Ray would take over SIGTERM, and the server would not drain. This
+        # thread stays alive, since a local cluster dies with the thread that started it.
         def hold() -> None:
             try:
                 _initialise(address)
@@ -90,8 +90,8 @@ def _initialise(address: str) -> None:
         ray.init(address, logging_level=logging.ERROR)
 
 
-def _probe(address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+def _check_reachable(address: str) -> None:
+    """Fails quickly if nothing listens there. Ray itself would retry for many minutes."""
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
@@ -102,7 +102,7 @@ def _probe(address: str) -> None:
             f"`cluster.ray` must be auto, local or the head node's HOST:PORT, not {address!r}"
         )
     try:
-        socket.create_connection((host, port), _PROBE_S).close()
+        socket.create_connection((host, port), _CONNECT_S).close()
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot reach the Ray cluster at {address}: {error}") from None
 

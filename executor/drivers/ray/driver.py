@@ -39,11 +39,11 @@ class RayDriver(Driver[ActorLink]):
     async def close(self, busy: Collection[int]) -> None:
         if self._disconnect is None:
             return
-        # At exit Ray may have gone first, and the actors with it.
+        # At exit Ray may have shut down already, and the actors with it.
         if ray.is_initialized():
             await super().close(busy)
         self.links = {}
-        # A result keeps its own bytes. Ray is told of the rest while it is still there.
+        # Results keep their own bytes. Other references are dropped while Ray is still up.
         for held in list(self._objects.held.values()):
             held.ref = None
         await self._context.call_queue.close(self._disconnect, CLOSE_S)
@@ -72,7 +72,7 @@ def _jobs_of(graph: Graph, plan: Plan) -> dict[str, Job]:
     bundles, jobs = Bundles(), {}
     for name in plan.workers:
         needs = needs_of(graph.workers.get(name, Worker()))
-        # Fixes the code and models now, and finds what cannot be sent before any actor starts.
+        # Snapshots the code and models now, so that a file that cannot be sent fails early.
         bundles.needed_by(Setup.of(plan, Start(0, name, 0, {})))
         jobs[name] = Job(name, needs, bundles)
     return jobs

@@ -1,7 +1,7 @@
-"""A node's side of getting files: it keeps each bundle in its cache, named by content.
+"""A cluster node's cache of the file bundles that it was sent, named by content.
 
-A bundle appears by one rename, whole or not at all. A replica holds a shared lock on those that it
-uses, and one that nobody has used for a week is removed when another arrives.
+A bundle appears atomically, by one rename. A replica holds a shared lock on those that it uses, and
+one that nobody has used for a week is removed when another arrives.
 """
 
 import fcntl
@@ -24,6 +24,8 @@ _ABANDONED_S = 60
 
 
 class Manifest(Struct, frozen=True):
+    """Lists the files of a bundle, with their hashes."""
+
     kind: PathKind
     # On the server: the path that the pipeline names, and the folder that `digests` start from.
     path: str
@@ -32,6 +34,8 @@ class Manifest(Struct, frozen=True):
 
 
 class FileCache:
+    """Receives bundles on a cluster node, and finds them again."""
+
     def __init__(self) -> None:
         self._folder = Path(usual_folder()).absolute() / "shipped"
         self._local_paths: dict[tuple[PathKind, str], str] = {}
@@ -43,10 +47,10 @@ class FileCache:
     def look_for(self, message: bytes) -> bool:
         """Whether this node has the bundle. If not, `receive` and `seal` bring it."""
         manifest = msgpack.decode(message, type=Manifest)
-        if _is_in_place(manifest):
+        if _is_already_here(manifest):
             self._local_paths[manifest.kind, manifest.path] = manifest.path
             return True
-        return self._take_up(manifest)
+        return self._use(manifest)
 
     def receive(self, name: str, offset: int, data: bytes) -> None:
         with open(self._create(name), "r+b") as file:
@@ -64,7 +68,7 @@ class FileCache:
         except OSError:
             # Another server may have been quicker.
             shutil.rmtree(arrived)
-        if not self._take_up(manifest):
+        if not self._use(manifest):
             raise OSError(f"{self._entry(manifest)} is in the way")
 
     def _workspace(self) -> Path:
@@ -84,7 +88,7 @@ class FileCache:
     def _entry(self, manifest: Manifest) -> Path:
         return self._folder / key_of(manifest.digests)
 
-    def _take_up(self, manifest: Manifest) -> bool:
+    def _use(self, manifest: Manifest) -> bool:
         entry = self._entry(manifest)
         try:
             _hold(entry)
@@ -116,7 +120,7 @@ def _hold(folder: Path) -> None:
     fcntl.flock(os.open(folder, os.O_RDONLY), fcntl.LOCK_SH)
 
 
-def _is_in_place(manifest: Manifest) -> bool:
+def _is_already_here(manifest: Manifest) -> bool:
     """Whether the node has the same files at the same paths: a shared disk, or the same image."""
     cache = Cache()
     try:

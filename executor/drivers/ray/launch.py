@@ -1,4 +1,4 @@
-"""Brings one replica's actor from nothing to loaded. It blocks, so each gets a thread."""
+"""Starts and loads one replica's actor. This blocks, so each launch gets a thread."""
 
 import threading
 from collections import defaultdict, deque
@@ -32,7 +32,7 @@ _CHUNKS_UNDER_WAY = 4
 
 _GROUPS: dict[str, Any] = {"concurrency_groups": {CONTROL: 2}}
 _Actor: Any = ray.remote(**_GROUPS)(StagewiseReplica)
-# By node: while one replica is sent its files, the others there wait, and then find them.
+# A lock for each node, so that its files are sent once while its other replicas wait.
 _upload_locks: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
 
@@ -67,7 +67,7 @@ class Launcher:
         had_room = not shortfall(self._job.needs, ray.available_resources())
         self.actor = _Actor.options(
             max_concurrency=setup.concurrency,
-            # Replicas on different nodes are each other's spares.
+            # Spread replicas over nodes, so that some survive the loss of one.
             scheduling_strategy="SPREAD",
             label_selector=_allowed_nodes(),
             runtime_env={"env_vars": environment_for(setup.worker, inherited={})},
@@ -81,7 +81,7 @@ class Launcher:
             for bundle in self._job.bundles.needed_by(setup):
                 self._ship(bundle)
         if "GPU" in self._job.needs and setup.worker.device != "cpu":
-            # Ray chooses the card, and hides the others.
+            # Ray chooses the GPU, and hides the others.
             setup = replace(setup, worker=replace(setup.worker, device="cuda:0"))
         on_loading()
         reply = self._result(self.actor.load.remote(msgpack.encode(setup), inherited_path()))
@@ -95,7 +95,7 @@ class Launcher:
                 return self._result(introduction, monotonic() + _NO_ROOM_S)
             except GetTimeoutError:
                 free = ray.available_resources()
-                # Room that has gone since may be held by this very actor, as it starts.
+                # If the room has gone since, this actor may be the one that took it.
                 is_full = not had_room and shortfall(job.needs, free)
                 if is_full or monotonic() - began > _PLACEMENT_S:
                     raise ConfigError(describe_wait(job.worker, job.needs, free)) from None
@@ -103,7 +103,7 @@ class Launcher:
     def _ship(self, bundle: Bundle) -> None:
         if self._result(self.actor.look_for.remote(bundle.manifest)):
             return
-        # If a model has been overwritten, its backend finds the copy that it kept, or says why not.
+        # If a model has been overwritten, its backend uses its own copy, or reports the error.
         if not bundle.can_be_sent():
             return
         under_way: deque[Ref] = deque()

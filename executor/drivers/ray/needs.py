@@ -14,7 +14,7 @@ _OPTIONS = {"CPU": "num_cpus", "GPU": "num_gpus", "memory": "memory"}
 
 
 def needs_of(worker: Worker) -> dict[str, float]:
-    """By Ray's names. `worker` is as the file gives it, before the planner adds threads."""
+    """Resources by Ray's names. `worker` is as in the file, before the planner adds threads."""
     needs: dict[str, float] = {"CPU": worker.threads or 0}
     if worker.device != "cpu":
         needs["GPU"] = 1
@@ -28,7 +28,7 @@ def is_off_limits(node: Amounts) -> bool:
 
 def actor_options(needs: Amounts) -> dict[str, Any]:
     options: dict[str, Any] = {option: needs.get(name, 0) for name, option in _OPTIONS.items()}
-    # Ray places an actor that asks for nothing at random, whatever its strategy.
+    # Ray puts an actor that asks for nothing on a random node, whatever its strategy.
     options["memory"] = options["memory"] or 1
     return options | {"resources": {k: v for k, v in needs.items() if k not in _OPTIONS}}
 

@@ -35,11 +35,13 @@ class Held:
 
 
 class Objects:
+    """The pipeline's buffers, by id."""
+
     def __init__(self) -> None:
         self.held: dict[int, Held] = {}
 
     def read(self, buffer: int) -> Array:
-        """Of a request's outputs, which were fetched before their task was reported on."""
+        """Only for a request's outputs, which were fetched before their task was committed."""
         held = self.held[buffer]
         assert held.data is not None
         # A result may be kept for minutes, and need not take up a node's store for so long.
@@ -57,7 +59,7 @@ class Objects:
 
 
 def rename_buffers(value: Value | None, names: Mapping[int, int]) -> Value | None:
-    """Of a task's result, which is never `Joined`."""
+    """Gives the buffers in a task's result their ids. A result is never `Joined`."""
     if isinstance(value, Stored):
         return replace(value, buffer=names[value.buffer])
     if isinstance(value, TensorList):

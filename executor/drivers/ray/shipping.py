@@ -1,4 +1,4 @@
-"""The server's side of getting files to nodes: what goes together, and its bytes."""
+"""Groups the server's files into bundles, and reads them to send to cluster nodes."""
 
 import hashlib
 import os
@@ -16,17 +16,17 @@ from .file_cache import Manifest
 from .relocation import relocate
 
 _CHUNK_BYTES = 16 << 20
-# Beside stage files, anything larger that is not code goes only if `files` names it.
+# A larger file beside a stage file is sent only if it is code, or `files` names it.
 _SMALL_BYTES = 1 << 20
 _CODE_SUFFIXES = (".py", ".so")
 _NOT_CODE = ("__pycache__", "node_modules", "site-packages")
-# A stage file that lies in a home folder must not take all of that with it.
+# Keeps a stage file in a home folder from sending the whole folder.
 _MOST_CODE_FILES = 10_000
 _MOST_CODE_BYTES = 256 << 20
 
 
 class Bundle:
-    """Files that keep their places relative to each other."""
+    """Files that are sent together, and keep their relative paths."""
 
     def __init__(self, kind: PathKind, path: str) -> None:
         cache = Cache()
@@ -85,7 +85,7 @@ class Bundles:
             key = kind, path
             if key in self._fixed:
                 needed[key] = self._fixed[key]
-            # Anything else, such as a device, is the node's own affair.
+            # Anything else, such as a device file, must already be on the node.
             elif key not in needed and (os.path.isfile(path) or os.path.isdir(path)):
                 try:
                     needed[key] = Bundle(kind, path)

@@ -1,1 +1,1 @@
-"""The HTTP port: probes, metrics and the status page. Nothing here changes anything."""
+"""The read-only HTTP port: health probes, metrics and the status page."""

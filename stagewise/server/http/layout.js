@@ -1,4 +1,4 @@
-// Lays a graph out from left to right, with a lane for each edge that passes a column.
+// Lays a graph out from left to right. An edge gets a waypoint in each column that it passes.
 
 const COLUMN_GAP = 40;
 const ROW_GAP = 22;
@@ -15,10 +15,10 @@ export function layOut(nodes) {
     (columns[column] ??= []).push(node);
     return node;
   };
-  // Edges from one node share their lanes.
+  // Edges from one node share their waypoints.
   const reach = (node, column) => {
     while (node.column < column) {
-      node = node.lane ??= place({ width: 0, height: 0, from: [node] }, node.column + 1);
+      node = node.waypoint ??= place({ width: 0, height: 0, from: [node] }, node.column + 1);
     }
     return node;
   };
@@ -31,7 +31,7 @@ export function layOut(nodes) {
 
   const heightOf = (column) => column.reduce((sum, node) => sum + node.height + ROW_GAP, -ROW_GAP);
   const pull = (node) => node.from.reduce((sum, origin) => sum + middle(origin), 0) / node.from.length;
-  // Lanes give way to the other nodes, so that a chain stays level.
+  // Waypoints give way to the other nodes, so that a chain stays level.
   const rise = (column) => {
     const [first, last] = [column.findIndex(isBox), column.findLastIndex(isBox)];
     return first * ROW_GAP + heightOf(column.slice(first, last + 1)) / 2;

@@ -13,7 +13,7 @@ from typing import Any
 from ...scheduler.errors import UnavailableError
 from ..address import Address
 from ..settings import Settings
-from .site import Site, Visit
+from .site import HttpRequest, Site
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ _HEADERS = {
 
 
 class Listener(ThreadingTCPServer):
-    """With a certificate it speaks both HTTPS and HTTP, since probes seldom can do the first."""
+    """The HTTP server. With TLS it also speaks plain HTTP, which most health probes need."""
 
     allow_reuse_address = True
     daemon_threads = True
@@ -61,7 +61,7 @@ class Listener(ThreadingTCPServer):
 
     def finish_request(self, request: Any, client_address: Any) -> None:
         try:
-            # A client that hangs up, falls silent or fails its handshake is no news.
+            # A client that hangs up, times out or fails its handshake is not worth a log line.
             with suppress(OSError):
                 request.settimeout(_SILENCE_S)
                 if self._tls and request.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
@@ -82,13 +82,13 @@ class _Handler(BaseHTTPRequestHandler):
     error_message_format = "%(code)d %(explain)s\n"
 
     def do_GET(self) -> None:
-        visit = Visit(
+        request = HttpRequest(
             self.path.partition("?")[0],
             self.headers["Host"],
             self.headers["Authorization"],
             isinstance(self.connection, ssl.SSLSocket),
         )
-        reply = self.server.site.answer(visit)
+        reply = self.server.site.answer(request)
         self.send_response(reply.status)
         headers = {"Content-Type": reply.content_type, "Content-Length": str(len(reply.body))}
         if reply.status == 401:
@@ -105,7 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
         return "stagewise"
 
     def log_message(self, format: str, *args: Any) -> None:
-        """Scrapes and probes would drown the log."""
+        """Logs nothing, since scrapes and health probes would flood the log."""
 
 
 def _tls_context(settings: Settings) -> ssl.SSLContext | None:

@@ -20,11 +20,13 @@ T = TypeVar("T")
 
 _LOOP_ANSWER_S = 10.0
 _HOST = re.compile(r"(?:\[(?P<ip>[^]]+)\]|(?P<name>[^:]+))(?::[0-9]*)?")
-# They hold nothing of the server's, and a browser cannot send a token for them.
+# Served without a token: they hold no server data, and a browser cannot send one for them.
 _ASSETS = {"/page.css": "text/css", "/page.js": "text/javascript", "/layout.js": "text/javascript"}
 
 
-class Visit(NamedTuple):
+class HttpRequest(NamedTuple):
+    """The parts of an HTTP request that decide its reply."""
+
     path: str
     host: str | None
     authorization: str | None
@@ -32,13 +34,15 @@ class Visit(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """An HTTP response."""
+
     status: int
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
 
 
 class Site:
-    """Built on the event loop, and asked from other threads."""
+    """Answers HTTP requests. Create it on the event loop, and call it from other threads."""
 
     def __init__(
         self,
@@ -56,12 +60,12 @@ class Site:
         self._local_names = {"localhost", settings.host.lower()}
         self._loop = asyncio.get_running_loop()
 
-    def answer(self, visit: Visit) -> Reply:
-        # A web page can point its own name at 127.0.0.1, and read whatever answers there.
-        if self._is_loopback and visit.host is not None and not self._is_local(visit.host):
+    def answer(self, request: HttpRequest) -> Reply:
+        # Against DNS rebinding: a web page can point its own name at 127.0.0.1.
+        if self._is_loopback and request.host is not None and not self._is_local(request.host):
             return Reply(421, b"on loopback, the Host must be localhost or a loopback address\n")
         try:
-            return self._probe(visit.path) or self._guarded(visit)
+            return self._probe(request.path) or self._guarded(request)
         except TimeoutError:
             return Reply(503, b"the server's event loop does not answer\n")
 
@@ -71,24 +75,24 @@ class Site:
         is_ready = self._on_loop(lambda: self._catalog.healthy)
         return Reply(200, b"ok\n") if is_ready or path == "/healthz" else Reply(503, b"not ready\n")
 
-    def _guarded(self, visit: Visit) -> Reply:
-        if self._needs_tls and not visit.is_encrypted:
+    def _guarded(self, request: HttpRequest) -> Reply:
+        if self._needs_tls and not request.is_encrypted:
             return Reply(403, b"this server has TLS: use https\n")
-        if visit.path in _ASSETS:
-            return _file(200, visit.path[1:], _ASSETS[visit.path])
+        if request.path in _ASSETS:
+            return _file(200, request.path[1:], _ASSETS[request.path])
         try:
-            self._access.check(visit.authorization)
+            self._access.check(request.authorization)
         except AuthError as error:
             # The empty page asks for the token, and sends it with its own requests.
-            if visit.path == "/":
+            if request.path == "/":
                 return _file(401, "page.html", "text/html")
             return Reply(401, f"{error}\n".encode())
-        if visit.path == "/":
+        if request.path == "/":
             return _file(200, "page.html", "text/html")
-        if visit.path == "/metrics":
+        if request.path == "/metrics":
             text = self._metrics.render(self._on_loop(self._stats))
             return Reply(200, text, "text/plain; version=0.0.4; charset=utf-8")
-        if visit.path == "/status.json":
+        if request.path == "/status.json":
             status = self._on_loop(lambda: status_of(self._catalog))
             return Reply(200, json.dumps(status).encode(), "application/json")
         return Reply(404, b"this port has /, /metrics, /healthz and /readyz\n")

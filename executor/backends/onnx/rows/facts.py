@@ -1,4 +1,4 @@
-"""What is known of a tensor in a batch, and a node as the operators' rules see it."""
+"""What is known of a tensor in a batch, and an ONNX node as the operators' rules see it."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -10,10 +10,12 @@ from .sizes import ROWS, Shape, Size, counts_rows, product, quotient
 
 
 class Unproved(Exception):
-    """The rows cannot be followed through a node. The text goes after the node's name."""
+    """The rows cannot be followed through an ONNX node. The message follows the node's name."""
 
 
 class Mixed(Unproved):
+    """An ONNX node combines different rows of the batch."""
+
     def __init__(self) -> None:
         super().__init__("works across the rows of the batch")
 
@@ -23,22 +25,23 @@ class Index(NamedTuple):
 
     step: Size
     below: Size
-    # That holds for the first place on the last axis. The others do not depend on the number.
+    # That holds for the first position on the last axis. The others do not depend on the number.
     leads: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Fact:
-    """A tensor with an `axis` has there, for each row, what that row would give alone.
+    """What is known of one tensor in a batch.
 
-    One without is the same in every batch. The exceptions are `values` that count the rows, and
-    an `index` that numbers them.
+    With an `axis`, each position on that axis holds what its row would give alone. Without one, the
+    tensor is the same in every batch, except for `values` that count the rows and an `index` that
+    numbers them.
     """
 
     dtype: int = 0
     shape: Shape | None = None
     axis: int | None = None
-    # The axis may be a merger of [outer, rows, anything].
+    # The axis may be several merged into one: [outer, rows, anything].
     outer: Size = 1
     # The elements of a small tensor, as Python numbers and `Product`s.
     values: np.ndarray[Any, np.dtype[np.object_]] | None = None
@@ -80,12 +83,12 @@ class Fact:
 
     @property
     def layout(self) -> tuple[Size, Size]:
-        """Equal for two tensors whose rows lie alike along their axes."""
+        """Equal for two tensors whose rows are arranged the same way on their axes."""
         assert self.axis is not None
         return self.sizes[self.axis], self.outer
 
     def with_shape(self, shape: Shape, axis: int | None) -> "Fact":
-        """A tensor whose rows lie along `axis` as they do along this one's."""
+        """A tensor with the rows on `axis`, arranged as in this one."""
         if self.axis is None or axis is None:
             return Fact(shape=shape)
         return Fact(0, (*shape[:axis], self.sizes[self.axis], *shape[axis + 1 :]), axis, self.outer)
@@ -122,6 +125,8 @@ def uniform(shape: Shape) -> Fact:
 
 @dataclass
 class Node:
+    """An ONNX node, with what is known of its inputs."""
+
     proto: NodeProto
     opset: int
     # None for an input that is left out.

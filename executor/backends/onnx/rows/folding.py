@@ -36,7 +36,7 @@ def fold(node: Node) -> Fact | None:
     try:
         return known(node.inferred[0].dtype, compute(node, *(fact.values for fact in node.given)))
     except (Unproved, TypeError, ValueError, IndexError, ArithmeticError):
-        # An unknown where only a number will do.
+        # A size is unknown, and this operator needs a number.
         return None
 
 

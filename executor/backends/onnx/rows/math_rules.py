@@ -1,4 +1,4 @@
-"""Where the rows go in operators that compute. Those outside ONNX itself have their domain."""
+"""Where the rows go in operators that compute. Non-standard operators are named with a domain."""
 
 from collections.abc import Mapping
 from functools import partial

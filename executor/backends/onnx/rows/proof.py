@@ -1,7 +1,7 @@
-"""Walks a graph from the inputs that a batch joins to the outputs.
+"""Walks a graph from the batched inputs to the outputs.
 
-Only the inputs' ranks and fixed sizes are believed, since ONNX Runtime enforces no other
-annotation. An operator that has no rule ends the proof for whatever follows from it.
+Only the inputs' ranks and fixed sizes are trusted, since ONNX Runtime enforces no other annotation.
+Nothing is proved after an operator that has no rule.
 """
 
 from collections import ChainMap
@@ -39,7 +39,7 @@ _UNDEFINED = Fact(unproved="the graph uses a tensor before it is made")
 
 
 def prove_rows(model: ModelProto, bound: Collection[str], joined: Collection[str]) -> RowProof:
-    """Uses up `model`. Bound inputs that are not joined are equal in the calls of a batch."""
+    """Modifies `model`. Bound inputs that are not joined are equal in the calls of a batch."""
     if model.functions:
         drop_weights(model)
         model = inliner.inline_local_functions(model)
@@ -89,7 +89,7 @@ def _input_size(axis: int | str) -> Size:
 
 
 def _with_unknown_values(fact: Fact) -> Fact:
-    """Lets a few integers that nobody knows be part of a shape."""
+    """Gives a small integer tensor symbolic values, so that it can be part of a shape."""
     shape = [size for size in fact.shape or () if isinstance(size, int)]
     if fact.values is not None or fact.varies or tuple(shape) != fact.shape:
         return fact

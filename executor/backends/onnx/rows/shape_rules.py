@@ -29,14 +29,14 @@ _NO_END = 2**31 - 1
 
 
 def broadcast(*facts: Fact) -> Fact:
-    """Of an operator that combines the elements at one position, by NumPy's rules."""
+    """For an elementwise operator, which broadcasts by NumPy's rules."""
     carriers = [fact for fact in facts if fact.axis is not None]
     if carriers and (first := carriers[0]).shape is None:
         alike = all(fact.ranked_as == first.ranked_as for fact in carriers)
         if alike and all(fact.shape in ((), (1,)) for fact in facts if fact.axis is None):
             return first
     rank = max(fact.rank for fact in facts)
-    # Those with rows come first, so that their unknowns go on.
+    # Inputs with rows come first, so that the output keeps their symbolic sizes.
     shapes = [(1,) * (rank - fact.rank) + fact.sizes for fact in (*carriers, *facts)]
     shape = tuple(
         min(sizes, key=lambda size: (size == 1, not isinstance(size, int)))
@@ -44,24 +44,24 @@ def broadcast(*facts: Fact) -> Fact:
     )
     if not carriers:
         return Fact(shape=shape)
-    places = {(rank - f.rank + f.axis, f.layout) for f in facts if f.axis is not None}
-    if len(places) > 1:
+    layouts = {(rank - f.rank + f.axis, f.layout) for f in facts if f.axis is not None}
+    if len(layouts) > 1:
         raise Mixed
-    ((axis, _),) = places
+    ((axis, _),) = layouts
     if any(sizes[axis] != 1 and not counts_rows(sizes[axis]) for sizes in shapes):
         raise Unproved("lines the batch up with another axis")
     return carriers[0].with_shape(shape, axis)
 
 
 def along(x: Fact, axes: Collection[int], shape: Shape | None = None) -> Fact:
-    """Of an operator that works along `axes`, and treats each place on the others alike."""
+    """For an operator that works along `axes`, and treats all positions on other axes alike."""
     if x.axis in axes:
         raise Mixed
     return x.with_shape(x.sizes if shape is None else shape, x.axis)
 
 
 def resized_along(node: Node, axes: Collection[int]) -> list[Fact]:
-    """The same for a node's first input, where the outputs have other sizes on `axes`."""
+    """Like `along` for a node's first input, where the outputs have other sizes on `axes`."""
     x, results = node[0], []
     for inferred in node.inferred:
         found = inferred.shape or tuple(unknown() for _ in x.sizes)

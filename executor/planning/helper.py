@@ -1,4 +1,4 @@
-"""The probe: a helper process that times and fuses modules. A fault there only costs speed."""
+"""A helper process that times and fuses modules. If it fails, the plan is only slower."""
 
 import socket
 from collections.abc import Callable, Sequence
@@ -20,8 +20,8 @@ def fuse_here(modules: Sequence[Module], outputs: Sequence[str], folder: str) ->
         return f"fusing them raised {type(error).__name__}: {error}"
 
 
-class Probe(Helper[Answer]):
-    """The planner's side of it."""
+class PlanningHelper(Helper[Answer]):
+    """The planner's handle on its helper process."""
 
     def __init__(self) -> None:
         super().__init__(serve, Answer, Worker(threads=1))
