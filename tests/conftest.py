@@ -1,7 +1,10 @@
 import os
+import threading
 
 import pytest
 from support.behaviour import Bench
+
+from stagewise.executor.system.logs import writer
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
@@ -19,3 +22,24 @@ def bench(tmp_path):
     bench = Bench(tmp_path)
     yield bench
     bench.close()
+
+
+class FlushedLog:
+    """Pytest's `caplog`, which first waits for the thread that writes the engine's log."""
+
+    def __init__(self, captured):
+        self._captured = captured
+
+    def __getattr__(self, name):
+        written = threading.Event()
+        writer().put(written.set)
+        assert written.wait(60), "the log's thread is stuck"
+        return getattr(self._captured, name)
+
+
+@pytest.fixture
+def caplog(caplog):
+    flushed = FlushedLog(caplog)
+    # Or a late line of an earlier test could appear in this one.
+    flushed.clear()
+    return flushed
