@@ -11,7 +11,7 @@ from ...scheduler.passes.workers import unplaced
 from ...scheduler.plan import Plan, Stage
 from ...scheduler.redaction import Redactor
 from ..backends.registry import find_backend
-from ..system.helper import HelperLost
+from ..system.helper import HelperDied, HelperLost
 from .helper import PlanningHelper
 from .messages import Began, Failed, Measure, Measured, Timed
 
@@ -59,7 +59,9 @@ def measure(graph: Graph, plan: Plan, helper: PlanningHelper) -> Measurements:
                 break
     except HelperLost as loss:
         failed.add(latest)
-        notes.append(f"the process that measured {loss}" + (f", in {latest!r}" if latest else ""))
+        where = f", in {latest!r}" if latest else ""
+        what = f"died{where}: it {loss}" if isinstance(loss, HelperDied) else f"{loss}{where}"
+        notes.append(f"the process that measured {what}")
     samples = len({sample for by_sample in runs.values() for sample in by_sample})
     costs = {name: _typical(runs[name].values(), samples) for name in runs if name not in failed}
     return Measurements(costs, request_bytes, tuple(notes))

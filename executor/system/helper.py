@@ -24,6 +24,10 @@ class HelperLost(Exception):
     """The helper gave no full answer. The text completes "the process ..."."""
 
 
+class HelperDied(HelperLost):
+    """The helper's process ended by itself. The text says how."""
+
+
 class Helper(Generic[A]):
     """The parent's side. The process starts at the first question, and again after it was lost."""
 
@@ -55,7 +59,7 @@ class Helper(Generic[A]):
         except (EOFError, OSError):
             pass
         ending = self._close()
-        raise HelperLost(cause or ending)
+        raise HelperLost(cause) if cause else HelperDied(ending)
 
     def _converse(self, child: Child, question: object, seconds: float) -> Iterator[A]:
         reader: FrameReader[A] = FrameReader(self._answers)

@@ -78,7 +78,7 @@ def test_no_process_starts_when_nothing_depends_on_it(write, monkeypatch, keys):
 @pytest.mark.parametrize(
     ("entry", "seconds", "words"),
     [
-        ({"python": "crash"}, "100", "died, in 'a'"),
+        ({"python": "crash"}, "100", "died, in 'a': it exited with status 7"),
         ({"python": "fail"}, "100", "not this one"),
         ({"python": "nap", "args": {"seconds": 1000}}, "0.2", "ran out of its 0.2 s"),
     ],

@@ -52,9 +52,7 @@ def derive_output_shapes(model: ModelProto) -> dict[str, Shape | None]:
             names[axis.dim_param] = ""
     try:
         outputs = shape_inference.infer_shapes(model, data_prop=True).graph.output
-    except (
-        Exception
-    ):  # ONNX Runtime has accepted the model, so only this check is lost.
+    except Exception:  # ONNX Runtime has accepted the model, so only this check is lost.
         return {}
     shapes = {value.name: shape_of(value.type) for value in outputs}
     return {
