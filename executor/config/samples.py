@@ -116,7 +116,7 @@ def _with_files(literal: Any, port: TensorType, folder: str) -> Any:
 def _load(reference: dict[str, Any], port: TensorType, folder: str, *, whole: bool) -> Any:
     """A file's content. Text that is a `whole` tensor takes the port's rank."""
     if list(reference) != ["file"] or not isinstance(reference["file"], str):
-        raise ConfigError("a mapping here must be {file: PATH}")
+        raise ConfigError("a mapping here must be {file: PATH}, unless the dtype is json")
     path = Path(resolve_file(reference["file"], folder))
     try:
         if not path.is_file():

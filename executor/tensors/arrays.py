@@ -217,7 +217,7 @@ def _from_literal(value: object, dtype: str | None, label: str) -> Array:
         return _checked_texts(array, label)
     if dtype is None:
         if array.dtype not in DTYPE_NAMES:
-            advice = "; for such data, declare `dtype: json`" if isinstance(leaf, dict) else ""
+            advice = "; a port needs `dtype: json` for that" if isinstance(leaf, dict) else ""
             raise InputError(f"{label} is not a tensor: it holds {type(leaf).__name__}{advice}")
         return array
     return _convert_numbers(value, array, dtype, label)

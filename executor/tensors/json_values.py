@@ -5,8 +5,9 @@ changed, so it is shared freely, and each reader decodes a copy of its own.
 """
 
 import json
+import re
 from collections.abc import Mapping
-from math import isfinite
+from math import isfinite, prod
 from typing import Any
 
 import msgspec
@@ -17,10 +18,15 @@ from numpy.typing import NDArray
 from ...scheduler.errors import InputError
 
 MAX_DEPTH = 64
+# Decoded, an element of three bytes may take a hundred.
+MAX_ELEMENTS = 5_000_000
 # Python converts no more than 4,300 digits between text and int.
 _MAX_DIGITS = 4000
 _TOO_LARGE = 10**_MAX_DIGITS
 _TOO_DEEP = f"is nested more than {MAX_DEPTH} deep"
+_TOO_MANY = f"holds more than {MAX_ELEMENTS:,} elements, which is the limit for json"
+_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+_CONTAINERS = (dict, list, tuple, Mapping)
 _SHOWN_STEPS = 8
 
 
@@ -60,7 +66,7 @@ def from_python(value: object) -> NDArray[Any]:
     if type(value) is ndarray and is_json(value):
         return value
     try:
-        return json_array(msgspec.json.encode(_checked(value, [])))
+        return json_array(msgspec.json.encode(_Checker().plain(value)))
     except _NotJson as error:
         steps = "".join(f"[{step!r:.60}]" for step in error.steps[::-1][:_SHOWN_STEPS])
         more = "..." if len(error.steps) > _SHOWN_STEPS else ""
@@ -75,12 +81,16 @@ def from_python(value: object) -> NDArray[Any]:
 def from_text(text: str | bytes) -> NDArray[Any]:
     """Text that someone else wrote. The InputError's text follows the value's name."""
     try:
-        # Not msgspec, which keeps the last of two equal keys without a word.
-        value = json.loads(
-            text if isinstance(text, str) else text.decode(), object_pairs_hook=without_duplicates
-        )
+        text = text if isinstance(text, str) else text.decode()
     except UnicodeDecodeError:
         raise InputError("must be json, but is not valid UTF-8") from None
+    # Before the parser builds them. Each element accounts for two of these marks at most.
+    most = 2 * MAX_ELEMENTS + 1
+    if len(text) > most and sum(map(_STRING.sub("", text).count, ",[{")) > most:
+        raise InputError(_TOO_MANY)
+    try:
+        # Not msgspec, which keeps the last of two equal keys without a word.
+        value = json.loads(text, object_pairs_hook=without_duplicates)
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except (InputError, ValueError) as error:
@@ -111,65 +121,80 @@ def own_copy(data: NDArray[Any] | list[NDArray[Any]]) -> Any:
     return msgspec.json.decode(data.item()) if is_json(data) else data.copy()
 
 
-def _checked(value: Any, parents: list[object]) -> object:
-    """`value` in JSON's own types. msgspec alone would make null of NaN, and text of much else."""
-    kind = type(value)
-    if kind is str or kind is bool or value is None:
-        return value
-    if kind is int:
-        if abs(value) >= _TOO_LARGE:
-            raise _NotJson(f"an integer of more than {_MAX_DIGITS:,} digits")
-        return value
-    if kind is float:
-        if not isfinite(value):
-            raise _NotJson("NaN" if value != value else "an infinite number")
-        return value
-    if isinstance(value, dict | list | tuple | Mapping):
-        return _checked_container(value, parents)
-    return _checked(_converted(value), parents)
+class _Checker:
+    """One walk over a value. msgspec alone would make null of NaN, and text of much else."""
 
+    def __init__(self) -> None:
+        self._parents: set[int] = set()
+        self._elements = 0
 
-def _checked_container(value: Any, parents: list[object]) -> object:
-    if len(parents) == MAX_DEPTH:
-        if len({id(value), *map(id, parents)}) <= MAX_DEPTH:
+    def plain(self, value: Any) -> object:
+        """`value` in JSON's own types."""
+        kind = type(value)
+        if kind is str or kind is bool or value is None:
+            return value
+        if kind is int:
+            if abs(value) >= _TOO_LARGE:
+                raise _NotJson(f"an integer of more than {_MAX_DIGITS:,} digits")
+            return value
+        if kind is float:
+            if not isfinite(value):
+                raise _NotJson("NaN" if value != value else "an infinite number")
+            return value
+        if isinstance(value, _CONTAINERS):
+            return self._container(value)
+        return self.plain(_converted(value))
+
+    def _container(self, value: Any) -> object:
+        parents = self._parents
+        if id(value) in parents:
             raise _NotJson("a list or dict that contains itself")
-        raise InputError(_TOO_DEEP)
-    parents.append(value)
-    checked: Any
-    step: Any = None
-    try:
-        if isinstance(value, list | tuple):
-            checked = list(value)
-            for step, item in enumerate(checked):
-                checked[step] = _checked(item, parents)
-        else:
-            checked = {}
-            for step, item in value.items():
-                if not isinstance(step, str):
-                    kind, step = type(step).__name__, None
-                    raise _NotJson(f"a key that is not a string ({kind})")
-                checked[str.__str__(step)] = _checked(item, parents)
-    except _NotJson as error:
-        if step is not None:
-            error.steps.append(step)
-        raise
-    parents.pop()
-    return checked
+        if len(parents) == MAX_DEPTH:
+            raise InputError(_TOO_DEEP)
+        self._elements += len(value)
+        if self._elements > MAX_ELEMENTS:
+            raise InputError(_TOO_MANY)
+        parents.add(id(value))
+        checked: Any
+        step: Any = None
+        try:
+            if isinstance(value, list | tuple):
+                checked = list(value)
+                for step, item in enumerate(checked):
+                    checked[step] = self.plain(item)
+            else:
+                checked = {}
+                for step, item in value.items():
+                    if not isinstance(step, str):
+                        kind, step = type(step).__name__, None
+                        raise _NotJson(f"a key that is not a string ({kind})")
+                    checked[str.__str__(step)] = self.plain(item)
+        except _NotJson as error:
+            if step is not None:
+                error.steps.append(step)
+            raise
+        parents.remove(id(value))
+        return checked
 
 
 def _converted(value: Any) -> object:
     """A subclass's value as the base class, and an array's as lists."""
     if isinstance(value, JsonText):
         return msgspec.json.decode(value)
-    for base, convert in ((str, str.__str__), (int, int.__int__), (float, float.__float__)):
-        if isinstance(value, base):
-            return convert(value)
-    if hasattr(value, "__array__") and hasattr(value, "tolist"):
+    if isinstance(value, str):
+        return str.__str__(value)
+    if isinstance(value, int):
+        return int(value)
+    if isinstance(value, float):
+        return float(value)
+    if all(hasattr(value, name) for name in ("__array__", "shape", "tolist")):
         dtype = getattr(value, "dtype", None)
         # As lists, times would be bare numbers and records would lose their names.
         if isinstance(dtype, np.dtype) and (
             dtype.kind in "mM" or dtype.names or dtype.char in "gG"
         ):
             raise _NotJson(f"a value of dtype {dtype}")
+        if prod(filter(None, value.shape)) > MAX_ELEMENTS:
+            raise InputError(_TOO_MANY)
         return value.tolist()
     raise _NotJson(f"a value of type {type(value).__name__}")

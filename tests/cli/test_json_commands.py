@@ -1,6 +1,7 @@
 """`dtype: json` on the command line."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -54,6 +55,15 @@ def test_a_bad_line_fails_alone(stagewise, tmp_path):
     assert (status, [reply["y"] for reply in replies[4:]]) == (2, VALUES)
     for reply, cause in zip(replies, ["NaN", "64 deep", "too deeply", "missing"], strict=False):
         assert cause in reply["error"]["message"]
+
+
+def test_check_plan_and_bench(stagewise):
+    assert "x: json <- echo.y" in stagewise("check")[1]
+    # The profiler gives a time only to a module that ran on the sample.
+    assert re.search(r"'count' [0-9.]+ ms", stagewise("plan")[1])
+    status, out, _ = stagewise("bench", "--seconds", "0.1", "--json")
+    assert status == 0
+    assert json.loads(out)["loaded"]["requests"] > 0
 
 
 def test_a_bare_word_is_no_json(stagewise):

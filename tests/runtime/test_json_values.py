@@ -4,6 +4,7 @@ import collections
 import datetime
 import decimal
 import enum
+import json
 import types
 
 import ml_dtypes
@@ -50,7 +51,8 @@ CONVERTED = [
 ]
 REFUSED = {
     "nested more than 64 deep": [nested(65), nested(100_000), cyclic_array(), [np.ones([1] * 64)]],
-    "a list or dict that contains itself": [cyclic_list()],
+    r"a list or dict that contains itself at \[0\]$": [cyclic_list()],
+    "more than 5,000,000 elements": [np.broadcast_to(0, 10**12), [[None] * 3_000_000] * 2],
     r"a key that is not a string \(int\) at \['a'\]$": [{"a": {"b": 1, 1: 2}}],
     r"a key that is not a string \(NoneType\)$": [{None: 1}],
     r"NaN at \[1\]": [[0, float("nan")], np.array([0, np.nan], np.float16)],
@@ -90,9 +92,15 @@ def test_values_that_json_cannot_hold(cause):
         ("9" * 5000, "digits"),
         ("[" * 65 + "]" * 65, "nested more than 64 deep"),
         ("[" * 100_000, "nested more than 64 deep"),
+        ("[" + "[]," * 6_000_000, "more than 5,000,000 elements"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_text(text, cause):
     with pytest.raises(InputError, match=cause):
         from_text(text)
+
+
+def test_commas_in_a_string_are_no_elements():
+    value = ['"' + "," * 11_000_000]
+    assert to_python(from_text(json.dumps(value))) == value
