@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from support.behaviour import in_both_modes, module
+from support.behaviour import RAY_ADDRESS, in_both_modes, module
 from support.waiting import wait_until
 
 import stagewise
@@ -21,7 +21,12 @@ def misbehaving(bench):
 
 
 def outcomes(pipeline, *requests):
-    tickets = [pipeline.run({"x": [how]}) for how in requests]
+    tickets = []
+    for how in requests:
+        tickets.append(pipeline.run({"x": [how]}))
+        if RAY_ADDRESS and how == "a":
+            # Its reply could otherwise die with the actor in the next call, and it would run again.
+            wait_until(lambda: not pipeline.stats()["requests"]["running"])
     for ticket in tickets:
         try:
             yield pipeline.get_output(ticket)["y"][0]
