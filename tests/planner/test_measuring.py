@@ -28,14 +28,16 @@ def test_computing_waiting_and_memory_are_told_apart(write, tmp_path):
     log = tmp_path / "log"
     write({"burn": {"python": "burn", "args": {"seconds": 0.01}}}, "inner.yaml")
     modules = {
-        "nap": {"python": "nap"},
+        # On a busy machine the kernel counts some milliseconds of a sleep as queueing for a core.
+        "nap": {"python": "nap", "args": {"seconds": 0.08}},
         "burn": {"python": "burn"},
         "rows": {"pipeline": "inner.yaml", "for_each": ["x"]},
         "hoard": {"python": "Hoard", "args": {"megabytes": 64, "log": str(log)}},
     }
     result = measured(write(modules, warmup=WARMUP))
     costs = result.costs
-    assert costs["nap"].wait_s > 0.015 > costs["nap"].cpu_s
+    assert costs["nap"].wait_s > 0.04
+    assert costs["nap"].cpu_s < 0.015
     assert costs["burn"].cpu_s >= 0.02
     assert costs["rows/burn"].cpu_s >= 0.03
     assert result.waits(costs["nap"])
