@@ -8,15 +8,13 @@ import threading
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
 
-from msgspec import DecodeError
-
 from ...scheduler.errors import ConfigError
 from ...scheduler.machine.events import Received, Start
 from ...scheduler.machine.messages import Order, Reply
 from ...scheduler.plan import Plan
 from ..system.budget import usable_cpus
 from ..system.child import Child
-from ..system.framing import READ_BYTES, FrameReader, frame
+from ..system.framing import READ_BYTES, BadFrame, FrameReader, frame
 from ..tensors.arena import Arena, nameless_file
 from ..worker.process import serve
 from ..worker.setup import PROGRESS_BYTES, Setup
@@ -95,8 +93,11 @@ class _Process(Link):
             return False
         except OSError:
             data = b""
-        except DecodeError as error:
+        except BadFrame as error:
             self._stop_reading()
+            # Or a task that was reported on would be blamed, and run again.
+            if error.before:
+                self._owner.handle(Received(self._replica, error.before))
             self._kill_because(f"sent a message that does not decode ({error})")
             return False
         if not data:

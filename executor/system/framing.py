@@ -19,6 +19,14 @@ def frame(message: object) -> bytes:
     return _header_of(len(body)) + body
 
 
+class BadFrame(DecodeError):
+    """Bytes that are no message. `before` has the valid messages that arrived with them."""
+
+    def __init__(self, reason: str, before: list[Any]) -> None:
+        super().__init__(reason)
+        self.before = before
+
+
 class FrameReader(Generic[T]):
     """Cuts the bytes of a socket into messages."""
 
@@ -31,14 +39,22 @@ class FrameReader(Generic[T]):
         return bool(self._partial)
 
     def feed(self, chunk: bytes) -> list[T]:
-        """The messages that `chunk` completes. Raises msgspec.DecodeError on anything else."""
+        """The messages that `chunk` completes. Raises BadFrame on anything else."""
+        messages: list[T] = []
+        try:
+            self._read_into(messages, chunk)
+        except DecodeError as error:
+            raise BadFrame(str(error), messages) from None
+        return messages
+
+    def _read_into(self, messages: list[T], chunk: bytes) -> None:
         if not self._partial and _header_of(len(chunk) - _HEADER_BYTES) == chunk[:_HEADER_BYTES]:
-            return [self._decode(chunk[_HEADER_BYTES:])]
+            messages.append(self._decode(chunk[_HEADER_BYTES:]))
+            return
         data: bytes | bytearray = chunk
         if self._partial:
             self._partial += chunk
             data = self._partial
-        messages: list[T] = []
         start, size = 0, len(data)
         while (body := start + _HEADER_BYTES) <= size:
             end = body + int.from_bytes(data[start:body], "little")
@@ -52,4 +68,3 @@ class FrameReader(Generic[T]):
             del self._partial[:start]
         elif start < size:
             self._partial += chunk[start:]
-        return messages

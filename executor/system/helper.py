@@ -7,11 +7,9 @@ from math import inf
 from time import monotonic
 from typing import Any, Generic, NoReturn, Self, TypeVar
 
-from msgspec import DecodeError
-
 from ...scheduler.graph import Worker
 from .child import Child
-from .framing import READ_BYTES, FrameReader, frame
+from .framing import READ_BYTES, BadFrame, FrameReader, frame
 from .threads import check_wanted
 
 A = TypeVar("A")
@@ -54,7 +52,8 @@ class Helper(Generic[A]):
         try:
             yield from self._converse(child, question, seconds)
             cause = f"ran out of its {seconds:g} s"
-        except DecodeError as error:
+        except BadFrame as error:
+            yield from error.before
             cause = f"gave an answer that does not decode ({error})"
         except (EOFError, OSError):
             pass
