@@ -61,6 +61,10 @@ class NotFoundError(StagewiseError):
     """There is no such pipeline or ticket."""
 
 
+class SessionError(NotFoundError):
+    """The session has ended, has expired or has lost its state. The text says which."""
+
+
 class StoppedError(StagewiseError):
     """The pipeline is stopped, and accepts no more work."""
 

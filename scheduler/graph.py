@@ -82,6 +82,17 @@ class Condition(Struct, frozen=True):
     expected: bool = True
 
 
+class State(Struct, frozen=True):
+    """An input whose value is an output of the session's previous call."""
+
+    output: str
+    # None leaves the first call without it.
+    initial: Value | None = None
+    # The axis along which sessions are batched.
+    axis: int = 0
+    type: TensorType = TensorType()
+
+
 class Module(Struct, frozen=True):
     spec: ModuleSpec
     # The types of one call: under `for_each`, of one item. Where the backend knows less about an
@@ -107,10 +118,30 @@ class Module(Struct, frozen=True):
     device: str | None = None
     # What readers want of each output, for when `for_each` has no items to give it a type.
     wanted: dict[str, TensorType] = {}
+    # The inputs that it gets as iterators, and the outputs that are streams.
+    iterate: tuple[str, ...] = ()
+    streams: tuple[str, ...] = ()
+    # By input. Each is also in `inputs`, with no source.
+    state: dict[str, State] = {}
+    # It, or a module inside it, has `state`; or has `stateful: session`.
+    keeps_state: bool = False
+    per_session: bool = False
+    # As the file gives it, and as it is once its kind's default applies.
+    concurrency: int | None = None
+    calls_at_once: int = 1
 
     @property
     def name(self) -> str:
         return self.spec.name
+
+    @property
+    def needs_session(self) -> bool:
+        return self.keeps_state or self.per_session
+
+    @property
+    def always_runs(self) -> bool:
+        """Whether it runs even if nothing reads its outputs."""
+        return self.side_effects or self.keeps_state
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -138,6 +169,9 @@ class Limits(Struct, frozen=True):
     # None is a share of the machine's memory.
     max_memory_bytes: int | None = None
     result_ttl_s: float = 300.0
+    stream_window: int = 16
+    max_sessions: int = 10_000
+    session_ttl_s: float = 600.0
 
 
 class Graph(Struct, frozen=True):
@@ -175,6 +209,17 @@ class Graph(Struct, frozen=True):
                 yield from module.body.leaves()
             else:
                 yield module
+
+    @property
+    def needs_session(self) -> bool:
+        return any(module.needs_session for module in self.modules.values())
+
+    def walk(self) -> Iterator[Module]:
+        """Every module at any depth, nested pipelines too."""
+        for module in self.modules.values():
+            yield module
+            if module.body:
+                yield from module.body.walk()
 
     def sources_that_can_be_absent(self) -> dict[str, bool]:
         writers = (

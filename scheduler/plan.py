@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from msgspec import Struct
 from msgspec.structs import replace
 
-from .graph import Binding, Module, Worker, source_of, trace_absence
+from .graph import INPUTS, Binding, Module, Worker, source_of, trace_absence
 from .signature import TensorType
 from .values import Value
 
@@ -47,9 +47,9 @@ class Slot(Struct, frozen=True):
 class Stage(Struct, frozen=True):
     """Steps that run as one task, all or none.
 
-    Only a stage of one step may have `for_each`, `batch`, a timeout or side effects, and only
-    the first step may have `when`. A stage with a `body` has no worker: each of its calls runs
-    the body's stages, wherever they are.
+    Only a stage of one step may have `for_each`, `batch`, a timeout, streams, state or side
+    effects, and only the first step may have `when`. A stage with a `body` has no worker: each of
+    its calls runs the body's stages, wherever they are.
     """
 
     steps: tuple[Step, ...]
@@ -98,7 +98,7 @@ class Stage(Struct, frozen=True):
         """The steps that must run to give the `wanted` sources."""
         wanted, steps = set(wanted), []
         for step in reversed(self.steps):
-            if step.module.side_effects or not wanted.isdisjoint(step.outputs.values()):
+            if step.module.always_runs or not wanted.isdisjoint(step.outputs.values()):
                 steps.append(step)
                 wanted.update(step.module.reads)
         return steps[::-1]
@@ -123,6 +123,12 @@ class Block(Struct, frozen=True):
     def sources_that_can_be_absent(self) -> dict[str, bool]:
         writers = ((step.module, step.outputs) for stage in self.stages for step in stage.steps)
         return trace_absence(self.inputs, self.defaults, writers)
+
+    def streams(self) -> set[str]:
+        """The sources that are streams."""
+        steps = (step for stage in self.stages for step in stage.steps)
+        found = {step.outputs[port] for step in steps for port in step.module.streams}
+        return found | {source_of(INPUTS, name) for name, t in self.inputs.items() if t.stream}
 
     def rewrite(self, change: "Callable[[Block], Block]") -> "Block":
         """Applies `change` to every block, innermost first."""

@@ -39,12 +39,16 @@ class TensorType(Struct, frozen=True, omit_defaults=True):
     sequence: bool | None = None
     # An input that tolerates absence, or an output that may be absent.
     optional: bool = False
+    # A sequence whose elements arrive one by one.
+    stream: bool = False
+    # A generator's output that is no stream, and is given once at its end.
+    final: bool = False
 
     def __str__(self) -> str:
         text = self.dtype or "any"
         if self.shape is not None and self.dtype != JSON:
             text += f" {format_shape(self.shape)}"
-        return f"sequence of {text}" if self.sequence else text
+        return f"{'stream' if self.stream else 'sequence'} of {text}" if self.sequence else text
 
 
 class RowProof(Struct, frozen=True, omit_defaults=True):
@@ -68,6 +72,10 @@ class Signature(Struct, frozen=True, omit_defaults=True):
     snapshot: bytes = b""
     # None if the backend cannot look inside a module. Its `batch` is then taken at its word.
     rows: RowProof | None = None
+    # `run` returns an iterator of results: an element of each stream, or last the final outputs.
+    yields: bool = False
+    # Its code is a coroutine, and so could take several calls at once.
+    is_async: bool = False
 
 
 def format_shape(shape: Iterable[int | str]) -> str:

@@ -17,6 +17,7 @@ INLINE_BYTES = 32 * 1024
 MAX_ITEMS = 1_000_000
 # What each element of a sequence counts as, beyond its data: the objects that describe it.
 ELEMENT_BYTES = 256
+_LONG_SEQUENCE = 256
 # NumPy refuses even an empty array whose other axes overflow its byte count.
 MAX_ELEMENTS = (1 << 63) // 16 - 1
 
@@ -59,6 +60,9 @@ class TensorList(Struct, frozen=True, array_like=True, gc=False, tag=4):
     """A `sequence` value."""
 
     items: list[Tensor]
+    # Its buffers, `size_of` and `inline_size_of`, if its maker has worked them out: walking a long
+    # sequence would hold up the dispatcher.
+    totals: tuple[tuple[int, ...], int, int] | None = None
 
 
 Value = Tensor | TensorList
@@ -68,6 +72,8 @@ def buffers_of(value: Value | None) -> tuple[int, ...]:
     """The shared buffers that must stay leased while `value` is in use."""
     if type(value) is Stored:
         return (value.buffer,)
+    if type(value) is TensorList and value.totals:
+        return value.totals[0]
     if type(value) is Joined or type(value) is TensorList:
         pieces = value.parts if isinstance(value, Joined) else value.items
         buffers = {piece.buffer for piece in pieces if type(piece) is Stored}
@@ -85,14 +91,26 @@ def size_of(value: Value) -> int:
         return prod(value.shape) * ITEM_SIZES.get(value.dtype, 8)
     if isinstance(value, Joined):
         return sum(map(size_of, value.parts))
+    if value.totals:
+        return value.totals[1]
     return sum(map(size_of, value.items)) + ELEMENT_BYTES * len(value.items)
 
 
 def inline_size_of(value: Value) -> int:
     """About how many bytes of `value` ride in a message."""
+    if isinstance(value, TensorList) and value.totals:
+        return value.totals[2]
     if isinstance(value, Joined | TensorList):
         return sum(map(inline_size_of, value.parts if isinstance(value, Joined) else value.items))
     return 0 if isinstance(value, Stored) else size_of(value)
+
+
+def sequence_of(items: list[Tensor]) -> TensorList:
+    """With its totals, if it is long."""
+    plain = TensorList(items)
+    if len(items) < _LONG_SEQUENCE:
+        return plain
+    return TensorList(items, (buffers_of(plain), size_of(plain), inline_size_of(plain)))
 
 
 def count_items(value: Value) -> int | None:

@@ -24,6 +24,7 @@ from .scheduler.errors import (
     NotFoundError,
     OverloadedError,
     RejectedError,
+    SessionError,
     StagewiseError,
     StoppedError,
     UnavailableError,
@@ -32,6 +33,7 @@ from .scheduler.errors import (
 
 if TYPE_CHECKING:
     from .client import Client
+    from .executor.backends.current import cancelled, current_session
     from .executor.backends.devices import current_device
     from .executor.pipeline import Pipeline
 
@@ -47,17 +49,22 @@ __all__ = [
     "OverloadedError",
     "Pipeline",
     "RejectedError",
+    "SessionError",
     "StagewiseError",
     "StoppedError",
     "UnavailableError",
     "WaitTimeout",
+    "cancelled",
     "current_device",
+    "current_session",
 ]
 
 # Imported on first use: a worker has no need of gRPC, nor a client of the executor.
 _LAZY = {
     "Client": ".client",
     "Pipeline": ".executor.pipeline",
+    "cancelled": ".executor.backends.current",
+    "current_session": ".executor.backends.current",
     "current_device": ".executor.backends.devices",
 }
 

@@ -30,11 +30,23 @@ class Resources:
     device: str = "cpu"
 
 
+@dataclass(frozen=True)
+class SessionState:
+    """What a module with `stateful: session` has of one session."""
+
+    id: str
+    state: dict[str, Any]
+
+
 class Call:
     """What a backend may want to know about the call in hand."""
 
     # If not 0, nothing else is running, and the call may use this many threads.
     lone_threads = 0
+    # For a module with `stateful: session`.
+    session: SessionState | None = None
+    # Other calls run beside it, and it has no side effects, so a cancel may end it at any point.
+    may_be_interrupted = False
 
     def __init__(self, outputs: tuple[str, ...], deadline: float | None = None) -> None:
         # The outputs that someone reads. Others may be left out.
@@ -45,6 +57,10 @@ class Call:
     def allocate(self, output: str, dtype: str, shape: tuple[int, ...]) -> Array | None:
         """Shared memory to compute `output` into and return, where that saves a copy."""
         return None
+
+    def cancelled(self) -> bool:
+        """Whether nobody wants the result any more."""
+        return False
 
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """For concurrent backends: `callback` runs, on any thread, once the result is unwanted."""
@@ -59,16 +75,21 @@ class Instance(ABC):
     takes_json_text: ClassVar[bool] = False
 
     @abstractmethod
-    def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
+    def run(self, inputs: Mapping[str, Data], call: Call) -> Any:
         """Outputs by name. Inputs are read-only, and absent ones are left out.
 
         Lists and scalars are converted to the signature's types, and arrays are checked against
-        them. An optional output may be None.
+        them. An optional output may be None. If the signature `yields`, it returns an iterator of
+        such mappings. An `iterate` input is an iterator.
         """
 
     def set_params(self, params: Mapping[str, Array]) -> None:
         """Raises InputError, having changed nothing, if `params` do not fit."""
         raise InputError("this kind of module has no parameters")
+
+    def close_state(self, value: Any) -> None:
+        """Closes a value of a session's state, at the session's end."""
+        value.close()
 
     def close(self) -> None:  # noqa: B027 - most instances have nothing to close
         """Called once, when the replica stops in good order."""

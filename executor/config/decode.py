@@ -103,7 +103,7 @@ class Decoder:
             return _blank(wanted)
 
     def _struct(self, node: Mapping, wanted: types.StructType, key_path: KeyPath) -> Any:
-        fields = {field.name: field for field in wanted.fields}
+        fields = {field.encode_name: field for field in wanted.fields}
         kinds = self._kinds if wanted.cls is schema.Module else ()
         values = {}
         for key, value in node.entries.items():
@@ -116,7 +116,7 @@ class Decoder:
             if field.required and key not in values:
                 self.refuse((*key_path, key), "is missing", _description(field.type))
                 values[key] = _blank(field.type)
-        return wanted.cls(**values)
+        return wanted.cls(**{fields[key].name: value for key, value in values.items()})
 
     def _unknown_key(self, node: Mapping, key: str, known: list[str], key_path: KeyPath) -> None:
         home = next((home for home in _HOMES if home in known and key in _HOMES[home]), None)

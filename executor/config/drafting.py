@@ -121,8 +121,13 @@ class Drafter:
                 text = "`check_outputs` belongs on the modules inside a nested pipeline"
                 file.report.error((*key_path, "check_outputs"), text, key=True)
             outputs = {port: replace(each, optional=True) for port, each in outputs.items()}
-        stateful = entry.stateful or bool(outer and outer.stateful)
-        side_effects = entry.side_effects or stateful or bool(outer and outer.side_effects)
+        stateful = entry.stateful is True or bool(outer and outer.stateful)
+        per_session = entry.stateful == "session" or bool(outer and outer.per_session)
+        side_effects = entry.side_effects or bool(entry.stateful or (outer and outer.side_effects))
+        state = entries.read_state(file, entry, key_path)
+        if stateful and (entry.concurrency or 1) > 1:
+            text = f"module {path!r} is stateful, so it takes its calls one by one, in order"
+            file.report.error((*key_path, "concurrency"), text, key=True)
         spec = ModuleSpec(
             path,
             kind,
@@ -131,7 +136,7 @@ class Drafter:
             entry.args,
             _find_files(file, entry, key_path, path, self._describe),
             entry.options,
-            tuple(entry.inputs),
+            (*entry.inputs, *state),
             outputs if file.report.is_sound((*key_path, "outputs")) else {},
             side_effects,
             check_outputs=entry.check_outputs,
@@ -141,7 +146,8 @@ class Drafter:
         module = DraftModule(
             spec,
             key_path,
-            {port: entries.read_binding(sources) for port, sources in entry.inputs.items()},
+            {port: entries.read_binding(sources) for port, sources in entry.inputs.items()}
+            | dict.fromkeys(state, ()),
             worker=self._worker(use, entry, key_path, path),
             timeout_s=entry.timeout_ms / 1000 if entry.timeout_ms else outer_timeout_s,
             side_effects=side_effects,
@@ -150,6 +156,12 @@ class Drafter:
             for_each=entries.read_binding(entry.for_each),
             when=entry.when[negated.end() :] if entry.when and negated else entry.when,
             when_expected=negated is None,
+            iterate=entries.read_binding(entry.iterate),
+            state=state,
+            per_session=per_session,
+            concurrency=None
+            if stateful
+            else entry.concurrency or (outer.concurrency if outer else None),
         )
         if kind == _PIPELINE:
             module.body = self._include(use, module, entry)
@@ -278,7 +290,9 @@ def _backend_of(kind: str) -> Backend | None:
 
 
 def _check_has_effects(file: SourceFile, modules: Iterable[DraftModule]) -> None:
-    if not any(module.side_effects or module.spec.kind == _PIPELINE for module in modules):
+    if not any(
+        module.side_effects or module.state or module.spec.kind == _PIPELINE for module in modules
+    ):
         advice = "add `outputs: {NAME: MODULE.OUTPUT}`, or give a module `side_effects: true`"
         file.report.error(("outputs",), "the pipeline has no outputs", advice, key=True)
 

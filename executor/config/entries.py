@@ -3,7 +3,9 @@
 import re
 from itertools import count
 
-from ...scheduler.graph import Batch, Binding, Limits, Worker
+from msgspec.structs import replace
+
+from ...scheduler.graph import Batch, Binding, Limits, State, Worker
 from ...scheduler.linking.report import KeyPath, did_you_mean
 from ...scheduler.linking.tensor_types import UNKNOWN
 from ...scheduler.signature import DTYPES, JSON, TensorType
@@ -32,11 +34,16 @@ _INDEX = re.compile(r"0|[1-9][0-9]*")
 
 def read_ports(
     file: SourceFile,
-    ports: list[str] | dict[str, schema.Tensor] | dict[str, schema.Input],
+    ports: list[str] | dict[str, schema.Output] | dict[str, schema.Input],
     key_path: KeyPath,
 ) -> dict[str, TensorType]:
     if isinstance(ports, dict):
-        return {name: _read_type(file, entry, (*key_path, name)) for name, entry in ports.items()}
+        return {
+            name: replace(
+                _read_type(file, entry, (*key_path, name)), final=getattr(entry, "final", False)
+            )
+            for name, entry in ports.items()
+        }
     types = {}
     for index, name in enumerate(ports):
         if name in types:
@@ -111,11 +118,32 @@ def read_batch(file: SourceFile, entry: schema.Batch | None, key_path: KeyPath) 
     return Batch(entry.max_size, entry.max_wait_ms / 1000, pad, read_binding(entry.shared))
 
 
+def read_state(file: SourceFile, entry: schema.Module, key_path: KeyPath) -> dict[str, State]:
+    """Without the first values, which need the module's signature."""
+    state = {}
+    for port, each in entry.state.items():
+        if port in entry.inputs:
+            text = f"input {port!r} is both bound and `state`"
+            file.report.error((*key_path, "state", port), text, key=True)
+        else:
+            state[port] = (
+                State(each) if isinstance(each, str) else State(each.output, axis=each.axis)
+            )
+    return state
+
+
 def read_limits(entry: schema.Limits | None) -> Limits:
     if entry is None:
         return Limits()
     memory = None if entry.max_memory_mb is None else max(1, int(entry.max_memory_mb * 2**20))
-    return Limits(entry.max_requests, memory, float(entry.result_ttl_s))
+    return Limits(
+        entry.max_requests,
+        memory,
+        float(entry.result_ttl_s),
+        entry.stream_window,
+        entry.max_sessions,
+        float(entry.session_ttl_s),
+    )
 
 
 def read_worker(file: SourceFile, entry: schema.Worker, key_path: KeyPath) -> Worker:

@@ -24,7 +24,7 @@ def json_schema() -> dict[str, Any]:
     for definition in definitions.values():
         _as_typed(definition)
     definitions["Module"]["oneOf"] = [{"required": [kind]} for kind in schema.KINDS]
-    for name in ("Tensor", "Input"):
+    for name in ("Output", "Input"):
         definitions[name]["properties"]["dtype"]["examples"] = list(DTYPES)
     root = definitions.pop("Pipeline")
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}

@@ -14,7 +14,7 @@ from ..backends.registry import find_backend
 from .drafting import Drafter
 from .entries import read_limits
 from .inspection import inspect_all
-from .samples import read_defaults, read_warmup
+from .samples import read_defaults, read_initial_state, read_warmup
 from .scalars import Variables
 from .source_file import read_source_file
 
@@ -38,6 +38,7 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
     for draft, file in drafter.drafts:
         infer_inputs(draft)
         draft.defaults = read_defaults(file, draft)
+        read_initial_state(file, draft)
     graph = link(root)
     warmup = read_warmup(root_file, root)
     if findings.errors:

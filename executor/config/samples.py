@@ -4,13 +4,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
 from ...scheduler.errors import ConfigError, InputError
 from ...scheduler.graph import INPUTS, source_of
 from ...scheduler.linking.draft import Draft
 from ...scheduler.linking.report import KeyPath, did_you_mean
 from ...scheduler.linking.sources import list_ports
-from ...scheduler.signature import JSON, TEXT_DTYPES, TensorType
+from ...scheduler.linking.tensor_types import UNKNOWN, filled
+from ...scheduler.signature import JSON, TEXT_DTYPES, Signature, TensorType
 from ...scheduler.values import Value
 from ..system.files import resolve_file
 from ..tensors.arrays import NUMPY_DTYPES, conform, conform_request
@@ -29,6 +31,20 @@ def read_defaults(file: SourceFile, draft: Draft) -> dict[str, Value]:
             if value is not None:
                 defaults[source_of(INPUTS, name)] = value
     return defaults
+
+
+def read_initial_state(file: SourceFile, draft: Draft) -> None:
+    """Gives each module's `state` the first values that the file has for it."""
+    for name, module in draft.modules.items():
+        signature = module.signature or Signature(module.body.inputs if module.body else {}, {})
+        for port, state in module.state.items():
+            entry, at = file.entry.modules[name].state[port], (*module.key_path, "state", port)
+            if port in signature.inputs and getattr(entry, "initial", None) is not None:
+                kind = filled(signature.inputs[port], signature.outputs.get(state.output, UNKNOWN))
+                initial = _read(file, (*at, "initial"), kind, f"the first value of {port!r}")
+                module.state[port] = replace(state, initial=initial)
+                if initial is None:
+                    file.report.damage(at)
 
 
 def read_warmup(file: SourceFile, draft: Draft) -> tuple[dict[str, Value], ...]:

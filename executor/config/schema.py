@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from ...scheduler.signature import MAX_RANK
 
@@ -47,6 +47,20 @@ class Input(Tensor, kw_only=True):
     """An input of the pipeline."""
 
     default: Annotated[Any, _about("The value when a request gives none.")] = None
+
+
+class Output(Tensor, kw_only=True):
+    """An output of a module. For a generator, the type is that of one element."""
+
+    final: Annotated[bool, _about("A generator gives it once, at its end.")] = False
+
+
+class State(Entry, kw_only=True):
+    """An input that is an output of the session's previous call."""
+
+    output: Annotated[Name, _about("The output that gives the next value.")] = field(name="from")
+    initial: Annotated[Any, _about("The first value: a literal or `{file: PATH}`.")] = None
+    axis: Annotated[int, Meta(ge=0, le=MAX_RANK), _about("Along which sessions are batched.")] = 0
 
 
 class Worker(Entry, kw_only=True):
@@ -95,7 +109,7 @@ class Module(Entry, kw_only=True):
         dict[str, Binding], _about("The source of each input. A list takes the first present.")
     ] = {}
     outputs: Annotated[
-        list[Name] | dict[str, Tensor], _about("The module's outputs, in order, or their types.")
+        list[Name] | dict[str, Output], _about("The module's outputs, in order, or their types.")
     ] = []
     check_outputs: Annotated[
         bool, _about("`false` lets a call leave out outputs, or stray from their declared types.")
@@ -113,8 +127,17 @@ class Module(Entry, kw_only=True):
     ) = None
     side_effects: Annotated[bool, _about("Never pruned, retried or warmed up.")] = False
     stateful: Annotated[
-        bool, _about("As `side_effects`, with one replica, called in the order of acceptance.")
+        bool | Literal["session"],
+        _about("As `side_effects`, called in order: on one replica, or on one for each `session`."),
     ] = False
+    state: Annotated[
+        dict[str, Name | State], _about("For each input, the output that a session carries to it.")
+    ] = {}
+    concurrency: (
+        Annotated[int, Meta(ge=1, le=4096), _about("How many calls a replica takes at once.")]
+        | None
+    ) = None
+    iterate: Annotated[Name | list[Name], _about("Inputs that are given as iterators.")] = []
     batch: Annotated[Batch | None, _about("Joins calls on axis 0, across requests.")] = None
     for_each: Annotated[
         Name | list[Name], _about("Inputs whose elements or rows each get a call.")
@@ -132,6 +155,13 @@ class Limits(Entry, kw_only=True):
         Annotated[float, Meta(gt=0, le=2**40), _about("Memory that requests may hold.")] | None
     ) = None
     result_ttl_s: Annotated[float, Meta(gt=0, le=10**9), _about("How long a result is kept.")] = 300
+    stream_window: Annotated[
+        int, Meta(ge=1, le=65536), _about("How many elements a source may run ahead of a reader.")
+    ] = 16
+    max_sessions: Annotated[int, Meta(ge=1, le=2**31), _about("Live sessions.")] = 10_000
+    session_ttl_s: Annotated[
+        float, Meta(gt=0, le=10**9), _about("How long a session may be idle.")
+    ] = 600
 
 
 class Cluster(Entry, kw_only=True):

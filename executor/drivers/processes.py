@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 
 from ...scheduler.errors import ConfigError
 from ...scheduler.machine.events import Received, Start
-from ...scheduler.machine.messages import Order, Reply
+from ...scheduler.machine.messages import Order, Receiving, Reply
 from ...scheduler.plan import Plan
 from ..system.budget import usable_cpus
 from ..system.child import Child
@@ -56,6 +56,8 @@ class _Process(Link):
             self._write()
 
     def poll(self) -> None:
+        if self._is_writing:
+            self._write_more()
         for _ in range(_MOST_POLLED_READS):
             if not self._read() and not (self._reader.has_partial and self._more_arrives()):
                 return
@@ -78,9 +80,15 @@ class _Process(Link):
         if self._is_writing != bool(self._unsent):
             self._is_writing, owner = not self._is_writing, self._owner
             if self._is_writing:
-                owner.loop.add_writer(self._socket.fileno(), owner.guard, self._write)
+                owner.loop.add_writer(self._socket.fileno(), owner.guard, self._write_more)
             else:
                 owner.loop.remove_writer(self._socket.fileno())
+
+    def _write_more(self) -> None:
+        before = len(self._unsent)
+        self._write()
+        if len(self._unsent) < before:
+            self._owner.handle(Received(self._replica, [Receiving()]))
 
     def _read(self) -> bool:
         """Whether there may be more to read."""

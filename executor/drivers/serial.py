@@ -1,4 +1,4 @@
-"""Runs every module in the calling process, one call at a time.
+"""Runs every module in the calling process, one call at a time unless it has `concurrency`.
 
 The calls are made on a thread, so that `run` returns at once as it does in parallel mode.
 """
@@ -6,13 +6,15 @@ The calls are made on a thread, so that `run` returns at once as it does in para
 import os
 import threading
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 
 from ...scheduler.machine.events import Received, Start
-from ...scheduler.machine.messages import ApplyParams, Order, Ready, Reply, Revoke, RunTask
+from ...scheduler.machine.messages import Order, Ready, Reply, Revoke, RunTask
 from ..worker.context import TaskContext
-from ..worker.runner import Runner
+from ..worker.runner import Job, Runner
 from ..worker.setup import Setup
+from ..worker.threads import Threads
 from .base import Driver, Link, Owner
 
 
@@ -20,18 +22,18 @@ class _Thread(Link, TaskContext):
     def __init__(self, replica: int, setup: Setup, owner: Owner) -> None:
         super().__init__(replica, owner)
         self.pid = os.getpid()
-        self._orders: SimpleQueue[RunTask | ApplyParams | None] = SimpleQueue()
+        self._setup, self._runner = setup, Runner(setup, self)
+        self._orders: SimpleQueue[Job | None] = SimpleQueue()
+        self._threads = Threads()
         self._wanted: set[int] = set()
         self._on_revoke: dict[int, Callable[[], object]] = {}
-        threading.Thread(
-            target=self._serve, args=(setup,), name="stagewise-serial", daemon=True
-        ).start()
+        threading.Thread(target=self._serve, name="stagewise-serial", daemon=True).start()
 
     def is_revoked(self, task: int) -> bool:
         return task not in self._wanted
 
     def on_revoke(self, task: int, callback: Callable[[], object]) -> None:
-        self._on_revoke = {task: callback}
+        self._on_revoke[task] = callback
         if self.is_revoked(task):
             callback()
 
@@ -40,14 +42,17 @@ class _Thread(Link, TaskContext):
             self._wanted.discard(order.task)
             if callback := self._on_revoke.get(order.task):
                 callback()
-        elif isinstance(order, RunTask):
-            self._wanted.add(order.task)
-            self._orders.put(order)
-        elif isinstance(order, ApplyParams):
-            self._orders.put(order)
+        elif isinstance(order, Job):
+            if isinstance(order, RunTask):
+                self._wanted.add(order.task)
+            if self._setup.is_concurrent(order):
+                self._threads.run(partial(self._obey, order))
+            else:
+                self._orders.put(order)
 
     def shut_down(self) -> None:
         self._wanted.clear()
+        self._threads.close()
         self._orders.put(None)
 
     def kill(self) -> None:
@@ -55,22 +60,25 @@ class _Thread(Link, TaskContext):
         self.shut_down()
         self._owner.post(self._end, "was abandoned")
 
-    def _serve(self, setup: Setup) -> None:
-        runner, cause = Runner(setup, self), "ended"
+    def _serve(self) -> None:
+        runner, cause = self._runner, "ended"
         try:
             self._reply(outcome := runner.load())
             while isinstance(outcome, Ready) and (order := self._orders.get()):
-                if isinstance(order, ApplyParams):
-                    self._reply(runner.apply(order))
-                else:
-                    self._reply(runner.run(order))
-                    self._wanted.discard(order.task)
+                self._obey(order)
         except BaseException as error:
             cause = f"ended with {error!r}"
         try:
             runner.close()
         finally:
             self._owner.post(self._end, cause)
+
+    def _obey(self, order: Job) -> None:
+        if reply := self._runner.obey(order):
+            self._reply(reply)
+        if isinstance(order, RunTask):
+            self._wanted.discard(order.task)
+            self._on_revoke.pop(order.task, None)
 
     def _reply(self, reply: Reply) -> None:
         self._owner.post(self._owner.handle, Received(self._replica, [reply]))

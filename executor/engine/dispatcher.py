@@ -20,11 +20,13 @@ from ...scheduler.machine.core import Machine
 from ...scheduler.machine.events import (
     Begin,
     Cancel,
+    Chunk,
     Command,
     Died,
     Discard,
     Event,
     Finish,
+    KeepState,
     Kill,
     ParamsSet,
     Received,
@@ -43,8 +45,9 @@ from ...scheduler.machine.state import Phase
 from ...scheduler.values import buffers_of, size_of
 from ..drivers.base import Link
 from ..system.logs import log
+from ..system.threads import in_thread
 from ..tensors.arrays import Array
-from ..tensors.packing import Packer, store
+from ..tensors.packing import Packer, pack, store, unpack
 from .request import DONE, RUNNING, Outcome, Request
 from .version import Version
 
@@ -58,7 +61,8 @@ class Listener(Protocol):
     """The engine, as its dispatchers see it."""
 
     def on_finish(self, ticket: str, outcome: Outcome) -> None: ...
-    def on_params_set(self, dispatcher: "Dispatcher", answer: ParamsSet) -> None: ...
+    def on_chunk(self, ticket: str, chunk: Outcome) -> None: ...
+    def on_params_set(self, answer: ParamsSet) -> None: ...
     def on_record(self, record: Record) -> None: ...
     def on_crash(self, dispatcher: "Dispatcher", error: UnavailableError) -> None: ...
 
@@ -74,6 +78,7 @@ class Dispatcher:
         self._machine = Machine(
             version.plan,
             version.max_bytes,
+            limits=version.graph.limits,
             keep_records=keep_records,
             is_cluster=driver.is_cluster,
             shares_memory=driver.memory is not None,
@@ -90,6 +95,7 @@ class Dispatcher:
         self._wake_at = inf
         self._timer: asyncio.Handle | None = None
         self._reserved = 0
+        self._copies: set[asyncio.Task[None]] = set()
 
     async def start(self, begin: Begin) -> None:
         """Waits until every replica is ready. Raises ConfigError if one cannot start."""
@@ -144,7 +150,9 @@ class Dispatcher:
             targets = {s: self._reserve(s, p, leases) for s, p in request.unpacked.items()}
             copy = partial(_copy_inputs, request, targets)
             if request.size > LONG_WORK_BYTES:
-                copying = self.loop.run_in_executor(None, copy)
+                copying = self.loop.create_task(in_thread(copy))
+                self._copies.add(copying)
+                copying.add_done_callback(self._copies.discard)
                 copying.add_done_callback(
                     lambda _: self._copied(request, leases, copying.exception())
                 )
@@ -204,13 +212,14 @@ class Dispatcher:
         """Orders leave before outcomes are told, so that replicas work while fronts encode."""
         driver, written = self._driver, set[Link]()
         notices: list[Command] = []
+        failures: list[Cancel] = []
         for command in commands:
             if type(command) is Send:
                 # A link that could not be made, or has ended, is about to report its death.
                 if link := driver.links.get(command.replica):
                     link.send(command.order)
                     written.add(link)
-            elif type(command) is Finish or type(command) is Record or type(command) is ParamsSet:
+            elif type(command) in _NOTICES:
                 notices.append(command)
             elif isinstance(command, Reserved):
                 self._reserved = command.buffer
@@ -224,23 +233,51 @@ class Dispatcher:
                 # At worst the pages stay until the buffer is used again.
                 with suppress(OSError, MemoryError):
                     driver.memory.discard(command.buffer)
-            elif isinstance(command, Store) and (memory := driver.memory):
-                target = memory.write(command.buffer, size_of(command.tensor))
-                store(command.tensor, target, memory.read)
+            elif isinstance(command, Store):
+                failures += self._store(command)
+            elif isinstance(command, KeepState):
+                self._keep_state(command)
         for link in written:
             link.flush()
         for notice in notices:
             if type(notice) is Finish:
                 self._listener.on_finish(notice.ticket, self._outcome_of(notice))
+            elif type(notice) is Chunk:
+                self._listener.on_chunk(notice.ticket, self._outcome_of(notice))
             elif type(notice) is Record:
                 self._listener.on_record(notice)
             elif type(notice) is ParamsSet:
                 self.params = dict(self._machine.params)
-                self._listener.on_params_set(self, notice)
+                self._listener.on_params_set(notice)
+        for failure in failures:
+            self.handle(failure)
 
-    def _outcome_of(self, finish: Finish) -> Outcome:
+    def _store(self, command: Store) -> list[Cancel]:
+        memory = self._driver.memory
+        assert memory is not None
+        try:
+            store(
+                command.tensor, memory.write(command.buffer, size_of(command.tensor)), memory.read
+            )
+        except (OSError, MemoryError) as error:
+            failure = UnavailableError(f"the results of `for_each` could not be joined: {error!r}")
+            return [Cancel(command.ticket, failure)]
+        return []
+
+    def _keep_state(self, command: KeepState) -> None:
+        session, memory = command.session, self._driver.memory
+        assert memory is not None
+        try:
+            session.state = session.state | {
+                key: pack(unpack(value, memory.read), getattr(value, "dtype", None))
+                for key, value in command.values.items()
+            }
+        except (OSError, MemoryError) as error:
+            session.loss = f"lost its state, which could not be copied: {error!r}"
+
+    def _outcome_of(self, finish: Finish | Chunk) -> Outcome:
         if not finish.buffers:
-            return Outcome(finish.outputs, error=finish.error)
+            return Outcome(finish.outputs, error=finish.error if type(finish) is Finish else None)
         assert self._driver.memory is not None
         try:
             views = {buffer: self._driver.memory.read(buffer) for buffer in finish.buffers}
@@ -275,9 +312,8 @@ class Dispatcher:
         request.advance(RUNNING)
         if unused:
             self.handle(Release(unused))
-        self.handle(
-            Submit(request.ticket, inputs, request.outputs, request.deadline, request.is_warmup)
-        )
+        options = request.deadline, request.is_warmup, request.streams, request.shared_session
+        self.handle(Submit(request.ticket, inputs, request.outputs, *options))
 
     def _redact(self, event: Event) -> None:
         """Every error, log line and statistic that quotes a replica has its text from here."""
@@ -304,12 +340,12 @@ class Dispatcher:
 
     def _tick(self) -> None:
         # The loop may have been held up, and a reply that has come in time must not look late.
-        if self._machine.has_timers_due(monotonic()):
+        if self._machine.has_timers_due(now := monotonic()):
             self._read_inbox()
             for link in list(self._driver.links.values()):
                 link.poll()
         self._wake_at = inf
-        self.handle(Tick())
+        self.handle(Tick(now))
 
     def _on_crash(self, error: Exception) -> None:
         name, now = self.version.graph.name, monotonic()
@@ -324,6 +360,8 @@ class Dispatcher:
             self._listener.on_crash(self, UnavailableError(self.crash))
 
 
+# Commands that are for the engine, and not for the driver.
+_NOTICES = {Finish, Chunk, Record, ParamsSet}
 # The field by which an event is logged.
 _SUBJECTS = {Submit: "ticket", Cancel: "ticket", Received: "replica", Died: "replica"}
 

@@ -1,19 +1,16 @@
 """The owner of one named pipeline, across reloads. `Pipeline` and the server both stand on it.
 
 Only its event loop may touch it: a front on that loop calls straight in, and other threads post
-through `inbox`. A front sends `submit`, `cancel`, `set_params` and `stop`, and watches the
-request that it submitted for the outcome. Nothing here blocks.
+through `inbox`. A front sends `submit`, `cancel`, `credit`, `set_params` and `stop`, and gets
+chunks and the outcome through its request. Nothing here blocks.
 """
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
 from math import inf
 from time import monotonic
 from typing import Any, Self
-
-from msgspec import Struct
 
 from ...scheduler.errors import (
     CancelledError,
@@ -27,51 +24,40 @@ from ...scheduler.errors import (
     WaitTimeout,
 )
 from ...scheduler.graph import Graph
-from ...scheduler.machine.events import Begin, ParamsSet, Record, SetParams
+from ...scheduler.machine.events import Cancel, Credit, ParamsSet, Record
 from ...scheduler.machine.messages import ParamUpdate
 from ...scheduler.plan import Plan
 from ...scheduler.values import size_of
 from ..system.logs import log
+from .changes import Changes
 from .dispatcher import Dispatcher
 from .observer import Observer, Observers
-from .request import ADMITTED, DONE, RUNNING, WAITING, Outcome, Request, new_ticket
+from .request import ADMITTED, DONE, RUNNING, WAITING, Outcome, Request
+from .sessions import LiveSession, Sessions
 from .table import RequestTable
 from .version import Version
+from .versions import Versions
 
-MAX_PENDING_CHANGES = 256
-_FIRST_BACKOFF_S = 0.1
-_LONGEST_BACKOFF_S = 10.0
-
-
-class _Change(Struct):
-    """A `set_params` that has no answer yet."""
-
-    group: str
-    update: ParamUpdate
-    size: int
-    answer: "asyncio.Future[None]"
+# How long `stop` lets streams run, since they may never end.
+STREAM_GRACE_S = 20.0
 
 
 class Engine:
-    """A pipeline's request table, and the dispatchers that run its requests."""
-
-    _current: Dispatcher
+    """A pipeline's request table and sessions, and the dispatchers that run its requests."""
 
     def __init__(self, version: Version, observers: Sequence[Observer], fetched_bytes: int) -> None:
         self.name = version.graph.name
-        self.stopped = False
         self._loop = asyncio.get_running_loop()
         self._observers = Observers(self.name, observers)
         self._table = RequestTable(version.graph.limits, version.max_bytes, fetched_bytes)
-        # The current one, one that is starting, and those that a reload has left to drain.
-        self._dispatchers: list[Dispatcher] = []
-        self._changes: dict[int, _Change] = {}
-        self._change_ids = count()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._restart: asyncio.Task[None] | None = None
+        self._versions = Versions(self, self._warm_up, self._on_swap, keep_records=bool(observers))
+        self._sessions = Sessions()
+        self._changes = Changes()
         self._expiry: asyncio.TimerHandle | None = None
+        self._expiry_at = inf
         self._is_admission_due = False
         self._wait_timers: dict[Request, asyncio.TimerHandle] = {}
+        self._streams = {"open": 0, "started": 0, "chunks": 0, "first_chunk_s": 0.0}
 
     @classmethod
     async def start(
@@ -81,6 +67,14 @@ class Engine:
         engine = cls(version, observers, fetched_bytes)
         await engine.reload(version)
         return engine
+
+    @property
+    def _current(self) -> Dispatcher:
+        return self._versions.current
+
+    @property
+    def stopped(self) -> bool:
+        return self._versions.is_stopped
 
     @property
     def version(self) -> Version:
@@ -116,25 +110,33 @@ class Engine:
             if earlier.state == WAITING and not wait:
                 raise table.refuse(OverloadedError("a request with this id waits for room"))
             return earlier
-        if self.stopped:
-            raise StoppedError("the pipeline is stopped")
-        if self._current.crash:
-            raise UnavailableError(f"{self._current.crash}; it is starting again")
-        if request.graph is not self._current.version.graph:
-            self.version.checker.check_again(request)
-        refusal = table.refusal(request)
+        version = self._accepting().version
+        if request.graph is not version.graph:
+            version.checker.check_again(request)
+        if use := request.session:
+            self._sessions.check(use.id, version.graph, starts=use.starts, restarts=use.restarts)
+        # Ending a session makes room, so it must not need any.
+        is_free = request.is_empty and not (request.keep or request.identity)
+        refusal = None if is_free else table.refusal(request)
         if refusal and (not wait or isinstance(refusal, TooLargeError)):
             raise table.refuse(refusal)
         if refusal or (wait and table.waiting):
             table.wait(request, held_bytes)
+        if use:
+            live = request.live_session = self._sessions.open(use.id, starts=use.starts)
+            request.shared_session = live.shared
+            if use.ends:
+                self._sessions.end(live, "has ended")
+        if request.state == WAITING:
             if request.deadline is not None:
                 late = DeadlineError("the request's deadline passed while it waited for room")
                 self._wait_timers[request] = self._loop.call_later(
                     request.deadline - monotonic(), self._turn_away, request, late
                 )
+        elif is_free:
+            self._end_unadmitted(request, None)
         else:
-            table.admit(request)
-            self._run(request, self._current)
+            self._admit(request)
         return request
 
     async def outcome(self, request: Request) -> Outcome:
@@ -155,8 +157,7 @@ class Engine:
                 async with asyncio.timeout(timeout):
                     await request.until(DONE)
             except TimeoutError:
-                text = f"the request did not finish within {timeout:g} s; it lives on"
-                raise WaitTimeout(text) from None
+                raise wait_timeout(timeout) from None
         return self.fetch(request)
 
     def fetch(self, request: Request) -> Outcome:
@@ -165,6 +166,11 @@ class Engine:
             self._table.note_fetched(request)
             self._admit_soon()
         return request.outcome
+
+    def credit(self, request: Request, chunks: int) -> None:
+        """Its caller has read this many more."""
+        if request.state == RUNNING:
+            request.dispatcher.handle(Credit(request.ticket, chunks))
 
     def cancel(self, request: Request) -> None:
         error = CancelledError("the request was cancelled")
@@ -176,30 +182,19 @@ class Engine:
             request.dispatcher.cancel(request)
 
     def abandon(self, request: Request) -> None:
-        """Its caller has gone. One who names a request means to come back for it."""
-        if request.identity is None:
+        """Its caller has gone. One who names a request means to come back, unless it streams."""
+        if request.identity is None or request.streams:
             self.cancel(request)
 
-    async def set_params(self, group: str, update: ParamUpdate) -> None:
+    def set_params(self, group: str, update: ParamUpdate) -> "asyncio.Future[None]":
         """The change goes on if the wait is cancelled."""
-        if self.stopped:
-            raise StoppedError("the pipeline is stopped")
-        if self._current.crash:
-            raise UnavailableError(f"{self._current.crash}; it is starting again")
-        size, pending = sum(map(size_of, update.values.values())), self._changes.values()
-        too_large = size + sum(change.size for change in pending) > self._table.max_bytes
-        if len(pending) >= MAX_PENDING_CHANGES or (pending and too_large):
-            raise OverloadedError(
-                f"{len(pending)} changes of parameters wait for earlier requests; "
-                f"the limits are {MAX_PENDING_CHANGES} and limits.max_memory_mb"
-            )
-        change = _Change(group, update, size, self._loop.create_future())
-        self._send_change(change)
-        await change.answer
+        return self._changes.add(self._accepting(), group, update)
 
     def stats(self) -> dict[str, Any]:
         requests, memory = self._table.stats()
         stats = {"request_seconds": dict(self._table.seconds), **self._current.stats()}
+        stats["streams"] = dict(self._streams)
+        stats["sessions"] = {"live": len(self._sessions), "state_bytes": self._sessions.state_bytes}
         return {"requests": requests, **stats, "memory": memory | stats["memory"]}
 
     async def reload(self, version: Version) -> None:
@@ -209,15 +204,11 @@ class Engine:
                 f"{version.path}: the name is now {version.graph.name!r}; "
                 f"a reload cannot rename {self.name!r}"
             )
-        self._swap_in(await self._start_dispatcher(version, Begin()))
-        if self._restart:
-            self._restart.cancel()
+        await self._versions.load(version)
 
     def stop(self, *, drain: bool = True, grace: float | None = None) -> "asyncio.Task[None]":
         """Results stay fetchable. Cancelling the task, or the end of `grace`, ends the drain."""
-        self.stopped = True
-        if self._restart:
-            self._restart.cancel()
+        self._versions.stop()
         for request in list(self._table.waiting):
             self._turn_away(request, StoppedError("the pipeline is stopped"))
         return self._loop.create_task(self._drain(grace if drain else 0))
@@ -230,45 +221,64 @@ class Engine:
 
     # From the dispatchers.
 
+    def on_chunk(self, ticket: str, chunk: Outcome) -> None:
+        request = self._table.by_ticket[ticket]
+        if request.outcome.error:
+            return
+        if chunk.error:
+            # No later chunk may follow the gap, and the request must not succeed.
+            request.outcome = chunk
+            request.dispatcher.post(request.dispatcher.handle, Cancel(ticket))
+            return
+        if not request.is_warmup:
+            self._streams["chunks"] += 1
+            if request.first_chunk_at is None:
+                request.first_chunk_at = monotonic()
+                self._streams["started"] += 1
+                self._streams["first_chunk_s"] += request.first_chunk_at - request.accepted_at
+        if request.on_chunk:
+            request.on_chunk(chunk)
+
     def on_finish(self, ticket: str, outcome: Outcome) -> None:
         table = self._table
         request = table.by_ticket[ticket]
-        dispatcher, request.dispatcher = request.dispatcher, None
-        request.outcome = outcome
+        dispatcher, request.dispatcher, request.on_chunk = request.dispatcher, None, None
+        if not request.outcome.error:
+            request.outcome = outcome
         try:
             if request.is_warmup:
                 del table.by_ticket[ticket]
             else:
-                table.finish(request, _size_of(outcome))
+                table.finish(request, _size_of(request.outcome))
+                self._streams["open"] -= request.streams
                 self._observers.request_finished(request)
+                if request.live_session:
+                    self._leave_session(request, has_run=dispatcher is not None)
         finally:
             request.advance(DONE)
-        dispatcher.open_requests -= 1
-        if request.keep and self._expiry is None:
-            self._expire()
+        if request.keep:
+            self._expire_within(table.limits.result_ttl_s)
         if table.waiting:
             self._admit_soon()
-        if (
-            not request.is_warmup
-            and dispatcher is not self._current
-            and not dispatcher.open_requests
-        ):
-            self._close(dispatcher)
+        if dispatcher:
+            dispatcher.open_requests -= 1
+            if not dispatcher.open_requests and not request.is_warmup:
+                self._versions.on_idle(dispatcher)
 
-    def on_params_set(self, dispatcher: Dispatcher, answer: ParamsSet) -> None:
-        if (change := self._changes.pop(answer.id, None)) is not None:
-            _settle(change, answer.error)
+    def on_params_set(self, answer: ParamsSet) -> None:
+        self._changes.on_answer(answer)
 
     def on_record(self, record: Record) -> None:
         self._observers.task_finished(record)
 
     def on_crash(self, dispatcher: Dispatcher, error: UnavailableError) -> None:
-        self._close(dispatcher)
-        if dispatcher is getattr(self, "_current", None) and not self.stopped:
-            self._fail_changes(error)
-            self._restart = self._loop.create_task(self._start_again(dispatcher))
+        if self._versions.on_crash(dispatcher):
+            self._changes.fail_all(error)
         for request in self._open_requests():
             if request.dispatcher is dispatcher:
+                # Whether its state was committed is in doubt too.
+                if (session := request.shared_session) and request.graph.needs_session:
+                    session.loss = session.loss or f"lost its state: {error}"
                 try:
                     self.on_finish(request.ticket, Outcome(error=error))
                 except Exception:
@@ -276,10 +286,34 @@ class Engine:
 
     # Admission.
 
+    def _accepting(self) -> Dispatcher:
+        current = self._versions.current
+        if self._versions.is_stopped:
+            raise StoppedError("the pipeline is stopped")
+        if current.crash:
+            raise UnavailableError(f"{current.crash}; it is starting again")
+        return current
+
+    def _admit(self, request: Request) -> None:
+        self._table.admit(request)
+        self._streams["open"] += request.streams
+        live: LiveSession | None = request.live_session
+        if request.is_empty:
+            self.on_finish(request.ticket, Outcome())
+        elif live:
+            live.held.append(request)
+            self._run_held(live)
+        else:
+            self._run(request, self._versions.current)
+
     def _run(self, request: Request, dispatcher: Dispatcher) -> None:
         request.dispatcher = dispatcher
         dispatcher.open_requests += 1
         dispatcher.submit(request)
+
+    def _warm_up(self, request: Request, dispatcher: Dispatcher) -> None:
+        self._table.by_ticket[request.ticket] = request
+        self._run(request, dispatcher)
 
     def _admit_soon(self) -> None:
         if self._table.waiting and not self._is_admission_due:
@@ -293,8 +327,7 @@ class Engine:
             if table.refusal(request):
                 return
             self._stop_waiting(request)
-            table.admit(request)
-            self._run(request, self._current)
+            self._admit(request)
 
     def _stop_waiting(self, request: Request) -> None:
         self._table.stop_waiting(request)
@@ -303,148 +336,101 @@ class Engine:
 
     def _turn_away(self, request: Request, error: StagewiseError) -> None:
         self._stop_waiting(request)
+        self._end_unadmitted(request, error)
+
+    def _end_unadmitted(self, request: Request, error: StagewiseError | None) -> None:
         request.outcome = Outcome(error=error)
+        if request.live_session:
+            self._leave_session(request, has_run=False)
         request.advance(DONE)
         self._admit_soon()
 
+    def _expire_within(self, seconds: float | None) -> None:
+        if seconds is not None and (at := monotonic() + seconds) < self._expiry_at:
+            if self._expiry:
+                self._expiry.cancel()
+            self._expiry, self._expiry_at = self._loop.call_later(seconds, self._expire), at
+
     def _expire(self) -> None:
-        seconds = self._table.expire()
-        self._expiry = None if seconds is None else self._loop.call_later(seconds, self._expire)
+        self._expiry_at = inf
+        self._expire_within(self._table.expire())
+        self._expire_within(self._sessions.expire(self._table.limits.session_ttl_s))
+        self._table.state_bytes = self._sessions.state_bytes
         self._admit_soon()
 
     def _open_requests(self) -> list[Request]:
         return [request for request in self._table.by_ticket.values() if request.state != DONE]
 
-    # Parameters.
+    # Sessions.
 
-    def _send_change(self, change: _Change) -> None:
-        module, number = self.version.checker.module_of(change.group), next(self._change_ids)
-        self._changes[number] = change
-        self._current.handle(SetParams(number, module, change.update))
-
-    def _fail_changes(self, error: StagewiseError) -> None:
-        while self._changes:
-            _settle(self._changes.popitem()[1], error)
-
-    # Versions.
-
-    async def _start_dispatcher(self, version: Version, begin: Begin) -> Dispatcher:
-        try:
-            dispatcher = Dispatcher(version, self, keep_records=bool(self._observers))
-        except OSError as error:
-            raise UnavailableError(f"pipeline {self.name!r} cannot start: {error}") from None
-        self._dispatchers.append(dispatcher)
-        try:
-            await dispatcher.start(begin)
-            await self._warm_up(dispatcher)
-            if self.stopped:
-                raise StoppedError("the pipeline is stopped")
-        except BaseException as error:
-            for request in self._open_requests():
-                if request.dispatcher is dispatcher:
-                    self.cancel(request)
-            self._close(dispatcher)
-            await asyncio.shield(dispatcher.close())
-            if isinstance(error, ConfigError | UnavailableError):
-                raise type(error)(version.redact(str(error))) from None
-            raise
-        return dispatcher
-
-    async def _warm_up(self, dispatcher: Dispatcher) -> None:
-        version, checker = dispatcher.version, dispatcher.version.checker
-        # As many at once as there are replicas, since each goes to the least busy.
-        copies = max((worker.replicas for worker in version.plan.workers.values()), default=1)
-        for number, sample in enumerate(version.graph.warmup, start=1):
-            inputs = {checker.sources[name]: value for name, value in sample.items()}
-            requests = [
-                Request(new_ticket(), version.graph, checker.all_outputs, inputs, is_warmup=True)
-                for _ in range(copies)
-            ]
-            for request in requests:
-                if dispatcher.crash:
-                    raise UnavailableError(dispatcher.crash)
-                self._table.by_ticket[request.ticket] = request
-                self._run(request, dispatcher)
-            for request in requests:
-                await request.until(DONE)
-                if error := request.outcome.error:
-                    raise ConfigError(f"{self.name}: warmup sample {number} failed: {error}")
-        dispatcher.reset_counters()
-
-    def _swap_in(self, new: Dispatcher) -> None:
-        old, self._current = getattr(self, "_current", None), new
-        self._table.limits, self._table.max_bytes = new.version.graph.limits, new.version.max_bytes
-        if old and not old.open_requests:
-            self._close(old)
-        # Once it has been answered, a change must hold for every later request.
-        changes, self._changes = self._changes, {}
-        for change in changes.values():
+    def _run_held(self, live: LiveSession) -> None:
+        """After a reload, a session's requests wait until it has none on the older version."""
+        while live.held and not (live.running and live.dispatcher is not self._current):
+            request, current = live.held.pop(0), self._current
             try:
-                self._send_change(change)
+                if current.crash:
+                    raise UnavailableError(current.crash)
+                current.version.checker.check_again(request)
             except StagewiseError as error:
-                _settle(change, error)
-        for request in list(self._table.waiting):
+                self.on_finish(request.ticket, Outcome(error=error))
+            else:
+                self._sessions.move(live, current)
+                live.running += 1
+                self._run(request, current)
+
+    def _leave_session(self, request: Request, *, has_run: bool) -> None:
+        live: LiveSession = request.live_session
+        request.live_session = request.shared_session = None
+        live.running -= has_run
+        if request in live.held:
+            live.held.remove(request)
+        if live.held:
+            self._loop.call_soon(self._run_held, live)
+        self._sessions.release(live)
+        self._table.state_bytes = self._sessions.state_bytes
+        self._expire_within(self._table.limits.session_ttl_s)
+
+    # Reloading and stopping.
+
+    def _on_swap(self) -> None:
+        table, version = self._table, self.version
+        table.limits, table.max_bytes = version.graph.limits, version.max_bytes
+        self._changes.move_to(self._current)
+        for request in list(table.waiting):
             try:
-                new.version.checker.check_again(request)
-                if isinstance(refusal := self._table.refusal(request), TooLargeError):
+                version.checker.check_again(request)
+                if isinstance(refusal := table.refusal(request), TooLargeError):
                     raise refusal
             except StagewiseError as error:
                 self._turn_away(request, error)
         self._admit_soon()
 
-    async def _start_again(self, crashed: Dispatcher) -> None:
-        """From the same version, since the file may have been edited and not yet reloaded."""
-        await asyncio.wait([crashed.close()])
-        delay = _FIRST_BACKOFF_S
-        while True:
-            try:
-                begin = Begin(crashed.params, crashed.crash)
-                self._swap_in(await self._start_dispatcher(crashed.version, begin))
-            except Exception as error:
-                log.error("pipeline %r could not start again: %s", self.name, error)
-                await asyncio.sleep(delay)
-                delay = min(2 * delay, _LONGEST_BACKOFF_S)
-            else:
-                log.warning("pipeline %r has started again", self.name)
-                return
-
     async def _drain(self, grace: float | None) -> None:
+        timer = self._loop.call_later(STREAM_GRACE_S, self._cancel_streams)
         try:
             with suppress(TimeoutError):
                 async with asyncio.timeout(grace):
                     for request in self._open_requests() if grace != 0 else ():
                         await request.until(DONE)
         finally:
+            timer.cancel()
             # Newest first, so that no queued call moves up to where a cancelled one was.
             for request in reversed(self._open_requests()):
                 self.cancel(request)
-            self._fail_changes(StoppedError("the pipeline stopped"))
-            for dispatcher in list(self._dispatchers):
-                self._close(dispatcher)
-        if self._tasks:
-            await asyncio.wait(self._tasks)
+            self._changes.fail_all(StoppedError("the pipeline stopped"))
+            self._sessions.end_all("ended when the pipeline stopped")
+            self._table.state_bytes = 0
+            self._versions.close_all()
+        await self._versions.closed()
 
-    def _close(self, dispatcher: Dispatcher) -> None:
-        if dispatcher in self._dispatchers:
-            self._dispatchers.remove(dispatcher)
-            dispatcher.close()
-            self._spawn(self._finish_closing(dispatcher))
-
-    async def _finish_closing(self, dispatcher: Dispatcher) -> None:
-        await dispatcher.close()
-        current = getattr(self, "_current", None)
-        if self.stopped or current is None or current.version is not dispatcher.version:
-            dispatcher.version.close()
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+    def _cancel_streams(self) -> None:
+        for request in reversed(self._open_requests()):
+            if request.dispatcher and request.dispatcher.version.has_streams:
+                self.cancel(request)
 
 
-def _settle(change: _Change, error: StagewiseError | None) -> None:
-    if not change.answer.done():
-        change.answer.set_exception(error) if error else change.answer.set_result(None)
+def wait_timeout(seconds: float | None) -> WaitTimeout:
+    return WaitTimeout(f"the request did not finish within {seconds:g} s; it lives on")
 
 
 def _size_of(outcome: Outcome) -> int:

@@ -9,6 +9,7 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar, overload
 
@@ -18,6 +19,7 @@ from ..system.logs import writer
 
 T = TypeVar("T")
 
+_THREAD_NAME = "stagewise-engine"
 # By process id. A fork never runs its parent's loop, and must not close it either.
 _loops: dict[int, asyncio.AbstractEventLoop] = {}
 
@@ -27,72 +29,58 @@ def background_loop() -> asyncio.AbstractEventLoop:
         # Its thread starts now, since later there may be none to be had.
         writer()
         new = uvloop.new_event_loop()
-        threading.Thread(target=new.run_forever, name="stagewise-engine", daemon=True).start()
+        threading.Thread(target=new.run_forever, name=_THREAD_NAME, daemon=True).start()
         if (loop := _loops.setdefault(os.getpid(), new)) is not new:
             new.call_soon_threadsafe(new.stop)
     return loop
 
 
-class Call(Generic[T]):
-    """A function that another thread has the background loop call, and await if need be."""
+def post(function: Callable[..., object], *args: Any) -> None:
+    background_loop().call_soon_threadsafe(function, *args)
 
-    __slots__ = ("_loop", "_on_done", "_outcome", "_task", "_wake_ups")
+
+def is_on_loop() -> bool:
+    """A finalizer can run there, and must then not wait."""
+    return threading.current_thread().name == _THREAD_NAME
+
+
+class Mailbox(Generic[T]):
+    """Values from the loop to one other thread, which may wait for them or await them."""
+
+    __slots__ = ("_on_put", "_queue")
 
     def __init__(self) -> None:
-        self._loop = background_loop()
-        self._task: asyncio.Task[None] | None = None
-        self._outcome: tuple[Any, BaseException | None] | None = None
         # Written in C, so an interrupt cannot leave it locked as it could a Condition.
-        self._wake_ups: SimpleQueue[None] = SimpleQueue()
-        self._on_done: Callable[[], object] | None = None
+        self._queue: SimpleQueue[T | BaseException] = SimpleQueue()
+        self._on_put: Callable[[], object] | None = None
 
-    @property
-    def done(self) -> bool:
-        return self._outcome is not None
-
-    def post(self, function: Callable[..., Awaitable[T] | T], *args: Any) -> None:
-        self._loop.call_soon_threadsafe(self._start, function, args)
-
-    def cancel(self) -> None:
-        if self._outcome is None:
-            self._loop.call_soon_threadsafe(self._cancel)
-
-    def result(self) -> T:
-        if self._outcome is None:
-            self._wake_ups.get()
-        assert self._outcome is not None
-        (value, error), self._outcome = self._outcome, (None, None)
-        if error is not None:
-            raise error
-        result: T = value
-        return result
-
-    async def wait(self) -> None:
-        """On another event loop."""
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
-        self._on_done = lambda: loop.call_soon_threadsafe(done.set)
-        if self._outcome is None:
-            await done.wait()
-
-    def _start(self, function: Callable[..., Awaitable[T] | T], args: tuple[Any, ...]) -> None:
-        self._task = self._loop.create_task(self._run(function, args))
-
-    def _cancel(self) -> None:
-        if self._task:
-            # After its first step, so that the function has had its say in what a cancel does.
-            self._loop.call_soon(self._task.cancel)
-
-    async def _run(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        try:
-            value = function(*args)
-            self._outcome = await value if hasattr(value, "__await__") else value, None
-        except BaseException as error:
-            self._outcome = None, error
-        self._task = None
-        self._wake_ups.put(None)
-        if self._on_done:
+    def put(self, value: T | BaseException) -> None:
+        self._queue.put(value)
+        if on_put := self._on_put:
             with suppress(RuntimeError):
-                self._on_done()
+                on_put()
+
+    def is_empty(self) -> bool:
+        return self._queue.empty()
+
+    def get(self, timeout: float | None = None) -> T:
+        """Raises an exception that was put, or after `timeout` seconds `queue.Empty`."""
+        if is_on_loop() and self._queue.empty():
+            raise RuntimeError("a pipeline cannot be waited for from a finalizer on its own thread")
+        if isinstance(value := self._queue.get(timeout=timeout), BaseException):
+            raise value
+        return value
+
+    async def aget(self) -> T:
+        while self._queue.empty():
+            arrived = asyncio.Event()
+            self._on_put = partial(asyncio.get_running_loop().call_soon_threadsafe, arrived.set)
+            try:
+                if self._queue.empty():
+                    await arrived.wait()
+            finally:
+                self._on_put = None
+        return self.get()
 
 
 @overload
@@ -100,11 +88,35 @@ def call(function: Callable[..., Awaitable[T]], *args: Any) -> T: ...
 @overload
 def call(function: Callable[..., T], *args: Any) -> T: ...
 def call(function: Callable[..., Any], *args: Any) -> Any:
-    """Waits for the result. If the wait is interrupted, the call is cancelled."""
-    pending: Call[Any] = Call()
+    """Has the loop call the function, and await it if need be. An interrupt cancels that."""
+    answer: Mailbox[Any] = Mailbox()
+    awaited: list[asyncio.Future[Any]] = []
     try:
-        pending.post(function, *args)
-        return pending.result()
+        post(_call, function, args, answer, awaited)
+        return answer.get()
     except BaseException:
-        pending.cancel()
+        post(lambda: [future.cancel() for future in awaited])
         raise
+
+
+def _call(
+    function: Callable[..., Any],
+    args: tuple[Any, ...],
+    answer: Mailbox[Any],
+    awaited: "list[asyncio.Future[Any]]",
+) -> None:
+    try:
+        value = function(*args)
+    except Exception as error:
+        value = error
+    if hasattr(value, "__await__"):
+        awaited.append(future := asyncio.ensure_future(value))
+        future.add_done_callback(partial(_answer, answer))
+    else:
+        answer.put(value)
+
+
+def _answer(answer: Mailbox[Any], future: "asyncio.Future[Any]") -> None:
+    answer.put(
+        asyncio.CancelledError() if future.cancelled() else future.exception() or future.result()
+    )

@@ -12,9 +12,9 @@ from ...scheduler.signature import TensorType
 from ...scheduler.values import INLINE_BYTES
 from ..tensors.arrays import Data, conform, conform_request, unknown_name
 from ..tensors.packing import Packer, pack, pack_small, unpack
-from .request import Request, new_ticket
+from .request import Request, SessionUse, new_ticket
 
-_LONGEST_REQUEST_ID = 1024
+_LONGEST_ID = 1024
 # Event loops cannot set a timer for any time at all.
 _FOREVER_S = 1e9
 
@@ -25,6 +25,7 @@ class InputChecker:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self.sources = {name: source_of(INPUTS, name) for name in graph.inputs}
+        self._needs_session = graph.needs_session
         self.all_outputs = tuple(graph.outputs)
 
     def request(
@@ -34,11 +35,18 @@ class InputChecker:
         deadline: float | None = None,
         request_id: str | None = None,
         received_at: float | None = None,
+        *,
+        session: SessionUse | None = None,
+        streams: bool = False,
     ) -> Request:
         """Raises InputError. `deadline` is in seconds, from `received_at` or else from now."""
         graph = self._graph
+        if session and session.ends and not inputs:
+            return self.empty_request(session, request_id)
+        self._check_session(session)
         wanted = self.all_outputs if outputs is None else self._selection(outputs)
         request = Request(new_ticket(), graph, wanted, wants_all=outputs is None)
+        request.session, request.streams = session, streams
         if deadline is not None and (seconds := seconds_of(deadline, "deadline")) is not None:
             request.deadline = (received_at or monotonic()) + seconds
         checked = conform_request(inputs, graph.inputs)
@@ -55,12 +63,32 @@ class InputChecker:
             else:
                 request.inputs[source] = packer.pack()
         if request_id is not None:
-            request.identity = _checked_id(request_id), _digest(checked, wanted)
+            request.identity = _checked_id(request_id), _digest(checked, (wanted, session, streams))
         return request
+
+    def empty_request(self, session: SessionUse, request_id: str | None = None) -> Request:
+        """One that runs nothing, and only starts or ends its session."""
+        self._check_session(session)
+        request = Request(new_ticket(), self._graph, (), session=session, is_empty=True)
+        if request_id is not None:
+            request.identity = _checked_id(request_id), _digest({}, session)
+        return request
+
+    def _check_session(self, session: SessionUse | None) -> None:
+        if session is None and self._needs_session:
+            text = "keeps state for each session, so a request needs one"
+            raise InputError(f"pipeline {self._graph.name!r} {text}")
+        if session and not (
+            isinstance(session.id, str)
+            and 0 < len(session.id) <= _LONGEST_ID
+            and session.id.isprintable()
+        ):
+            raise InputError(f"a session's id must be 1 to {_LONGEST_ID} printable characters")
 
     def check_again(self, request: Request) -> None:
         """For a request that was checked against another version. Raises InputError."""
-        if request.graph is not self._graph:
+        if request.graph is not self._graph and not request.is_empty:
+            self._check_session(request.session)
             inputs = {source: unpack(value) for source, value in request.inputs.items()}
             inputs |= {source: packer.data for source, packer in request.unpacked.items()}
             conform_request({split_source(s)[1]: v for s, v in inputs.items()}, self._graph.inputs)
@@ -72,8 +100,10 @@ class InputChecker:
     def update(self, group: str, params: Mapping[str, object], incremental: bool) -> ParamUpdate:
         """The checked arguments of `set_params`."""
         self.module_of(group)
-        if not isinstance(params, Mapping) or not all(isinstance(name, str) for name in params):
-            raise InputError("params must be a mapping from names to arrays")
+        if not isinstance(params, Mapping) or not all(
+            isinstance(n, str) and n.isprintable() for n in params
+        ):
+            raise InputError("params must be a mapping from printable names to arrays")
         tensor = TensorType(sequence=False)
         values = {n: pack(conform(v, tensor, f"parameter {n!r}")) for n, v in params.items()}
         return ParamUpdate(values, bool(incremental))
@@ -103,14 +133,14 @@ def seconds_of(value: object, what: str) -> float | None:
 
 
 def _checked_id(request_id: object) -> str:
-    if not isinstance(request_id, str) or len(request_id) > _LONGEST_REQUEST_ID:
-        raise InputError(f"request_id must be a string of at most {_LONGEST_REQUEST_ID} characters")
+    if not isinstance(request_id, str) or len(request_id) > _LONGEST_ID:
+        raise InputError(f"request_id must be a string of at most {_LONGEST_ID} characters")
     return request_id
 
 
-def _digest(inputs: dict[str, Data], outputs: tuple[str, ...]) -> bytes:
+def _digest(inputs: dict[str, Data], asked: object) -> bytes:
     """Tells what one request asks from what any other does."""
-    digest = hashlib.sha256(repr((sorted(inputs), outputs)).encode())
+    digest = hashlib.sha256(repr((sorted(inputs), asked)).encode())
     for name in sorted(inputs):
         Packer(inputs[name]).digest_into(digest.update)
     return digest.digest()

@@ -45,6 +45,9 @@ class RequestRecord(Struct, frozen=True):
     error: Exception | None
     # The caller's W3C trace context, if it sent one.
     traceparent: str | None
+    # If its caller streamed, and got any chunk.
+    first_chunk_at: float | None = None
+    session: str | None = None
 
 
 class Observer:
@@ -77,6 +80,8 @@ class Observers:
                 outcome_name(request.outcome),
                 request.outcome.error,
                 request.traceparent,
+                request.first_chunk_at,
+                request.session.id if request.session else None,
             )
             self._tell(lambda observer: observer.request_finished(record))
 

@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from ...scheduler.errors import StagewiseError
 from ...scheduler.graph import Graph
+from ...scheduler.machine.sessions import Session
 from ...scheduler.values import Value
 from ..system.logs import log
 from ..tensors.arrays import Array, Data
@@ -54,7 +55,17 @@ class Outcome(Struct, frozen=True):
         return {name: unpack(value, view) for name, value in self.outputs.items()}
 
 
-class Request(Struct, eq=False):
+class SessionUse(Struct, frozen=True):
+    """The session that a request belongs to, and whether it is its first or its last."""
+
+    id: str
+    starts: bool = False
+    ends: bool = False
+    # Starting it while it is live ends the old one, and is no error.
+    restarts: bool = False
+
+
+class Request(Struct, eq=False, weakref=True):
     """Made on any thread. Once it is submitted, only its engine's loop touches it."""
 
     ticket: str
@@ -73,12 +84,23 @@ class Request(Struct, eq=False):
     # Its result is kept for whoever has its ticket.
     keep: bool = False
     wants_all: bool = True
+    session: SessionUse | None = None
+    # It only starts or ends its session.
+    is_empty: bool = False
+    # Its outputs go to `on_chunk` as they come. That must not call the engine, and each chunk
+    # must be followed by a `credit` once the caller has read it.
+    streams: bool = False
+    on_chunk: Callable[[Outcome], object] | None = None
     is_warmup: bool = False
 
     state: int = NEW
     # The dispatcher that runs it.
     dispatcher: Any = None
+    # Its session, as the engine and as the machine know it.
+    live_session: Any = None
+    shared_session: Session | None = None
     accepted_at: float = 0.0
+    first_chunk_at: float | None = None
     finished_at: float = 0.0
     outcome: Outcome = Outcome()
     _watchers: list[tuple[int, Callable[[], object]]] = []

@@ -53,6 +53,8 @@ class RequestTable:
         self._unfetched: OrderedDict[Request, None] = OrderedDict()
         self._fetched: OrderedDict[Request, None] = OrderedDict()
         self.last_result_bytes = 0
+        # What the sessions' state takes.
+        self.state_bytes = 0
         self._running = 0
         self._held_bytes = 0
         self._waiting_bytes = 0
@@ -67,6 +69,11 @@ class RequestTable:
         earlier = self._by_id.get(identity[0])
         if earlier and earlier.identity != identity:
             raise InputError(f"request_id {identity[0][:200]!r} was used with other inputs")
+        if earlier and earlier.streams:
+            text = (
+                f"request_id {identity[0][:200]!r} is that of a stream, whose chunks are not kept"
+            )
+            raise InputError(text)
         return earlier
 
     def refusal(self, request: Request) -> OverloadedError | None:
@@ -81,10 +88,11 @@ class RequestTable:
                 f"limits.max_requests of {limits.max_requests} is reached: "
                 f"{self._running} are running and {len(self._unfetched)} wait to be fetched"
             )
-        if self._held_bytes + size > self.max_bytes:
+        if self._held_bytes + self.state_bytes + size > self.max_bytes:
             return OverloadedError(
                 f"limits.max_memory_mb of {self.max_bytes / _MB:g} is reached: "
                 f"inputs and unfetched results hold {self._held_bytes / _MB:.1f} MB"
+                + (f", and sessions {self.state_bytes / _MB:.1f} MB" if self.state_bytes else "")
             )
         return None
 
@@ -173,7 +181,7 @@ class RequestTable:
     def stats(self) -> tuple[dict[str, int], dict[str, int]]:
         """Of requests, and of memory."""
         live = {"running": self._running, "unfetched": len(self._unfetched)}
-        memory = {"held_bytes": self._held_bytes, "limit_bytes": self.max_bytes}
+        memory = {"held_bytes": self._held_bytes + self.state_bytes, "limit_bytes": self.max_bytes}
         return {**self._counts, **live}, memory
 
     def _charge(self, request: Request) -> int:

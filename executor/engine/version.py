@@ -6,8 +6,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+from msgspec.structs import replace
+
 from ...scheduler.errors import ConfigError, UnavailableError
 from ...scheduler.graph import Mode
+from ...scheduler.linking.tensor_types import without_axis_names
 from ...scheduler.plan import Plan
 from ...scheduler.redaction import Redactor
 from ..config.loader import load_graph
@@ -34,6 +37,12 @@ class Version:
             report("%s", warning)
         self.checker = InputChecker(graph)
         self.max_bytes = graph.limits.max_memory_bytes or memory_budget() // 4
+        self.has_streams = any(module.streams or module.iterate for module in graph.walk())
+        self.state_types = {
+            (module.name, port): without_axis_names(replace(state.type, optional=False))
+            for module in graph.walk()
+            for port, state in module.state.items()
+        }
         self.redact = Redactor(graph.secrets).redact
         self.make_driver: Callable[[Plan, Owner], Driver[Any]] = ProcessDriver
         with ExitStack() as cleanup:

@@ -16,6 +16,7 @@ from ...scheduler.passes.merge import merge_stages
 from ...scheduler.passes.placement import place
 from ...scheduler.passes.storage import separate_storage, share_storage
 from ...scheduler.passes.workers import (
+    count_concurrency,
     lend_cores,
     place_apart,
     place_in_caller,
@@ -60,10 +61,11 @@ def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[
     yield "lower", (plan := lower(graph))
     with PlanningHelper() as helper:
         if is_serial:
-            yield "place", (plan := place_in_caller(plan, budget.cores))
+            yield "place", (plan := count_concurrency(place_in_caller(plan, budget.cores)))
         else:
             kinds = {module.spec.kind for module in graph.leaves()}
             plan = place_waiting_modules(plan, {k: find_backend(k).concurrency for k in kinds})
+            plan = count_concurrency(plan)
             measured = measure(graph, plan, helper) if optimize else Measurements()
             plan = place(plan, measured, budget) if optimize else place_apart(plan, budget.cores)
             yield "place", plan

@@ -25,6 +25,7 @@ from ...scheduler.values import (
     Texts,
     Value,
     holds_conditions,
+    sequence_of,
 )
 from .arrays import DTYPE_NAMES, NUMPY_DTYPES, Array, Data, dtype_name
 from .json_values import json_array
@@ -66,7 +67,9 @@ class Packer:
         if not self._is_list:
             dtype, array, texts, _ = self._pieces[0]
             return _inline(dtype, array, texts)
-        return TensorList([_inline(dtype, array, texts) for dtype, array, texts, _ in self._pieces])
+        return sequence_of(
+            [_inline(dtype, array, texts) for dtype, array, texts, _ in self._pieces]
+        )
 
     def pack_into(self, buffer: int, memory: Array) -> Value:
         """Copies the data into a shared buffer, whose `memory` is given as writable uint8."""
@@ -77,7 +80,7 @@ class Packer:
             else:
                 _write(memory[offset:], array, texts)
                 tensors.append(Stored(dtype, array.shape, buffer, offset))
-        return TensorList(tensors) if self._is_list else tensors[0]
+        return sequence_of(tensors) if self._is_list else tensors[0]
 
     def digest_into(self, update: Callable[[Piece], None]) -> None:
         """Updates a hash with everything that identifies this data."""

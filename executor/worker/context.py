@@ -30,6 +30,10 @@ class TaskContext:
     def is_revoked(self, task: int) -> bool:
         return False
 
+    def look_for_revoke(self, task: int) -> bool:
+        """As `is_revoked`, from inside a module's code, on any thread."""
+        return self.is_revoked(task)
+
     def on_revoke(self, task: int, callback: Callable[[], object]) -> None:
         """Calls back, on any thread, if the task is revoked while it runs."""
 

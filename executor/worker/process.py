@@ -10,12 +10,14 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 
 from ...scheduler.machine.messages import (
     ApplyParams,
+    CloseCall,
+    CloseSession,
     Exiting,
     Grant,
     NeedBuffer,
@@ -32,8 +34,9 @@ from ..tensors.arena import Arena
 from ..tensors.arrays import Array
 from .context import TaskContext
 from .failures import describe_exit
-from .runner import Runner
+from .runner import Job, Runner
 from .setup import PROGRESS_BYTES, Setup
+from .threads import Threads
 
 
 class _Closed(BaseException):
@@ -53,20 +56,23 @@ class _Process(TaskContext):
         self._reader: FrameReader[Order] = FrameReader(Order)
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
-        self._orders: deque[RunTask | ApplyParams] = deque()
+        self._orders: deque[Job] = deque()
         # Whether each task that has not been reported on is still wanted.
         self._wanted: dict[int, bool] = {}
         self._grants: dict[int, SimpleQueue[int]] = {}
         # The channel was empty a moment ago, so no revocation can be waiting there.
         self._has_just_read = False
         self._is_fork = False
+        # Held by whoever reads the channel: a module may ask from any thread if it is cancelled.
+        self._reading = threading.Lock()
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self, runner: Runner) -> None:
         while True:
             self._has_just_read = False
-            while not self._orders:
-                self._has_just_read = self._receive() < READ_BYTES
+            with self._reading:
+                while not self._orders:
+                    self._has_just_read = self._receive() < READ_BYTES
             self._obey(runner, self._orders.popleft())
 
     def send(self, reply: Reply) -> None:
@@ -87,10 +93,19 @@ class _Process(TaskContext):
         return self._await_grant(answer)
 
     def is_revoked(self, task: int) -> bool:
-        while not self._has_just_read and self._poll.poll(0):
-            self._receive()
-        self._has_just_read = False
-        return not self._wanted[task]
+        has_just_read, self._has_just_read = self._has_just_read, False
+        return not self._wanted[task] if has_just_read else self.look_for_revoke(task)
+
+    def look_for_revoke(self, task: int) -> bool:
+        if self._reading.acquire(blocking=False):
+            try:
+                while self._poll.poll(0):
+                    self._receive()
+            except _Closed:
+                return True
+            finally:
+                self._reading.release()
+        return not self._wanted.get(task)
 
     def before_step(self, position: int) -> None:
         self._progress[0] = position
@@ -112,17 +127,17 @@ class _Process(TaskContext):
         self._channel.close()
 
     def _await_grant(self, answer: SimpleQueue[int]) -> int:
-        while answer.empty():
-            self._receive()
+        with self._reading:
+            while answer.empty():
+                self._receive()
         return answer.get()
 
-    def _obey(self, runner: Runner, order: RunTask | ApplyParams) -> None:
-        if not isinstance(order, RunTask):
-            self.send(runner.apply(order))
-            return
-        report = runner.run(order)
-        del self._wanted[order.task]
-        self.send(report)
+    def _obey(self, runner: Runner, order: Job) -> None:
+        reply = runner.obey(order)
+        if type(order) is RunTask:
+            del self._wanted[order.task]
+        if reply:
+            self.send(reply)
         if runner.unpinned:
             self._unpin(runner.unpinned)
 
@@ -146,7 +161,7 @@ class _Process(TaskContext):
                 self._revoke(order.task)
             elif isinstance(order, Grant):
                 self._grants.pop(order.task).put(order.buffer)
-            elif isinstance(order, ApplyParams):
+            elif isinstance(order, ApplyParams | CloseCall | CloseSession):
                 self._orders.append(order)
         return len(data)
 
@@ -156,33 +171,51 @@ class _Process(TaskContext):
 
 
 class _ConcurrentProcess(_Process):
-    """Runs each task on a thread, while the main thread alone reads the channel."""
+    """A thread reads the channel, and hands each task to the main thread or to one of its own."""
 
-    def __init__(self, channel: socket.socket, arena: Arena, progress: int, calls: int) -> None:
+    def __init__(self, channel: socket.socket, arena: Arena, progress: int, setup: Setup) -> None:
         super().__init__(channel, arena, progress)
-        self._threads = ThreadPoolExecutor(calls)
+        self._setup = setup
         self._on_revoke: dict[int, Callable[[], object]] = {}
         self._sending = threading.Lock()
+
+    def serve(self, runner: Runner) -> None:
+        ordinary: SimpleQueue[Job | None] = SimpleQueue()
+        threading.Thread(target=self._route, args=(runner, ordinary), daemon=True).start()
+        while order := ordinary.get():
+            self._obey(runner, order)
 
     def send(self, reply: Reply) -> None:
         with self._sending:
             super().send(reply)
 
-    def is_revoked(self, task: int) -> bool:
-        return not self._wanted[task]
+    def look_for_revoke(self, task: int) -> bool:
+        return not self._wanted.get(task)
 
     def on_revoke(self, task: int, callback: Callable[[], object]) -> None:
         self._on_revoke[task] = callback
-        if not self._wanted[task]:
+        if not self._wanted.get(task):
             callback()
 
     def _await_grant(self, answer: SimpleQueue[int]) -> int:
         return answer.get()
 
-    def _obey(self, runner: Runner, order: RunTask | ApplyParams) -> None:
-        self._threads.submit(self._obey_now, runner, order)
+    def _route(self, runner: Runner, ordinary: "SimpleQueue[Job | None]") -> None:
+        threads = Threads()
+        try:
+            while True:
+                self._receive()
+                while self._orders:
+                    if self._setup.is_concurrent(order := self._orders.popleft()):
+                        threads.run(partial(self._obey, runner, order))
+                    else:
+                        ordinary.put(order)
+        except _Closed:
+            ordinary.put(None)
+        except BaseException as error:
+            self.exit(error)
 
-    def _obey_now(self, runner: Runner, order: RunTask | ApplyParams) -> None:
+    def _obey(self, runner: Runner, order: Job) -> None:
         try:
             super()._obey(runner, order)
         except _Closed:
@@ -207,7 +240,7 @@ def serve(channel: socket.socket, arena_descriptor: int, progress: int) -> None:
     setup, arena = setups[0], Arena(arena_descriptor)
     configure_logging(setup.log, in_worker=True)
     if setup.concurrency > 1:
-        process: _Process = _ConcurrentProcess(channel, arena, progress, setup.concurrency)
+        process: _Process = _ConcurrentProcess(channel, arena, progress, setup)
     else:
         process = _Process(channel, arena, progress)
     runner = Runner(setup, process)

@@ -2,25 +2,29 @@
 
 import sys
 from collections import deque
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from time import monotonic
 from typing import Any
 
+from ...scheduler import plan
 from ...scheduler.errors import InputError
 from ...scheduler.machine.messages import (
     ApplyParams,
+    CloseCall,
+    CloseSession,
     ParamsApplied,
     Ready,
     Report,
     Row,
     RunTask,
     StartFailed,
+    Step,
 )
-from ...scheduler.plan import Step
 from ...scheduler.signature import JSON
 from ...scheduler.values import TensorList, Value
-from ..backends.base import Instance, Resources
+from ..backends.base import Instance, Resources, SessionState
+from ..backends.current import current_call
 from ..backends.devices import fatal_cuda_error
 from ..backends.registry import find_backend
 from ..system.logs import current_module
@@ -29,11 +33,15 @@ from ..tensors.json_values import is_null
 from ..tensors.packing import unpack
 from .context import TaskContext
 from .failures import describe_failure
-from .guard import check_unchanged, copy_inputs
+from .guard import Copies, check_unchanged, copy_inputs
 from .joining import JoinedCalls, Joiner, NotSeparable
-from .program import Instruction, Program, compile_stage
+from .open_call import OpenCall
+from .program import Instruction, Program, Result, compile_stage
 from .setup import Setup
 from .transfer import Transfer
+
+# The orders that a replica obeys one after another.
+Job = RunTask | ApplyParams | CloseCall | CloseSession
 
 # What a class's `set_params` raises when it is given the wrong thing.
 _REFUSALS = (InputError, LookupError, TypeError, ValueError)
@@ -46,13 +54,16 @@ class Runner:
         self._setup = setup
         self._context = context
         self._instances: dict[int, list[Instance]] = {}
-        self._by_module: dict[str, tuple[Step, Instance]] = {}
+        self._by_module: dict[str, tuple[plan.Step, Instance]] = {}
         self._joiners = {
             number: Joiner(stage.head) for number, stage in setup.stages.items() if stage.head.batch
         }
         self._program = lru_cache(maxsize=max(256, 4 * len(setup.stages)))(self._compile)
         # Buffers that were reported as pinned, and that no module looks at any longer.
         self.unpinned: deque[int] = deque()
+        self._open_calls: dict[int, OpenCall] = {}
+        # By session and module.
+        self._sessions: dict[int, dict[str, SessionState]] = {}
 
     def load(self) -> Ready | StartFailed:
         worker, name = self._setup.worker, ""
@@ -73,6 +84,17 @@ class Runner:
             return StartFailed(describe_failure(name, error, " while it loaded"))
         return Ready()
 
+    def obey(self, order: Job) -> Report | ParamsApplied | None:
+        if isinstance(order, RunTask):
+            return self.run(order)
+        if isinstance(order, ApplyParams):
+            return self.apply(order)
+        if isinstance(order, CloseCall):
+            self._close_call(order.call)
+        else:
+            self._close_session(order.key)
+        return None
+
     def apply(self, order: ApplyParams) -> ParamsApplied:
         try:
             self._set_params(order.module, order.params)
@@ -86,20 +108,38 @@ class Runner:
     def run(self, task: RunTask) -> Report:
         report = Report(task.task, monotonic())
         transfer = Transfer(self._context, task, report)
+        head = self._setup.stages[task.stage].head
+        transfer.may_be_interrupted = head.calls_at_once > 1 and not head.side_effects
+        if task.session:
+            key, name = task.session
+            states = self._sessions.setdefault(key, {})
+            transfer.session = states.setdefault(head.name, SessionState(name, {}))
+        token = current_call.set(transfer)
         self._execute(task, transfer, report)
+        current_call.reset(token)
         if transfer.views:
             transfer.close(self.unpinned.append)
         report.ended_at = monotonic()
         return report
 
     def close(self) -> None:
+        for number in list(self._open_calls):
+            self._close_call(number)
+        for key in list(self._sessions):
+            self._close_session(key)
         for number, instances in reversed(self._instances.items()):
             for step, instance in zip(self._setup.stages[number].steps, instances, strict=False):
-                current_module.set(step.parts[0])
-                try:
-                    instance.close()
-                except Exception as error:
-                    print(describe_failure(step.parts[0], error, " in close").text, file=sys.stderr)
+                _close(step.parts[0], instance.close)
+
+    def _close_call(self, number: int) -> None:
+        if call := self._open_calls.pop(number, None):
+            _close(call.module, call.close)
+
+    def _close_session(self, key: int) -> None:
+        for module, session in self._sessions.pop(key, {}).items():
+            for value in {id(value): value for value in session.state.values()}.values():
+                if callable(getattr(value, "close", None)):
+                    _close(module, partial(self._by_module[module][1].close_state, value))
 
     def _compile(self, stage: int, keep: tuple[int, ...]) -> Program:
         return compile_stage(self._setup.stages[stage], self._instances[stage], keep)
@@ -115,6 +155,9 @@ class Runner:
         program, context = self._program(task.stage, task.keep), self._context
         instruction = program.instructions[0]
         try:
+            if task.step:
+                self._step(task, task.step, program, transfer, report)
+                return
             joined = None
             if joiner := self._joiners.get(task.stage):
                 cells, joined = _join_inputs(task, instruction, joiner, transfer, report)
@@ -128,9 +171,7 @@ class Runner:
                     context.before_step(instruction.position)
                 transfer.outputs, transfer.leaving = instruction.ports, instruction.leaving
                 inputs = _inputs_of(instruction, cells)
-                copies = copy_inputs(inputs, instruction.guarded) if instruction.guarded else None
-                if instruction.decoded:
-                    decode_json_inputs(inputs, instruction.decoded)
+                copies = _prepare(instruction, inputs)
                 current_module.set(instruction.step.parts[0])
                 began = monotonic()
                 try:
@@ -141,7 +182,7 @@ class Runner:
                 if copies:
                     check_unchanged(copies)
                 del inputs, copies
-                _take_results(instruction, results, cells)
+                _take_results(instruction.results, instruction, results, cells)
             if joined:
                 joined.observe({result.port: cells[result.cell] for _, result in program.kept})
             if joined and joined.count > 1:
@@ -158,6 +199,75 @@ class Runner:
                 report.failure.text += f"\nafter CUDA error {status}, the process must be restarted"
                 if SystemExit in context.fatal:
                     raise SystemExit(report.failure.text) from None
+
+    def _step(
+        self, task: RunTask, step: Step, program: Program, transfer: Transfer, report: Report
+    ) -> None:
+        """Advances an open call to its next element, its next wait for input, or its end."""
+        (instruction,), row = program.instructions, transfer.unpack(task.calls[0])
+        module = instruction.step.module
+        if self._context.is_revoked(task.task):
+            return
+        current_module.set(module.name)
+        if step.opens:
+            inputs = _inputs_of(instruction, row)
+            iterated = [instruction.reads[at][0] for at in step.iterated]
+            copies = _prepare(instruction, inputs)
+            self._open_calls[step.call] = OpenCall(instruction, inputs, copies, iterated, transfer)
+            del inputs, copies
+        # Steps are sent ahead, so some may follow the call's end.
+        if (call := self._open_calls.get(step.call)) is None:
+            return
+        at, feeds = len(row) - sum(step.counts), []
+        for port, count, ends in zip(call.iterated, step.counts, step.ends, strict=True):
+            feeds.append(
+                ([_element(instruction, port, data) for data in row[at : at + count]], ends)
+            )
+            at += count
+        del row
+        began, is_open = monotonic(), False
+        try:
+            try:
+                results, progress = call.advance(transfer, feeds)
+            finally:
+                report.compute_s += monotonic() - began
+                self._context.after_step()
+            cells: list[Data | None] = [None] * (len(instruction.reads) + len(program.blank_writes))
+            if results is not None:
+                is_last = progress.has_ended
+                due = [r for r in instruction.results if (r.port in call.streams) != is_last]
+                _take_results(due, instruction, results, cells)
+                if not is_last:
+                    progress.digest = call.note_element([(r, cells[r.cell]) for r in due])
+            report.results, report.progress = [transfer.pack_row(program.kept, cells)], progress
+            is_open = not progress.has_ended
+        finally:
+            if not is_open:
+                self._close_call(step.call)
+
+
+def _close(module: str, close: Callable[[], object]) -> None:
+    current_module.set(module)
+    try:
+        close()
+    except Exception as error:
+        print(describe_failure(module, error, " in close").text, file=sys.stderr)
+
+
+def _prepare(instruction: Instruction, inputs: dict[str, Data]) -> Copies:
+    copies = copy_inputs(inputs, instruction.guarded) if instruction.guarded else []
+    if instruction.decoded:
+        decode_json_inputs(inputs, instruction.decoded)
+    return copies
+
+
+def _element(instruction: Instruction, port: str, data: Data | None) -> object:
+    if data is None:
+        return None
+    inputs = {port: data}
+    copy_inputs(inputs, [port])
+    decode_json_inputs(inputs, [entry for entry in instruction.decoded if entry[0] == port])
+    return inputs[port]
 
 
 def _join_inputs(
@@ -183,9 +293,12 @@ def _inputs_of(instruction: Instruction, cells: list[Data | None]) -> dict[str, 
 
 
 def _take_results(
-    instruction: Instruction, results: Mapping[str, Any], cells: list[Data | None]
+    wanted: Iterable[Result],
+    instruction: Instruction,
+    results: Mapping[str, Any],
+    cells: list[Data | None],
 ) -> None:
-    for result in instruction.results:
+    for result in wanted:
         data = results.get(result.port)
         if data is None or (result.type.dtype == JSON and is_null(data)):
             if not result.type.optional:

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from ...scheduler.graph import Worker
 from ...scheduler.machine.events import Start
-from ...scheduler.machine.messages import ParamUpdate
+from ...scheduler.machine.messages import ParamUpdate, RunTask
 from ...scheduler.plan import Plan, Stage
 from ..system.logs import LogSettings, log_settings
 
@@ -21,6 +21,10 @@ class Setup(Struct):
     stages: dict[int, Stage]
     params: dict[str, list[ParamUpdate]]
     log: LogSettings
+
+    def is_concurrent(self, order: object) -> bool:
+        """If not, the order is obeyed on the thread that loaded the modules."""
+        return isinstance(order, RunTask) and self.stages[order.stage].head.calls_at_once > 1
 
     @classmethod
     def of(cls, plan: Plan, start: Start) -> "Setup":

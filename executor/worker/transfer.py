@@ -65,6 +65,9 @@ class Transfer(Call):
         self._direct[position] = array, buffer
         return array
 
+    def cancelled(self) -> bool:
+        return self._context.look_for_revoke(self._task.task)
+
     def on_cancel(self, callback: Callable[[], object]) -> None:
         self._context.on_revoke(self._task.task, callback)
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..graph import INPUTS, Batch, Binding, ModuleSpec, Traits, split_source
+from ..graph import INPUTS, Batch, Binding, ModuleSpec, State, Traits, split_source
 from ..signature import Signature, TensorType
 from ..values import Value
 from .report import KeyPath, Report
@@ -29,6 +29,11 @@ class DraftModule:
     when: str | None = None
     when_expected: bool = True
     traits: Traits = field(default_factory=Traits)
+    iterate: tuple[str, ...] = ()
+    # By input. Each is also in `inputs`, with no source.
+    state: dict[str, State] = field(default_factory=dict)
+    per_session: bool = False
+    concurrency: int | None = None
 
     @property
     def name(self) -> str:

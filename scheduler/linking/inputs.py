@@ -35,7 +35,7 @@ def _demands(draft: Draft) -> Iterator[tuple[Binding, TensorType, str]]:
             ports = module.body.inputs
         for port, binding in module.inputs.items():
             wanted = ports.get(port, UNKNOWN)
-            wanted = whole_for(wanted) if port in module.for_each else wanted
+            wanted = whole_for(wanted) if port in (*module.for_each, *module.iterate) else wanted
             yield binding, wanted, f"module {module.name!r} input {port!r}"
         if module.when:
             yield (module.when,), _CONDITION, f"the `when` of module {module.name!r}"

@@ -19,11 +19,12 @@ from ..graph import (
     split_source,
 )
 from ..signature import Signature, TensorType
-from . import batching, for_each, ports
+from . import batching, for_each, ports, streams
 from .draft import Draft, DraftModule
 from .order import dependency_order
 from .report import KeyPath, did_you_mean, listing
 from .sources import Source, Sources
+from .state import link_state
 from .tensor_types import UNKNOWN, common, filled, gathered, item_of, with_any_rows
 
 _MAX_CYCLE_SHOWN = 40
@@ -40,7 +41,8 @@ class _Linker:
         self._draft = draft
         self._report = draft.report
         inputs = {name: filled(t, given.get(name, UNKNOWN)) for name, t in draft.inputs.items()}
-        self._sources = Sources(draft, inputs)
+        self._streams = {name for name in inputs if given.get(name, UNKNOWN).stream}
+        self._sources = Sources(draft, self._marked(inputs))
         self._modules: dict[str, Module] = {}
         self._absent = {
             source_of(INPUTS, name)
@@ -48,6 +50,9 @@ class _Linker:
             if port.optional and given.get(name, port).optional
         }
         self._absent -= draft.defaults.keys()
+
+    def _marked(self, inputs: Mapping[str, TensorType]) -> dict[str, TensorType]:
+        return {name: replace(t, stream=name in self._streams) for name, t in inputs.items()}
 
     def link(self) -> Graph:
         draft = self._draft
@@ -65,7 +70,7 @@ class _Linker:
         self._check_modules()
         return Graph(
             draft.name,
-            draft.inputs,
+            self._marked(draft.inputs),
             self._modules,
             outputs,
             output_types,
@@ -98,7 +103,15 @@ class _Linker:
         wholes = {port: self._type_of(sources) for port, sources in bound.items()}
         ports.check_for_each(draft, wholes, self._report)
         when = self._link_condition(draft)
-        given = {port: item_of(t) if port in draft.for_each else t for port, t in wholes.items()}
+        for port, sources in bound.items():
+            streams.check_binding(sources, (*draft.key_path, "inputs", port), self._report)
+        # Under `for_each`, any other stream comes as a list.
+        given = {
+            port: item_of(t)
+            if port in (*draft.for_each, *draft.iterate)
+            else replace(t, stream=t.stream and not draft.for_each)
+            for port, t in wholes.items()
+        }
         if draft.batch:
             shared = draft.batch.shared
             given = {port: t if port in shared else with_any_rows(t) for port, t in given.items()}
@@ -119,6 +132,10 @@ class _Linker:
                 ports.check_input_type(self._draft, draft, port, wanted, source)
             inputs[port] = filled(inputs.get(port, UNKNOWN), given[port])
 
+        streams.check_module(draft, signature, wholes, self._report)
+        streamed = streams.stream_outputs(draft, signature, wholes)
+        state = link_state(draft, signature, streamed, self._report)
+        inputs |= {port: replace(each.type, optional=True) for port, each in state.items()}
         inner = body.modules.values() if body else ()
         module = Module(
             draft.spec,
@@ -128,12 +145,19 @@ class _Linker:
             timeout_s=draft.timeout_s,
             side_effects=draft.side_effects or any(each.side_effects for each in inner),
             stateful=draft.stateful or any(each.stateful for each in inner),
-            batch=draft.batch,
+            batch=None if streams.why_not_batched(draft, signature) else draft.batch,
             for_each=tuple(dict.fromkeys(draft.for_each)),
             when=when,
             body=body,
             location=str(self._report.locate(draft.key_path, key=True)),
             traits=draft.traits,
+            iterate=tuple(dict.fromkeys(draft.iterate)),
+            streams=streamed,
+            state=state,
+            keeps_state=bool(state) or any(each.keeps_state for each in inner),
+            per_session=draft.per_session or any(each.per_session for each in inner),
+            concurrency=draft.concurrency,
+            calls_at_once=1 if body else draft.concurrency or 1,
         )
         self._modules[module.name] = module
         self._provide_outputs(name, module, draft.key_path, wholes)
@@ -157,13 +181,19 @@ class _Linker:
         if module.for_each:
             kinds = {wholes.get(port, UNKNOWN).sequence for port in module.for_each}
             as_sequence = True if True in kinds else None if None in kinds else False
-            for port in (port for port, output in outputs.items() if output.sequence):
+            for port in (
+                port for port, output in outputs.items() if output.sequence and not output.stream
+            ):
                 self._report.error(
                     (*key_path, "for_each"),
                     f"module {module.name!r} gives a sequence as {port!r} for each item, "
                     "and sequences cannot be nested",
                 )
             outputs = {port: gathered(output, as_sequence) for port, output in outputs.items()}
+        elements = module.signature.outputs
+        outputs = outputs | {
+            p: replace(elements[p], sequence=True, stream=True) for p in module.streams
+        }
         self._sources.provide(name, outputs, module.signature.refused)
         skippable = can_be_skipped(module, self._absent)
         self._absent.update(
@@ -174,6 +204,7 @@ class _Linker:
         bindings, types = {}, {}
         for name, binding in self._draft.outputs.items():
             sources = self._sources.resolve(binding, ("outputs", name), f"output {name!r}")
+            streams.check_binding(sources, ("outputs", name), self._report)
             bindings[name] = _binding(sources)
             types[name] = self._type_of(sources)
             is_intended = _is_unchecked(bindings[name], self._modules)
@@ -194,17 +225,18 @@ class _Linker:
                 port
                 for port in module.signature.outputs
                 if source_of(module.name, port) in self._sources.read
+                or any(port == each.output for each in module.state.values())
             ]
             if not module.body and not batching.check(self._draft, draft, module, read):
                 self._modules[draft.name] = replace(module, batch=None)
             for port in for_each.filtered_outputs(module):
-                if port in read:
+                if port in read and not module.streams:
                     self._report.warn(
                         (*draft.key_path, "for_each"),
                         f"module {module.name!r} drops the rows for which {port!r} is absent, so "
                         "it may not line up with other outputs; a fallback for it keeps every row",
                     )
-            if not read and not module.side_effects:
+            if not read and not module.always_runs:
                 self._report.warn(
                     draft.key_path,
                     f"module {module.name!r} feeds nothing, so it never runs; "

@@ -44,7 +44,7 @@ def check_input_names(module: DraftModule, signature: Signature, report: Report)
 def check_input_type(
     draft: Draft, module: DraftModule, port: str, wanted: TensorType, source: Source
 ) -> None:
-    per_item = port in module.for_each
+    per_item = port in (*module.for_each, *module.iterate)
     given = item_of(source.type) if per_item else source.type
     if reason := disagreement(given, wanted):
         owner, name = split_source(source.name)
@@ -61,7 +61,13 @@ def check_input_type(
 def check_condition(module: DraftModule, source: Source, report: Report) -> None:
     given = source.type
     several = any(is_fixed(axis) and axis != 1 for axis in given.shape or ())
-    if given.dtype not in (None, "bool") or given.sequence or several:
+    if given.stream:
+        report.error(
+            source.key_path,
+            f"the `when` of module {module.name!r} takes one bool, but {source.name!r} is a stream",
+            "put the module in a nested pipeline, with `when` inside it and `for_each` on it",
+        )
+    elif given.dtype not in (None, "bool") or given.sequence or several:
         report.error(
             source.key_path,
             f"the `when` of module {module.name!r} takes one bool, but {source.name!r} is {given}",

@@ -60,7 +60,9 @@ def common(types: Sequence[TensorType]) -> TensorType:
             shape,
             merged.sequence if merged.sequence == other.sequence else None,
         )
-    return replace(merged, optional=False)
+    if any(each.stream for each in types):
+        return replace(merged, optional=False, sequence=True, stream=True, final=False)
+    return replace(merged, optional=False, final=False)
 
 
 def without_axis_names(port: TensorType) -> TensorType:

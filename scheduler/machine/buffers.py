@@ -7,6 +7,9 @@ offset a multiple of that, so its id can hold both. Only pages that are written 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
+from ..signature import ITEM_SIZES
+from ..values import TensorList, Value, buffers_of
+
 ADDRESS_SPACE = 1 << 43  # A file on ext4 must be smaller than twice this.
 IDLE_S = 10.0
 _SMALLEST_EXPONENT = 16
@@ -104,6 +107,11 @@ class BufferPool:
                     group.free.append((buffer, now))
                 else:
                     self._drop(buffer)
+
+    def text_bytes(self, value: Value) -> int:
+        """A bound on the size of stored text, which its description lacks."""
+        is_text = isinstance(value, TensorList) or value.dtype not in ITEM_SIZES
+        return sum(self._sizes[buffer] for buffer in buffers_of(value)) if is_text else 0
 
     @property
     def has_idle(self) -> bool:

@@ -7,26 +7,31 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from ..errors import CancelledError, DeadlineError
+from ..errors import CancelledError, DeadlineError, SessionError
+from ..graph import Limits
 from ..plan import Plan
 from .buffers import IDLE_S, BufferPool
 from .events import (
     Begin,
     Cancel,
     Command,
+    Credit,
     Died,
     Discard,
+    EndSession,
     Event,
     Received,
     Release,
     Reserve,
     Reserved,
+    Send,
     SetParams,
     Submit,
     Tick,
 )
 from .flow import Flow
 from .messages import (
+    CloseSession,
     Exiting,
     InputsFetched,
     InputsLost,
@@ -35,6 +40,7 @@ from .messages import (
     Overran,
     ParamsApplied,
     Ready,
+    Receiving,
     Report,
     StartFailed,
     Unpin,
@@ -47,6 +53,8 @@ from .state import ParamChange, Phase, Request, Shared, StageCounters, WorkerSta
 from .tasks import Tasks
 from .timers import Timers
 
+_DEFAULT_LIMITS = Limits()
+
 
 class Machine:
     """The scheduling state of one version of a pipeline. It does no IO and reads no clock."""
@@ -56,6 +64,7 @@ class Machine:
         plan: Plan,
         max_bytes: int,
         *,
+        limits: Limits = _DEFAULT_LIMITS,
         keep_records: bool = False,
         is_cluster: bool = False,
         shares_memory: bool = True,
@@ -71,17 +80,15 @@ class Machine:
         )
         self._storage = plan.storage
         self._route = lru_cache(maxsize=64)(
-            partial(build_route, plan.root, build_stages(plan, self.workers))
+            partial(build_route, plan.root, build_stages(plan, self.workers), limits.stream_window)
         )
         self._shared = shared = Shared(
-            Timers(), self.pool, [], is_cluster, shares_memory and not is_cluster
+            Timers(), self.pool, [], limits, max_bytes, is_cluster, shares_memory and not is_cluster
         )
         self._flow = Flow(shared)
-        self._tasks = Tasks(shared, self._flow, max_bytes, keep_records)
+        self._tasks = Tasks(shared, self._flow, keep_records)
         self._replicas = Replicas(shared, self._flow, self._tasks)
-        self._changes = ParamChanges(
-            shared, self._flow, self._tasks, self._replicas.params, max_bytes
-        )
+        self._changes = ParamChanges(shared, self._flow, self._tasks, self._replicas.params)
         self._recovery = Recovery(shared, self._flow, self._tasks, self._expire)
         self._is_trim_due = False
         self._accepted = 0
@@ -92,11 +99,13 @@ class Machine:
             Reserve: self._reserve,
             Release: lambda event: self.pool.release(event.buffers, shared.now),
             Submit: self._submit,
+            Credit: self._credit,
+            EndSession: self._end_session,
             Cancel: self._cancel,
             SetParams: self._set_params,
             Received: self._on_replies,
             Died: self._on_replica_died,
-            Tick: lambda event: shared.timers.run_due(shared.now),
+            Tick: lambda event: shared.timers.run_due(min(event.until, shared.now)),
         }
 
     def handle(self, event: Event, now: float) -> list[Command]:
@@ -104,6 +113,9 @@ class Machine:
         shared.now = now
         if self._tasks.timeouts.starting:
             self._tasks.timeouts.start_clocks()
+        if self._flow.next_event:
+            self._flow.pending += self._flow.next_event
+            self._flow.next_event.clear()
         self._handlers[type(event)](event)
         if self._flow.pending:
             self._flow.settle()
@@ -118,7 +130,7 @@ class Machine:
 
     def wake_at(self) -> float | None:
         """When the machine next wants a `Tick`."""
-        if self._flow.pending or self._tasks.timeouts.starting:
+        if self._flow.pending or self._flow.next_event or self._tasks.timeouts.starting:
             return self._shared.now
         return self._shared.timers.earliest()
 
@@ -137,7 +149,7 @@ class Machine:
             stage.name: {
                 "worker": stage.stage.worker,
                 "modules": list(stage.stage.modules),
-                "queued": len(stage.queue),
+                "queued": len(stage.queue) + len(stage.held),
                 **asdict(stage.counters),
             }
             for stage in sorted(stages, key=lambda stage: stage.number)
@@ -182,12 +194,16 @@ class Machine:
         self._shared.commands.append(Reserved(self.pool.acquire(group, event.size)))
 
     def _submit(self, event: Submit) -> None:
-        route = self._route(event.outputs)
+        route = self._route(event.outputs, event.streams)
         number = self._accepted = self._accepted + 1
         request = Request(
             event.ticket, route, event.inputs, event.deadline, event.is_warmup, number
         )
+        request.session = session = event.session
         self._flow.admit(request)
+        if session and session.loss:
+            self._flow.finish(request, SessionError(f"session {session.id!r} {session.loss}"))
+            return
         if event.deadline is not None:
             if event.deadline <= self._shared.now:
                 self._expire(request)
@@ -195,9 +211,20 @@ class Machine:
             request.timer = self._shared.timers.add(event.deadline, partial(self._expire, request))
         self._flow.begin(request)
 
+    def _credit(self, event: Credit) -> None:
+        if (request := self._flow.requests.get(event.ticket)) and request.chunks:
+            request.chunks.credit(event.count)
+
+    def _end_session(self, event: EndSession) -> None:
+        session = event.session
+        for replica in dict.fromkeys(session.replicas.values()):
+            if replica.sessions.pop(session, True) is None and replica.phase is not Phase.KILLED:
+                self._shared.commands.append(Send(replica.id, CloseSession(session.key)))
+        session.replicas = {}
+
     def _cancel(self, event: Cancel) -> None:
         if request := self._flow.requests.get(event.ticket):
-            self._flow.finish(request, CancelledError("the request was cancelled"))
+            self._flow.finish(request, event.error or CancelledError("the request was cancelled"))
 
     def _expire(self, request: Request) -> None:
         self._flow.finish(
@@ -240,6 +267,9 @@ class Machine:
                 self._changes.on_reply(replica, reply)
             elif isinstance(reply, StartFailed):
                 replica.failure = reply.failure
+            elif isinstance(reply, Receiving):
+                for task in replica.tasks.values():
+                    self._tasks.timeouts.restart(task)
             elif isinstance(reply, Exiting):
                 replica.exit_reason = reply.reason
 

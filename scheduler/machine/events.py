@@ -8,6 +8,7 @@ from msgspec import Struct
 from ..errors import StagewiseError
 from ..values import Tensor, Value
 from .messages import Order, ParamUpdate, Reply, Report
+from .sessions import Session
 
 
 class Begin(Struct):
@@ -41,12 +42,29 @@ class Submit(Struct):
     deadline: float | None = None
     # A warm-up, which skips modules with side effects.
     is_warmup: bool = False
+    # The outputs come as `Chunk`s, and not with the `Finish`.
+    streams: bool = False
+    session: Session | None = None
+
+
+class Credit(Struct):
+    """The caller has read this many more of a request's chunks."""
+
+    ticket: str
+    count: int
+
+
+class EndSession(Struct):
+    """It has no request left, and will get none."""
+
+    session: Session
 
 
 class Cancel(Struct):
-    """End a request with CancelledError."""
+    """End a request with this error, or else with CancelledError."""
 
     ticket: str
+    error: StagewiseError | None = None
 
 
 class SetParams(Struct):
@@ -76,8 +94,23 @@ class Died(Struct):
 class Tick(Struct):
     """The time that `Machine.wake_at` asked for has come."""
 
+    # Only timers up to this time are run: replies have been read up to then.
+    until: float = float("inf")
 
-Event = Begin | Reserve | Release | Submit | Cancel | SetParams | Received | Died | Tick
+
+Event = (
+    Begin
+    | Reserve
+    | Release
+    | Submit
+    | Credit
+    | EndSession
+    | Cancel
+    | SetParams
+    | Received
+    | Died
+    | Tick
+)
 
 
 class Start(Struct):
@@ -112,10 +145,11 @@ class Discard(Struct):
 
 
 class Store(Struct):
-    """Write a tensor that lies in pieces into a buffer, before any later command."""
+    """Write a tensor that lies in pieces into a buffer. If that fails, cancel the request."""
 
     buffer: int
     tensor: Tensor
+    ticket: str
 
 
 class Finish(Struct):
@@ -125,6 +159,21 @@ class Finish(Struct):
     outputs: dict[str, Value]
     error: StagewiseError | None = None
     buffers: tuple[int, ...] = ()
+
+
+class Chunk(Struct):
+    """Some outputs of a request that streams. It comes with leases, as `Finish` does."""
+
+    ticket: str
+    outputs: dict[str, Value]
+    buffers: tuple[int, ...]
+
+
+class KeepState(Struct):
+    """Copy these values out of shared memory into the session's state, before any later command."""
+
+    session: Session
+    values: dict[tuple[str, str], Value]
 
 
 class ParamsSet(Struct):
@@ -146,4 +195,16 @@ class Record(Struct):
     report: Report
 
 
-Command = Start | Send | Kill | Reserved | Discard | Store | Finish | ParamsSet | Record
+Command = (
+    Start
+    | Send
+    | Kill
+    | Reserved
+    | Discard
+    | Store
+    | KeepState
+    | Chunk
+    | Finish
+    | ParamsSet
+    | Record
+)

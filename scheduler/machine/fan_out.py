@@ -1,164 +1,241 @@
-"""`for_each`: cuts a stage's inputs into items, and gathers the items' results."""
+"""`for_each`: makes a call for each item, and passes on the results in order.
 
-from collections.abc import Iterator
-from itertools import repeat
-from math import prod
+The rules:
+- Items come from tensors, sequences and streams alike. Only a window of them is under way, and each
+  ranks as a request accepted when it was issued.
+- Results are gathered, or if the stage has streams, appended to its channel.
+- An item that itself streams has channels of its own, which are forwarded when its turn comes.
+"""
 
-from ..plan import Stage
-from ..signature import JSON, TensorType
-from ..values import (
-    MAX_ELEMENTS,
-    MAX_ITEMS,
-    Inline,
-    Joined,
-    Tensor,
-    TensorList,
-    Value,
-    as_rows,
-    count_items,
-    empty_tensor,
-    iterate_items,
-)
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
+
+from ..errors import StagewiseError
+from ..values import TensorList
+from .gather import Gathering, check_counts
 from .messages import Row
+from .runs import Run
+from .state import Call, Frame, Vertex
+from .streams import GAP, Channel, Cursor, Items, Next, Stream, Waiter
+from .taps import Tap
 
-# Results that wait for a slow one before them are gathered this many at a time.
-_ROWS_PER_STEP = 8
+if TYPE_CHECKING:
+    from .flow import Flow
+
+# Results that wait for a slow one before them are passed on this many at a time.
+_ROWS_PER_STEP = 16
 
 
-class FanOut:
+class _Item:
+    __slots__ = ("results", "taps", "worker")
+
+    def __init__(self) -> None:
+        self.results: Row | StagewiseError | None = None
+        # For an item that streams: what runs it, and its channels.
+        self.worker: Waiter | None = None
+        self.taps: list[Tap[int]] = []
+
+
+class FanOut(Run):
     """The calls of one `for_each`. Raises ValueError, whose text follows a module's name."""
 
-    def __init__(self, stage: Stage, keep: tuple[int, ...], inputs: Row) -> None:
-        slots = stage.slots()
-        named = {
-            slot.port: value
-            for slot, value in zip(slots, inputs, strict=True)
-            if slot.each and value is not None
+    def __init__(self, flow: "Flow", frame: Frame, vertex: Vertex, inputs: list[Any]) -> None:
+        super().__init__(flow, frame)
+        self._vertex, self._inputs = vertex, inputs
+        slots, head = vertex.stage.slots, vertex.stage.head
+        each = {at: inputs[at] for at, slot in enumerate(slots) if slot.each}
+        check_counts({slots[at].port: v for at, v in each.items() if type(v) is not Cursor})
+        self._sources: dict[int, Cursor | Items] = {
+            at: self._read(value) if type(value) is Cursor else Items(value)
+            for at, value in each.items()
         }
-        self.total = _count(named)
-        columns: list[Iterator[Value | None]] = [
-            iterate_items(named[slot.port]) if slot.each else repeat(value)
-            for slot, value in zip(slots, inputs, strict=True)
-        ]
-        self._items = map(list, zip(*columns, strict=False))
-        self._axes = _named_axes(stage, inputs)
-        as_sequence = any(isinstance(value, TensorList) for value in named.values())
-        ports = list((stage.head.signature.outputs | stage.head.wanted).items())
-        self._outputs = [_Output(*ports[position], as_sequence) for position in keep]
-        self._out_of_order: dict[int, Row] = {}
-        self._gathered = 0
-        self.issued = 0
-        self.returned = 0
-        self.has_ended = False
-        # A lease for each buffer of each result.
-        self.leases: list[int] = []
-
-    def next_item(self) -> tuple[int, Row]:
-        self.issued += 1
-        return self.issued - 1, next(self._items)
-
-    def add(self, item: int, results: Row) -> None:
-        self._out_of_order[item] = results
-        self.returned += 1
-
-    def collect(self) -> bool:
-        """Gathers some of the results that are next in order. Whether more are ready."""
-        for _ in range(_ROWS_PER_STEP):
-            if (row := self._out_of_order.pop(self._gathered, None)) is None:
-                return False
-            self._gathered += 1
-            for output, value in zip(self._outputs, row, strict=True):
-                if value is not None:
-                    output.add(value)
-        return self._gathered in self._out_of_order
-
-    def finish(self) -> Row | None:
-        """The gathered outputs, once every item has returned."""
-        if self._gathered < self.total:
-            return None
-        self.has_ended = True
-        return [
-            output.value(self._axes) if output.is_present or not self.total else None
-            for output in self._outputs
-        ]
-
-
-class _Output:
-    """One output's results so far: a sequence, or the rows of a tensor."""
-
-    def __init__(self, name: str, port: TensorType, as_sequence: bool) -> None:
-        self._name = name
-        self._port = port
-        self._is_sequence = as_sequence or bool(port.sequence) or port.dtype == JSON
-        self._tensors: list[Tensor] = []
-        self._rows = 0
-        # The first tensor that cannot be concatenated with those before it.
-        self._misfit: int | None = None
-        self.is_present = False
-
-    def add(self, value: Value) -> None:
-        self.is_present = True
-        tensors = self._tensors
-        if isinstance(value, TensorList):
-            self._is_sequence = True
-            tensors += value.items
+        self._needed = [at for at in each if not head.signature.inputs[slots[at].port].optional]
+        self._gathering = None
+        if head.streams:
+            self.channel = Channel(flow, self, vertex.window)
         else:
-            self._is_sequence |= value.dtype == JSON
-            head = tensors[0] if tensors else value
-            if self._misfit is None and (value.dtype, value.shape[1:]) != (
-                head.dtype,
-                head.shape[1:],
-            ):
-                self._misfit = len(tensors)
-            self._rows += value.shape[0] if value.shape else 1
-            tensors.append(value)
-        if len(tensors) > MAX_ITEMS:
-            raise ValueError(f"gives more than {MAX_ITEMS:,} elements in output {self._name!r}")
+            self._gathering = Gathering(vertex, inputs)
+        self._items: dict[int, _Item] = {}
+        self._issued = self._returned = self._passed = 0
+        self._has_more = True
+        self._is_stopping = False
 
-    def value(self, axes: dict[str, int]) -> Value:
-        """`axes` has the size of each named axis of the inputs, which types an empty result."""
-        tensors, problem = self._tensors, f"cannot concatenate output {self._name!r}"
-        if self._is_sequence:
-            return TensorList(tensors)
-        if self._misfit is not None:
-            head, misfit = tensors[0], tensors[self._misfit]
-            raise ValueError(
-                f"{problem}: item 0 gave {head.dtype} {list(head.shape)} "
-                f"and item {self._misfit} gave {misfit.dtype} {list(misfit.shape)}"
-            )
-        declared = (self._port.shape or ())[1:]
-        others = (max(a, 0) if isinstance(a, int) else axes.get(a, 0) for a in declared)
-        shape = (self._rows, *(tensors[0].shape[1:] if tensors else others))
-        if prod(filter(None, shape)) > MAX_ELEMENTS:
-            raise ValueError(f"{problem}: its shape overflows, {list(shape)}")
-        if not tensors:
-            return empty_tensor(self._port.dtype or "float32", shape)
-        if len(data := [part.data for part in tensors if type(part) is Inline]) == len(tensors):
-            return Inline(tensors[0].dtype, shape, b"".join(data))
-        parts = list(map(as_rows, tensors))
-        return parts[0] if len(parts) == 1 else Joined(parts[0].dtype, shape, parts)
+    def deliver(self, call: Call, results: Row | StagewiseError) -> None:
+        item = self._items.get(call.item)
+        if item is not None and item.results is None:
+            if isinstance(results, list):
+                self._flow.leases.hold_all(self.request, results)
+            item.results = results
+            self._returned += 1
+            self.wake()
 
+    def take_error(self, call: Call, error: StagewiseError) -> bool:
+        if self.channel:
+            self.deliver(call, error)
+        return self.channel is not None
 
-def _count(inputs: dict[str, Value]) -> int:
-    counts = {port: count_items(value) for port, value in inputs.items()}
-    for port, size in counts.items():
-        if size is None:
-            raise ValueError(f"cannot run for each of {port!r}, which is a scalar")
-        if size > MAX_ITEMS:
-            raise ValueError(
-                f"cannot run for each of {size:,} items in {port!r}; the limit is {MAX_ITEMS:,}"
-            )
-    if len(set(counts.values())) > 1:
-        sizes = ", ".join(f"{port!r} has {size}" for port, size in counts.items())
-        raise ValueError(f"needs as many items in each `for_each` input, but {sizes}")
-    return next(iter(counts.values())) or 0
+    def follow(self, call: Call, worker: Waiter, streams: dict[int, Stream]) -> None:
+        """The item of this call gives these streams, by column."""
+        if (item := self._items.get(call.item)) is not None:
+            item.worker = worker
+            taps = Tap.over(streams, self)
+            item.taps += taps
+            for tap in taps if self._is_stopping else ():
+                tap.cursor.release(stopped=True)
+            self.wake()
 
+    def is_draining(self, cursor: Cursor) -> bool:
+        # An item's own failure matters only once its turn comes.
+        return cursor in self.cursors and super().is_draining(cursor)
 
-def _named_axes(stage: Stage, inputs: Row) -> dict[str, int]:
-    axes: dict[str, int] = {}
-    for slot, value in zip(stage.slots(), inputs, strict=True):
-        if value is not None and not isinstance(value, TensorList):
-            names = stage.head.signature.inputs[slot.port].shape or ()
-            pairs = zip(names, value.shape, strict=False)
-            axes |= {name: size for name, size in pairs if isinstance(name, str)}
-    return axes
+    def _work(self) -> None:
+        self._pass_on()
+        if self.error or self.request.finished:
+            return
+        self._issue_items()
+        if not self._has_more and not self._items:
+            self._end()
+
+    def _issue_items(self) -> None:
+        vertex, channel, sources = self._vertex, self.channel, self._sources
+        window = vertex.stage.window
+        while self._has_more and self._issued - self._returned < window:
+            found = {source.look() for source in sources.values()}
+            if found != {Next.READY}:
+                self._on_no_item(found)
+                return
+            if vertex.items_stream and len(self._items) >= window:
+                return
+            if channel and not vertex.items_stream and channel.credit(len(self._items)) <= 0:
+                return
+            inputs = list(self._inputs)
+            for at, source in sources.items():
+                inputs[at] = source.take()
+            call = self._flow.new_call(self.frame, vertex, inputs, self, self._add_item())
+            if self.cursors and any(inputs[at] is None for at in self._needed):
+                self.deliver(call, [None] * len(vertex.keep))
+            else:
+                self._flow.issue(call)
+
+    def _add_item(self) -> int:
+        self._items[self._issued] = _Item()
+        self._issued += 1
+        return self._issued - 1
+
+    def _on_no_item(self, found: set[Next]) -> None:
+        error: StagewiseError | None = None
+        if Next.ERROR in found:
+            error = next(c.channel.error for c in self.cursors if c.look() is Next.ERROR)
+        elif Next.WAIT in found:
+            return
+        elif Next.READY in found:
+            slots = self._vertex.stage.slots
+            ended = next(slots[at].port for at, s in self._sources.items() if s.look() is Next.END)
+            text = f"needs as many items in each `for_each` input, but {ended!r} has only"
+            error = self._flow.mistake(self.frame, self._vertex, f"{text} {self._issued}", ())
+        self._has_more = False
+        if error:
+            self._items[self._add_item()].results = error
+            self.wake()
+
+    def _pass_on(self) -> None:
+        for _ in range(_ROWS_PER_STEP):
+            if (item := self._items.get(self._passed)) is None:
+                return
+            if item.taps and not self._is_stopping and not self._forward(item):
+                return
+            if item.results is None:
+                return
+            if isinstance(item.results, list):
+                if not self._is_stopping and not self._emit(item.results):
+                    return
+                self._flow.leases.drop_all(self.request, item.results)
+            elif not self._is_stopping:
+                self.fail(item.results)
+                return
+            for tap in item.taps:
+                tap.cursor.release()
+            del self._items[self._passed]
+            self._passed += 1
+            for source in self._sources.values() if not self._is_stopping else ():
+                source.commit()
+        self.wake()
+
+    def _forward(self, item: _Item) -> bool:
+        """Whether all that the item has streamed so far is in the channel."""
+        assert self.channel is not None
+        for tap in item.taps:
+            while tap.has_row():
+                if self.channel.credit() <= 0:
+                    return False
+                row = [GAP] * len(self._vertex.keep)
+                for column, element in tap.take().items():
+                    row[column] = element
+                self.channel.append(row)
+                tap.cursor.move_to(tap.cursor.position)
+        for tap in item.taps:
+            if error := tap.cursor.channel.error:
+                self.fail(error)
+                return False
+        return True
+
+    def _emit(self, results: Row) -> bool:
+        """Whether there was room for the item's results."""
+        if self._gathering:
+            try:
+                self._gathering.add(results)
+            except ValueError as error:
+                self.fail(self._flow.mistake(self.frame, self._vertex, str(error), ()))
+                return False
+            self._flow.leases.hold_all(self.request, results)
+            return True
+        assert self.channel is not None
+        row: list[Any] = results
+        if self._vertex.items_stream:
+            # An item that was skipped has no part in a flat stream.
+            flat = self._vertex.flat
+            row = [GAP if at in flat and v is None else v for at, v in enumerate(results)]
+            if all(cell is GAP for cell in row):
+                return True
+            if self.channel.credit() <= 0:
+                return False
+        if any(type(cell) is TensorList for cell in row):
+            cells = [cell.items if type(cell) is TensorList else [cell] for cell in row]
+            for at in range(max(map(len, cells))):
+                self.channel.append([each[at] if at < len(each) else GAP for each in cells])
+        else:
+            self.channel.append(row)
+        return True
+
+    def _end(self) -> None:
+        self._finish()
+        if self._gathering:
+            self._flow.end_gathered(self.frame, self._vertex, self._gathering)
+        else:
+            self._flow.end(self.frame, self._vertex, [None] * len(self._vertex.keep))
+
+    def _may_stop(self, channel: Channel) -> bool:
+        head = self._vertex.stage.head
+        # Every item must have its effect, unless the items are sources, which can be closed.
+        has_effects = head.side_effects or head.keeps_state
+        return not has_effects or (self._vertex.items_stream and channel.was_stopped)
+
+    def _stop(self) -> None:
+        """Items that are under way end by themselves, since nobody reads their streams."""
+        if not self._is_stopping:
+            self._is_stopping, self._has_more = True, False
+            for item in self._items.values():
+                for tap in item.taps:
+                    tap.cursor.release(stopped=True)
+        self._pass_on()
+        if not self._items:
+            self._end()
+
+    def _blockers(self) -> Iterable[Waiter]:
+        lagging = self.channel.lagging_readers() if self.channel else []
+        if (item := self._items.get(self._passed)) is None:
+            starved = [c.channel.source for c in self.cursors if c.is_starved()]
+            return starved or lagging
+        if item.results is not None or any(tap.has_row() for tap in item.taps):
+            return lagging
+        return [item.worker] if item.worker else []

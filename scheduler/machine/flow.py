@@ -1,11 +1,10 @@
 """Moves requests through their stages.
 
 The rules:
-- A stage fires once all stages that it reads from have ended, or is skipped as soon as its
-  condition is false or a value that it requires is absent.
-- A request holds a lease on each of its values until the last stage that reads it has ended.
-- A request finishes once: when its last stage ends, or at its first failure.
-- A stateful stage takes requests in the order in which they began.
+- A stage that fires makes a call, a `FanOut` of calls, or an `OpenCall`. The call of a nested
+  pipeline runs in a frame of its own.
+- A request finishes once: when its last stage ends, or at its first failure. For a caller who
+  streams, a stream's failure waits for the elements that came before it.
 - One event does a bounded amount of work. The rest is left pending for the next.
 """
 
@@ -14,40 +13,28 @@ from collections.abc import Callable, Iterable
 from itertools import count
 from typing import Any
 
-from ..errors import InputError, ModuleError, StagewiseError, UnavailableError
-from ..graph import INPUTS, Binding, source_of, split_source
-from ..signature import ITEM_SIZES
-from ..values import (
-    INLINE_BYTES,
-    Inline,
-    Joined,
-    Stored,
-    Value,
-    buffers_of,
-    holds_conditions,
-    size_of,
-    truth_of,
-)
+from ..errors import InputError, ModuleError, StagewiseError, TooLargeError
+from ..graph import INPUTS, source_of, split_source
+from ..values import Inline, TensorList, Value, buffers_of, truth_of
 from .batching import classify
-from .events import Finish, Send, Store
+from .events import Finish
 from .fan_out import FanOut
-from .messages import Revoke, Row
-from .state import Call, Frame, Phase, Request, Route, Shared, StageState, Vertex
+from .frames import Frames, first_present
+from .gather import Gathering
+from .lanes import Lanes
+from .leases import Leases
+from .messages import Row
+from .open_calls import OpenCall
+from .queues import Queues
+from .runs import Run
+from .state import FIRED, Call, Frame, Request, Route, Shared, Vertex
+from .streams import Cursor, Stream
+from .taps import Chunks, ClientReader
 
-_FIRED = -1
 # Pending actions for each event: a few milliseconds' worth.
 _ACTIONS_PER_EVENT = 500
 
-
-def _first_present(values: dict[str, Value | None], binding: Binding) -> Value | None:
-    for source in binding:
-        if (value := values.get(source)) is not None:
-            return value
-    return None
-
-
-def _known_absent(values: dict[str, Value | None], binding: Binding) -> bool:
-    return all(values.get(source, False) is None for source in binding)
+Action = tuple[Callable[[Any, Any], None], object, object]
 
 
 class Flow:
@@ -55,11 +42,27 @@ class Flow:
 
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
-        self._ranks = count()
+        self.new_id = count(1).__next__
         self.actions_per_event = _ACTIONS_PER_EVENT
         # Consequences wait here instead of on the stack, which a long chain would overflow.
-        self.pending: deque[tuple[Callable[[Any, Any], None], object, object]] = deque()
+        self.pending: deque[Action] = deque()
+        # Those that must follow the commands of the event in hand.
+        self.next_event: list[Action] = []
         self.requests: dict[str, Request] = {}
+        self.leases = Leases(shared)
+        self.queues = Queues(shared, self.finish)
+        self._lanes = Lanes(self, shared, self._run)
+        self._frames = Frames(self)
+        self._gathered_bytes = 0
+
+    def settle(self) -> None:
+        pending, left = self.pending, self.actions_per_event
+        while pending and left:
+            left -= 1
+            action, subject, detail = pending.popleft()
+            action(subject, detail)
+
+    # A request's beginning and end.
 
     def admit(self, request: Request) -> None:
         """Takes over the leases on a new request's inputs."""
@@ -70,55 +73,17 @@ class Flow:
 
     def begin(self, request: Request) -> None:
         self._shared.running[request] = None
-        for stage in request.route.stateful:
-            stage.order[request] = None
+        if request.route.ordered:
+            self._lanes.join(request)
+        if request.route.gives_early:
+            request.chunks = Chunks(self, self._shared, request)
         reserved = tuple(request.leases)
-        request.root = self._open(request, request.route, next(self._ranks), request.inputs, None)
+        request.root = frame = _new_frame(request, request.route, self.new_id(), None)
+        self._enter(frame, request.inputs)
         if not self._shared.is_cluster:
             request.inputs = {}
             if reserved:
-                self._drop(request, reserved)
-        self._enter(request.root)
-
-    def settle(self) -> None:
-        pending, left = self.pending, self.actions_per_event
-        while pending and left:
-            left -= 1
-            action, subject, detail = pending.popleft()
-            action(subject, detail)
-
-    def deliver(self, call: Call, results: Row) -> None:
-        """A call has given its results, whose buffers the caller holds until this returns."""
-        frame, fan_out = call.frame, call.fan_out
-        if fan_out is None:
-            self._end(frame, call.vertex, results)
-            return
-        for value in results:
-            fan_out.leases += (buffers := buffers_of(value))
-            self._hold(frame.request, buffers)
-        fan_out.add(call.item, results)
-        self._feed(frame, (call.vertex, fan_out))
-
-    def enqueue(self, call: Call, *, first: bool = False) -> None:
-        stage, request = call.vertex.stage, call.frame.request
-        worker = stage.worker
-        assert worker is not None
-        if request.finished:
-            return
-        if stage.lost_state:
-            error, stage.lost_state = ModuleError(stage.lost_state, stage.head.name), None
-            self.finish(request, error)
-        elif worker.start_failure and worker.problem:
-            self.finish(request, UnavailableError(worker.problem))
-        elif self._shared.changes and self._awaits_params(call):
-            call.task = None
-            request.calls[call] = stage.held[call] = None
-        else:
-            call.task = None
-            request.calls[call] = stage.queue[call] = None
-            if first:
-                stage.queue.move_to_end(call, last=False)
-            worker.waiting[stage] = self._shared.needs_dispatch[worker] = None
+                self.leases.drop(request, reserved)
 
     def finish(
         self,
@@ -128,6 +93,8 @@ class Flow:
     ) -> None:
         if request.finished:
             return
+        if request.state and not error and (error := self._lanes.commit(request)):
+            outputs = None
         buffers: tuple[int, ...] = ()
         if request.leases:
             buffers = tuple({b for value in (outputs or {}).values() for b in buffers_of(value)})
@@ -142,264 +109,296 @@ class Flow:
         request.root = None
         del self.requests[request.ticket]
         shared.running.pop(request, None)
+        self._gathered_bytes -= request.gathered_bytes
         if request.timer:
             shared.timers.cancel(request.timer)
+        if request.chunks:
+            shared.timers.cancel(request.chunks.timer)
         if request.leases:
-            held = [buffer for buffer, times in request.leases.items() for _ in range(times)]
-            shared.pool.release(held, shared.now)
+            self.leases.drop_request(request)
         if request.calls:
-            self._withdraw_calls(request)
-        for stage in request.route.stateful:
-            self._leave_order(stage, request)
+            self.queues.withdraw(request.calls)
+        while request.open_calls:
+            next(iter(request.open_calls)).close()
+        if request.lanes:
+            self._lanes.leave_all(request)
 
-    def _awaits_params(self, call: Call) -> bool:
-        return any(
-            module in call.vertex.modules and changes[0].after < call.frame.request.number
-            for module, changes in self._shared.changes.items()
-        )
+    # Failures.
 
-    def _withdraw_calls(self, request: Request) -> None:
-        calls, request.calls = request.calls, {}
-        for call in calls:
-            stage = call.vertex.stage
-            if call in stage.held:
-                del stage.held[call]
-            elif call.task is None and stage.worker:
-                del stage.queue[call]
-                self._shared.needs_dispatch[stage.worker] = None
-                if not stage.queue:
-                    del stage.worker.waiting[stage]
-        for task in dict.fromkeys(call.task for call in calls if call.task):
-            unwanted = all(call.frame.request.finished for call in task.calls)
-            if (
-                unwanted
-                and task.replica.phase is not Phase.KILLED
-                and task.id in task.replica.tasks
-            ):
-                self._shared.commands.append(Send(task.replica.id, Revoke(task.id)))
-
-    def _open(
-        self,
-        request: Request,
-        route: Route,
-        rank: int,
-        inputs: dict[str, Value],
-        parent: Call | None,
-    ) -> Frame:
-        frame = Frame(
-            request,
-            route,
-            rank,
-            route.presets.copy(),
-            route.waits.copy(),
-            len(route.vertices),
-            parent,
-        )
-        self._store(frame, inputs.items())
-        return frame
-
-    def _enter(self, frame: Frame) -> None:
-        if not frame.unfinished:
-            self._close(frame)
-        for vertex in frame.route.roots:
-            frame.waits[vertex.index] = _FIRED
-            self.pending.append((self._fire, frame, vertex))
-
-    def _close(self, frame: Frame) -> None:
-        bindings = frame.route.outputs
-        if frame.parent is None:
-            outputs = {}
-            for name, binding in bindings.items():
-                if (value := _first_present(frame.values, binding)) is not None:
-                    outputs[name] = value
-            self.finish(frame.request, None, outputs)
+    def fail(self, call: Call, error: StagewiseError) -> None:
+        """The call will give no result."""
+        if call.is_withdrawn:
             return
-        self.deliver(frame.parent, [_first_present(frame.values, b) for b in bindings.values()])
-        for buffers in frame.buffers.values():
-            self._drop(frame.request, buffers)
+        call.is_withdrawn = True
+        call.frame.request.calls.pop(call, None)
+        if not (call.owner and call.owner.take_error(call, error)):
+            self.fail_frame(call.frame, error)
 
-    def _store(self, frame: Frame, values: Iterable[tuple[str, Value | None]]) -> None:
-        for source, value in values:
-            frame.values[source] = value
-            if type(value) is Inline:
-                continue
-            buffers = buffers_of(value)
-            if buffers and frame.readers.setdefault(source, frame.route.readers.get(source, 0)):
-                frame.buffers[source] = buffers
-                self._hold(frame.request, buffers)
-
-    def _fire(self, frame: Frame, vertex: Vertex) -> None:
-        if frame.request.finished:
-            return
-        values, stage = frame.values, vertex.stage
-        inputs: Row = []
-        is_plain = vertex.is_plain
-        for binding in vertex.bindings:
-            inputs.append(value := _first_present(values, binding))
-            if value is None:
-                is_plain = False
-        if is_plain:
-            self.enqueue(Call(frame, vertex, inputs, frame.rank, self._shared.now))
-            return
-        runs = True
-        if vertex.when:
-            condition = _first_present(values, vertex.when.binding)
-            if condition is not None and truth_of(condition) is None:
-                self._reject(frame, vertex, "needs a bool scalar for `when`", vertex.when.binding)
+    def fail_frame(
+        self, frame: Frame, error: StagewiseError, *, after_elements: bool = False
+    ) -> None:
+        while parent := frame.parent:
+            if parent.owner and parent.owner.take_error(parent, error):
                 return
-            runs = condition is not None and truth_of(condition) == vertex.when.expected
+            frame = parent.frame
+        request = frame.request
+        if after_elements and request.chunks:
+            request.failure = request.failure or error
+        else:
+            self.finish(request, error)
+
+    def review(self, request: Request) -> None:
+        """After a run's step: a blocked source may now be awaited, or a failure be due."""
+        for channel in list(request.blocked):
+            if channel.source.is_unblocked():
+                channel.source.wake()
+        cursors = (cursor for channel in request.failed_channels for cursor in channel.cursors)
+        if request.failure and not any(cursor.is_draining() for cursor in cursors):
+            self.finish(request, request.failure)
+
+    def mistake(
+        self, frame: Frame, vertex: Vertex, text: str, sources: Iterable[str]
+    ) -> StagewiseError:
+        """The caller's fault, if the values at fault are its inputs."""
+        name = vertex.stage.head.name
+        text = f"module {name!r} {text}"
+        from_caller = frame.parent is None and {split_source(s)[0] for s in sources} == {INPUTS}
+        return InputError(text) if from_caller else ModuleError(text, name)
+
+    def count_gathered(self, request: Request, size: int) -> None:
+        """Past the limit, the request that has gathered most fails."""
+        if request.finished:
+            return
+        request.gathered_bytes += size
+        self._gathered_bytes += size
+        if size > 0 and self._gathered_bytes > self._shared.max_bytes:
+            largest = max(self._shared.running, key=lambda each: each.gathered_bytes)
+            text = (
+                f"the elements of streams that are kept for a later reader reached "
+                f"limits.max_memory_mb of {self._shared.max_bytes / (1 << 20):g}; "
+                "read a long stream with `stream`, `for_each` or `iterate`"
+            )
+            self.finish(largest, TooLargeError(text))
+
+    # Stages.
+
+    def fire(self, frame: Frame, vertex: Vertex) -> None:
+        request = frame.request
+        if request.finished:
+            return
+        values, head = frame.values, vertex.stage.head
+        if frame.unfired:
+            inputs = self._frames.inputs_of(frame, vertex)
+        else:
+            inputs = [first_present(values, binding) for binding in vertex.bindings]
+        runs = not (request.is_warmup and head.side_effects)
         for slot in vertex.required:
             runs = runs and inputs[slot] is not None
-        if not runs or (frame.request.is_warmup and stage.head.side_effects):
-            self._skip(frame, vertex)
-        elif stage.head.stateful and frame.parent is None:
-            stage.order[frame.request] = vertex, inputs
-            self._run_next_in_order(stage)
+        if runs and vertex.is_plain:
+            self.queues.enqueue(Call(frame, vertex, inputs, frame.rank, self._shared.now))
+            return
+        if vertex.when:
+            condition = first_present(values, vertex.when.binding)
+            if condition is not None and truth_of(condition) is None:
+                text = "needs a bool scalar for `when`"
+                self.fail_frame(frame, self.mistake(frame, vertex, text, vertex.when.binding))
+                return
+            runs = runs and condition is not None and truth_of(condition) == vertex.when.expected
+        if not runs:
+            _release_cursors(inputs)
+            self.skip(frame, vertex)
+        elif frame.parent is None and vertex.stage in request.lanes:
+            self._lanes.arrive(request, vertex, inputs)
         else:
             self._run(frame, vertex, inputs)
 
-    def _run(self, frame: Frame, vertex: Vertex, inputs: Row) -> None:
-        if not vertex.stage.head.for_each:
-            self._issue(Call(frame, vertex, inputs, frame.rank, self._shared.now))
+    def skip(self, frame: Frame, vertex: Vertex) -> None:
+        if frame.request.finished:
             return
-        try:
-            fan_out = FanOut(vertex.stage.stage, vertex.keep, inputs)
-        except ValueError as error:
-            sources = (
-                source for slot in vertex.stage.slots if slot.each for source in slot.binding
-            )
-            self._reject(frame, vertex, str(error), sources)
-        else:
-            self._feed(frame, (vertex, fan_out))
+        if vertex in frame.unfired:
+            _release_cursors(frame.unfired.pop(vertex).cursors.values())
+        for source in vertex.reads:
+            # A source that is still to come is counted too: its reader was skipped ahead of it.
+            if source not in frame.values:
+                self._frames.have_read(frame, source)
+        if frame.parent is None:
+            self._lanes.leave(frame.request, vertex.stage)
+        self.end(frame, vertex, [None] * len(vertex.keep))
 
-    def _feed(self, frame: Frame, subject: tuple[Vertex, FanOut]) -> None:
-        """Keeps a window of items under way, each ranked as a new request would be."""
-        (vertex, fan_out), request = subject, frame.request
-        if request.finished or fan_out.has_ended:
-            return
-        while fan_out.issued < min(fan_out.total, fan_out.returned + vertex.stage.window):
-            item, inputs = fan_out.next_item()
-            self._issue(
-                Call(frame, vertex, inputs, next(self._ranks), self._shared.now, fan_out, item)
-            )
-        try:
-            if fan_out.collect():
-                self.pending.append((self._feed, frame, subject))
-            if (results := fan_out.finish()) is None:
-                return
-        except ValueError as error:
-            self._reject(frame, vertex, str(error), ())
-            return
-        leases = self._consolidate(vertex, results) if vertex.successors else []
-        self._end(frame, vertex, results)
-        self._shared.pool.release(leases, self._shared.now)
-        self._drop(request, tuple(fan_out.leases))
+    def new_call(self, frame: Frame, vertex: Vertex, inputs: Row, owner: Run, item: int) -> Call:
+        """Ranked as a new request would be."""
+        return Call(frame, vertex, inputs, self.new_id(), self._shared.now, owner, item)
 
-    def _consolidate(self, vertex: Vertex, results: Row) -> list[int]:
-        """Moves large gathered tensors into a buffer each, or every call would carry the pieces."""
-        shared, leases = self._shared, []
-        for column, value in enumerate(results if shared.shares_memory else ()):
-            if not isinstance(value, Inline | Joined) or value.dtype not in ITEM_SIZES:
-                continue
-            if (size := size_of(value)) > INLINE_BYTES and not holds_conditions(
-                value.dtype, value.shape
-            ):
-                leases.append(shared.pool.acquire(vertex.stage.groups[vertex.keep[column]], size))
-                shared.commands.append(Store(leases[-1], value))
-                results[column] = Stored(value.dtype, value.shape, leases[-1])
-        return leases
-
-    def _issue(self, call: Call) -> None:
-        vertex = call.vertex
+    def issue(self, call: Call) -> None:
+        vertex, head = call.vertex, call.vertex.stage.head
+        if head.state:
+            self._lanes.fill_state(call)
         if vertex.body:
             self.pending.append((self._descend, call, vertex.body))
+        elif vertex.stage.stays_open:
+            self._open_call(call)
+        else:
+            if head.batch:
+                classify(call, head.batch)
+            self.queues.enqueue(call)
+
+    def deliver(self, call: Call, results: Row) -> None:
+        """A call has given its results, whose buffers the caller holds until this returns."""
+        if call.vertex.state_columns:
+            self._lanes.take_state(call, results)
+        if type(call.owner) is FanOut:
+            call.owner.deliver(call, results)
+        else:
+            self.end(call.frame, call.vertex, results)
+
+    def end(self, frame: Frame, vertex: Vertex, results: Row) -> None:
+        values: Iterable[tuple[str, Any]] = zip(vertex.kept_sources, results)  # noqa: B905 - slow
+        if vertex in frame.runs:
+            del frame.runs[vertex]
+            values = [entry for entry in values if entry[0] not in frame.values]
+        self._frames.store(frame, values)
+        if frame.buffers:
+            for source in vertex.reads:
+                if source in frame.buffers:
+                    self._frames.have_read(frame, source)
+        if frame.parent is None and frame.request.lanes and not vertex.stage.head.keeps_state:
+            self._lanes.leave(frame.request, vertex.stage)
+        self._count_down(frame)
+
+    def end_gathered(self, frame: Frame, vertex: Vertex, gathering: Gathering) -> None:
+        try:
+            results, buffers = gathering.finish(self._shared, frame.request.ticket)
+        except ValueError as error:
+            self.fail_frame(frame, self.mistake(frame, vertex, str(error), ()))
             return
-        if batch := vertex.stage.head.batch:
-            classify(call, batch)
-        self.enqueue(call)
+        self.leases.hold(frame.request, tuple(buffers))
+        self._shared.pool.release(buffers, self._shared.now)
+        ending = vertex, results, (*buffers, *gathering.buffers)
+        if buffers:
+            # Nothing may read them until it is known that they were written.
+            self.next_event.append((self._end_and_drop, frame, ending))
+        else:
+            self._end_and_drop(frame, ending)
+
+    def _end_and_drop(self, frame: Frame, ending: tuple[Vertex, Row, tuple[int, ...]]) -> None:
+        if not frame.request.finished:
+            self.end(frame, *ending[:2])
+            self.leases.drop(frame.request, ending[2])
+
+    def end_reader(self, frame: Frame, source: str | None, value: TensorList | None) -> None:
+        """A stream has been read to its end: into the list `source`, or by the caller."""
+        if source:
+            del frame.runs[source]
+            self._frames.store(frame, [(source, value)])
+        self._count_down(frame)
+
+    def give(self, frame: Frame, outputs: dict[str, Any]) -> None:
+        """Some outputs of a frame with streams have become known."""
+        streams = {name: value for name, value in outputs.items() if type(value) is Stream}
+        call, chunks = frame.parent, frame.request.chunks
+        if call is None:
+            assert chunks is not None
+            whole = {n: v for n, v in outputs.items() if v is not None and n not in streams}
+            chunks.send_whole(whole, frame.route.stream_outputs)
+            if streams:
+                frame.unfinished += 1
+                ClientReader(self, frame, chunks, streams).wake()
+            return
+        columns = {name: column for column, name in enumerate(frame.route.outputs)}
+        if type(call.owner) is FanOut:
+            call.owner.follow(call, frame, {columns[name]: v for name, v in streams.items()})
+        else:
+            sources = call.vertex.kept_sources
+            self._frames.store(call.frame, [(sources[columns[n]], v) for n, v in outputs.items()])
+
+    def _run(self, frame: Frame, vertex: Vertex, inputs: list[Any]) -> None:
+        if not vertex.stage.head.for_each:
+            self.issue(Call(frame, vertex, inputs, frame.rank, self._shared.now))
+            return
+        try:
+            self._start(frame, vertex, FanOut(self, frame, vertex, inputs))
+        except ValueError as error:
+            sources = (s for slot in vertex.stage.slots if slot.each for s in slot.binding)
+            self.fail_frame(frame, self.mistake(frame, vertex, str(error), sources))
+
+    def _open_call(self, call: Call) -> None:
+        frame, vertex = call.frame, call.vertex
+        try:
+            run = OpenCall(self, self._shared, call)
+        except ValueError as error:
+            head = vertex.stage.head
+            sources = (source for port in head.iterate for source in head.inputs[port])
+            self.fail(call, self.mistake(frame, vertex, str(error), sources))
+            return
+        if type(call.owner) is FanOut:
+            columns = vertex.streams if run.channel else ()
+            call.owner.follow(
+                call, run, {at: Stream(run.channel, at) for at in columns if run.channel}
+            )
+            run.wake()
+        else:
+            self._start(frame, vertex, run)
+
+    def _start(self, frame: Frame, vertex: Vertex, run: Run) -> None:
+        frame.runs[vertex] = run
+        if channel := run.channel:
+            streams = [(vertex.kept_sources[at], Stream(channel, at)) for at in vertex.streams]
+            self._frames.store(frame, streams)
+        run.wake()
+
+    # Frames.
 
     def _descend(self, call: Call, body: Route) -> None:
         if call.frame.request.finished:
             return
-        pairs = zip(call.vertex.stage.slots, call.inputs, strict=True)
-        inputs = {source_of(INPUTS, slot.port): v for slot, v in pairs if v is not None}
-        self._enter(self._open(call.frame.request, body, call.rank, inputs, call))
+        frame = _new_frame(call.frame.request, body, call.rank, call)
+        if body.has_streams and call.owner is None:
+            call.frame.runs[call.vertex] = frame
+        inputs: list[Any] = call.inputs
+        given = {
+            source_of(INPUTS, slot.port): value.stream if type(value) is Cursor else value
+            for slot, value in zip(call.vertex.stage.slots, inputs, strict=True)
+            if value is not None
+        }
+        self._enter(frame, given)
+        _release_cursors(inputs)
 
-    def _skip(self, frame: Frame, vertex: Vertex) -> None:
-        if frame.request.finished:
-            return
-        for source in vertex.reads:
-            # A source that is still to come is counted too: its reader was skipped ahead of it.
-            if source not in frame.values:
-                self._have_read(frame, source)
-        self._end(frame, vertex, [None] * len(vertex.keep))
+    def _enter(self, frame: Frame, inputs: dict[str, Any]) -> None:
+        route = frame.route
+        frame.values = route.presets | inputs
+        if route.gives_early:
+            frame.open_outputs = dict(route.outputs)
+        # A stream that is absent has readers to tell as well.
+        self._frames.store(frame, (route.presets | inputs if route.has_streams else inputs).items())
+        for vertex in route.roots:
+            frame.waits[vertex.index] = FIRED
+            self.pending.append((self.fire, frame, vertex))
+        self._count_down(frame)
 
-    def _end(self, frame: Frame, vertex: Vertex, results: Row) -> None:
-        self._store(frame, zip(vertex.kept_sources, results))  # noqa: B905 - a keyword is slow
-        if frame.buffers:
-            for source in vertex.reads:
-                if source in frame.buffers:
-                    self._have_read(frame, source)
-        if vertex.stage.head.stateful and frame.parent is None:
-            self._leave_order(vertex.stage, frame.request)
-        waits = frame.waits
-        for successor in vertex.successors:
-            left = waits[successor.index] = waits[successor.index] - 1
-            if left == 0:
-                waits[successor.index] = _FIRED
-                self.pending.append((self._fire, frame, successor))
-            elif left > 0 and self._is_ruled_out(frame, successor):
-                waits[successor.index] = _FIRED
-                self.pending.append((self._skip, frame, successor))
+    def _count_down(self, frame: Frame) -> None:
         frame.unfinished -= 1
-        if not frame.unfinished:
-            self._close(frame)
+        if frame.unfinished or frame.request.finished:
+            return
+        route, values = frame.route, frame.values
+        if frame.parent is None:
+            outputs = {}
+            for name, binding in route.outputs.items() if not route.gives_early else ():
+                if (value := first_present(values, binding)) is not None:
+                    outputs[name] = value
+            self.finish(frame.request, frame.request.failure, outputs)
+            return
+        results = [first_present(values, binding) for binding in route.outputs.values()]
+        self.deliver(frame.parent, [None if type(v) is Stream else v for v in results])
+        for buffers in frame.buffers.values():
+            self.leases.drop(frame.request, buffers)
 
-    def _have_read(self, frame: Frame, source: str) -> None:
-        left = frame.readers[source] = frame.readers.get(source, frame.route.readers[source]) - 1
-        if not left:
-            self._drop(frame.request, frame.buffers.pop(source, ()))
 
-    def _is_ruled_out(self, frame: Frame, vertex: Vertex) -> bool:
-        values = frame.values
-        if vertex.when and all(source in values for source in vertex.when.binding):
-            condition = _first_present(values, vertex.when.binding)
-            if condition is None or truth_of(condition) is (not vertex.when.expected):
-                return True
-        return any(_known_absent(values, vertex.bindings[slot]) for slot in vertex.required)
+def _new_frame(request: Request, route: Route, rank: int, parent: Call | None) -> Frame:
+    # One more than its stages, so that it cannot end while it is being entered.
+    return Frame(request, route, rank, {}, route.waits.copy(), len(route.vertices) + 1, parent)
 
-    def _leave_order(self, stage: StageState, request: Request) -> None:
-        stage.order.pop(request, None)
-        if stage.active_request is request:
-            stage.active_request = None
-        self.pending.append((Flow._run_next_in_order, self, stage))
 
-    def _run_next_in_order(self, stage: StageState) -> None:
-        while stage.order and stage.active_request is None:
-            request, ready = next(iter(stage.order.items()))
-            if ready is None or request.root is None:
-                return
-            del stage.order[request]
-            # One call keeps its order in the queue; several must be through before the next's.
-            if stage.head.for_each or stage.stage.body:
-                stage.active_request = request
-            self._run(request.root, *ready)
-
-    def _reject(self, frame: Frame, vertex: Vertex, text: str, sources: Iterable[str]) -> None:
-        """Fails the request: as the caller's fault, if the values at fault are its inputs."""
-        name = vertex.stage.head.name
-        text = f"module {name!r} {text}"
-        from_caller = frame.parent is None and {split_source(s)[0] for s in sources} == {INPUTS}
-        self.finish(frame.request, InputError(text) if from_caller else ModuleError(text, name))
-
-    def _hold(self, request: Request, buffers: tuple[int, ...]) -> None:
-        if buffers and not request.finished:
-            self._shared.pool.retain(buffers)
-            for buffer in buffers:
-                request.leases[buffer] = request.leases.get(buffer, 0) + 1
-
-    def _drop(self, request: Request, buffers: tuple[int, ...]) -> None:
-        if buffers and not request.finished:
-            self._shared.pool.release(buffers, self._shared.now)
-            for buffer in buffers:
-                request.leases[buffer] -= 1
+def _release_cursors(values: Iterable[Any]) -> None:
+    for value in values:
+        if type(value) is Cursor:
+            value.release()

@@ -12,6 +12,32 @@ class Message(Struct, array_like=True, gc=False):
     pass
 
 
+class Step(Struct, array_like=True, gc=False):
+    """Makes a task one step of an open call. Its row ends with elements for the iterators."""
+
+    call: int
+    # If so, the row starts with the call's inputs, of which those in `iterated` are iterators.
+    opens: bool
+    iterated: list[int] = []
+    # For each iterator: how many elements the row has, and whether they are its last.
+    counts: list[int] = []
+    ends: list[bool] = []
+
+
+class Progress(Struct, array_like=True, gc=False):
+    """How a step ended: with the call's end, with a wait for elements, or else with an element."""
+
+    has_ended: bool
+    # For each iterator, how many elements the module has taken in all.
+    read: list[int]
+    # The iterators that it waits for.
+    wanted: list[int]
+    # Of all its elements so far.
+    digest: bytes
+    # It may get on while it waits, and should be looked at again soon.
+    polls: bool = False
+
+
 class RunTask(Message, tag=0):
     task: int
     stage: int
@@ -24,6 +50,9 @@ class RunTask(Message, tag=0):
     seconds_left: float | None = None
     # If not 0, the pipeline has nothing else to do, and the task may use this many threads.
     lone_threads: int = 0
+    step: Step | None = None
+    # For `stateful: session`: the session's key and id.
+    session: tuple[int, str] | None = None
 
 
 class Revoke(Message, tag=1):
@@ -58,7 +87,17 @@ class CheckAlive(Message, tag=4):
     task: int
 
 
-Order = RunTask | Revoke | Grant | ApplyParams | CheckAlive
+class CloseCall(Message, tag=5):
+    """No step of this open call is under way, and none will follow."""
+
+    call: int
+
+
+class CloseSession(Message, tag=6):
+    key: int
+
+
+Order = RunTask | Revoke | Grant | ApplyParams | CheckAlive | CloseCall | CloseSession
 
 
 class Ready(Message, tag=10):
@@ -90,6 +129,7 @@ class Report(Message, tag=11):
     compute_s: float = 0.0
     copies: int = 0
     bytes_moved: int = 0
+    progress: Progress | None = None
     # The calls of a batch, by position, that the replica could not join and has not run.
     unjoined: list[int] = []
 
@@ -143,6 +183,10 @@ class Exiting(Message, tag=20):
     reason: str
 
 
+class Receiving(Message, tag=21):
+    """From the driver: the replica has taken more of an order too large for one write."""
+
+
 Reply = (
     Ready
     | Report
@@ -155,4 +199,5 @@ Reply = (
     | Overran
     | Loading
     | Exiting
+    | Receiving
 )

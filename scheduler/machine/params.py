@@ -8,16 +8,26 @@ The rules:
 """
 
 from collections import deque
+from collections.abc import Iterator
 from functools import partial
 
-from ..errors import InputError, ModuleError, StagewiseError, TooLargeError, UnavailableError
+from ..errors import (
+    InputError,
+    ModuleError,
+    OverloadedError,
+    StagewiseError,
+    TooLargeError,
+    UnavailableError,
+)
 from ..values import ELEMENT_BYTES, size_of
 from .events import ParamsSet, Send
 from .flow import Flow
 from .messages import ApplyParams, Failure, ParamsApplied, ParamUpdate
 from .replicas import load_limit_s
-from .state import ParamChange, Phase, Replica, Shared, WorkerState
+from .state import ParamChange, Phase, Replica, Request, Shared, WorkerState
 from .tasks import Tasks
+
+_STREAM_WAIT_S = 60.0
 
 
 class ParamChanges:
@@ -29,17 +39,28 @@ class ParamChanges:
         flow: Flow,
         tasks: Tasks,
         history: dict[str, list[ParamUpdate]],
-        max_bytes: int,
     ) -> None:
         self._shared = shared
         self._flow = flow
         self._tasks = tasks
         self._history = history
-        self._max_bytes = max_bytes
         self._applying: dict[WorkerState, ParamChange] = {}
 
     def add(self, change: ParamChange) -> None:
         self._shared.changes.setdefault(change.event.module, deque()).append(change)
+        self._limit_wait(change)
+
+    def _limit_wait(self, change: ParamChange) -> None:
+        check = partial(self._check_wait, change)
+        change.timer = self._shared.timers.add(self._shared.now + _STREAM_WAIT_S, check)
+
+    def _check_wait(self, change: ParamChange) -> None:
+        """A stream may never end, and later requests must not wait for ever."""
+        if any(request.open_calls for request in self._earlier_readers(change)):
+            text = f"open streams held up the change of module {change.event.module!r}"
+            self._conclude(change, OverloadedError(f"{text} for {_STREAM_WAIT_S:g} s"))
+        else:
+            self._limit_wait(change)
 
     def advance(self) -> None:
         while any(map(self._step, [changes[0] for changes in self._shared.changes.values()])):
@@ -67,7 +88,7 @@ class ParamChanges:
         """Whether the change has been decided."""
         worker = change.worker
         if self._applying.get(worker) is not change:
-            if worker in self._applying or self._has_earlier_readers(change):
+            if worker in self._applying or any(self._earlier_readers(change)):
                 return False
             if refusal := self._refusal(change):
                 return self._conclude(change, refusal)
@@ -88,13 +109,12 @@ class ParamChanges:
         self._record(change.event.module, change.event.update)
         return self._conclude(change, None)
 
-    def _has_earlier_readers(self, change: ParamChange) -> bool:
+    def _earlier_readers(self, change: ParamChange) -> Iterator[Request]:
         for request in self._shared.running:
             if request.number > change.after:
                 break
             if change.event.module in request.route.modules:
-                return True
-        return False
+                yield request
 
     def _refusal(self, change: ParamChange) -> StagewiseError | None:
         module, update = change.event.module, change.event.update
@@ -102,11 +122,11 @@ class ParamChanges:
             return None
         updates = [*self._history.get(module, ()), update]
         size = sum(ELEMENT_BYTES + sum(map(size_of, each.values.values())) for each in updates)
-        if size <= self._max_bytes:
+        if size <= self._shared.max_bytes:
             return None
         return TooLargeError(
             f"the incremental changes of module {module!r}, which are kept for new replicas, "
-            f"would pass limits.max_memory_mb of {self._max_bytes / (1 << 20):g}"
+            f"would pass limits.max_memory_mb of {self._shared.max_bytes / (1 << 20):g}"
         )
 
     def _send(self, change: ParamChange, replica: Replica) -> None:
@@ -127,7 +147,7 @@ class ParamChanges:
     def _give_up(self, change: ParamChange, replica: Replica, limit: float) -> None:
         calls = (call for task in replica.tasks.values() for call in task.calls)
         # It is still draining, and a call that somebody waits for may take as long as it needs.
-        if any(not call.frame.request.finished for call in calls):
+        if any(not call.is_withdrawn for call in calls):
             self._start_timer(change, replica)
             return
         module = change.event.module
@@ -143,7 +163,7 @@ class ParamChanges:
 
     def _undo(self, change: ParamChange, failure: Failure) -> bool:
         # State is worth more than undoing whatever a lone replica did before it raised.
-        if not any(stage.head.stateful for stage in change.worker.stages):
+        if not any(stage.head.stateful or stage.head.per_session for stage in change.worker.stages):
             for replica in change.changed:
                 if replica.phase is Phase.READY:
                     self._tasks.drain(replica, partial(self._tasks.mark_for_restart, replica))
@@ -153,8 +173,10 @@ class ParamChanges:
 
     def _conclude(self, change: ParamChange, error: StagewiseError | None) -> bool:
         changes, module = self._shared.changes, change.event.module
-        self._applying.pop(change.worker, None)
-        changes[module].popleft()
+        if self._applying.get(change.worker) is change:
+            del self._applying[change.worker]
+        self._shared.timers.cancel(change.timer)
+        changes[module].remove(change)
         if not changes[module]:
             del changes[module]
         self._shared.commands.append(ParamsSet(change.event.id, error))
@@ -163,5 +185,5 @@ class ParamChanges:
             for call in held:
                 call.frame.request.calls.pop(call, None)
             for call in held:
-                self._flow.enqueue(call)
+                self._flow.queues.enqueue(call)
         return True

@@ -1,7 +1,7 @@
 """Decides when a task may wait at a busy replica, which hides the time that dispatch takes.
 
-Only a worker with one replica prefetches. With more, a call that turned out slow would hold up
-those behind it while another replica stood idle.
+Only a call that no other replica could take is prefetched. Otherwise a task that turned out slow
+would hold up those behind it while another replica stood idle.
 """
 
 from .state import Replica, StageState
@@ -14,7 +14,7 @@ _WAITING_BYTES = 64 * 1024
 
 
 def may_prefetch(stage: StageState, replica: Replica) -> bool:
-    """Whether a call of the stage may be queued behind the tasks of the worker's only replica."""
+    """Whether a call of the stage may be queued behind the tasks that the replica has."""
     tasks = replica.tasks
     # Chosen early, a batch would miss later calls, and could not let go of a cancelled one.
     if stage.head.batch or replica.worker.concurrency > 1 or len(tasks) >= _DEPTH:

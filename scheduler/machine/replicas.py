@@ -5,20 +5,21 @@ The rules:
   while a worker has no replica for that reason, calls to it fail.
 - Only what was running is blamed. The replica's other tasks go back to the queue unmarked.
 - A blamed call runs again, alone, up to `MAX_ATTEMPTS` times in all; never if it has side effects.
-- Lost state is always reported to some request.
+- Lost state is always reported: to every session that had some there, and else to some request.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from itertools import count
 
-from ..errors import ModuleError, UnavailableError
+from ..errors import ModuleError, SessionError, UnavailableError
 from .events import Died, Kill, Start
 from .flow import Flow
 from .messages import Failure, ParamUpdate
+from .open_calls import MAX_ATTEMPTS, OpenCall
 from .state import Phase, Replica, Request, Shared, StageState, Task, WorkerState
 from .tasks import Tasks
 
-MAX_ATTEMPTS = 3
 _FIRST_BACKOFF_S = 0.1
 _LONGEST_BACKOFF_S = 10.0
 # A start counts as hung after this long, or this many times as long as the slowest so far.
@@ -132,27 +133,46 @@ class Replicas:
     def _recover(self, replica: Replica, death: Died, *, by_itself: bool) -> None:
         tasks, worker = list(replica.tasks.values()), replica.worker
         replica.tasks.clear()
+        cause = death.cause if by_itself else "was replaced"
+        for session in list(replica.sessions):
+            name = next(name for name, holder in session.replicas.items() if holder is replica)
+            text = f"the process of stateful module {name!r} {_explain(cause, tasks)}"
+            session.loss = session.loss or f"lost its state: {text}"
+        for request in list(self._shared.running) if replica.sessions else ():
+            if request.session in replica.sessions and (session := request.session):
+                self._flow.finish(request, SessionError(f"session {session.id!r} {session.loss}"))
         for stage in worker.stages:
             if stage.head.stateful:
-                cause = death.cause if by_itself else "was replaced"
-                self._report_lost_state(stage, cause, [t for t in tasks if t.stage is stage])
-        running = tasks[: worker.concurrency]
+                self._report_lost_state(
+                    stage, cause, [t for t in tasks if t.stage is stage], replica.open_calls
+                )
+        # With no concurrency, the task for which a replica is replaced has been dealt with.
+        running = tasks[: worker.concurrency] if by_itself or worker.concurrency > 1 else []
         for task in reversed(tasks):
-            if by_itself and task in running:
-                self._blame(task, death)
-            for call in reversed(task.calls):
-                self._flow.enqueue(call, first=True)
+            if task in running and not task.open_call:
+                self._blame(task, cause, death.step, counts=by_itself)
+            for call in reversed(task.calls) if not task.open_call else ():
+                self._flow.queues.enqueue(call, first=True)
+        for open_call in list(replica.open_calls):
+            own = [task for task in tasks if task.open_call is open_call]
+            is_running = any(task in running for task in own)
+            steps = [each.step for task in own for each in task.calls if each.step]
+            has_begun = is_running or not any(step.opens for step in steps)
+            text = f"the process of module {open_call.module!r} {_explain(cause, own)}"
+            open_call.on_died(text, is_blamed=by_itself and is_running, has_begun=has_begun)
+        for task in tasks:
+            task.open_call = None
             self._tasks.retire(task)
         self._shared.pool.release(replica.pins, self._shared.now)
 
-    def _blame(self, task: Task, death: Died) -> None:
+    def _blame(self, task: Task, cause: str, step: int, *, counts: bool) -> None:
         stage = task.stage
         steps = stage.stage.steps
-        module = steps[death.step if death.step < len(steps) else 0].parts[0]
-        text = f"the process of module {module!r} {_explain(death.cause, [task])}"
-        stage.counters.failed += 1
+        module = steps[step if step < len(steps) else 0].parts[0]
+        text = f"the process of module {module!r} {_explain(cause, [task])}"
+        stage.counters.failed += counts
         for call in task.calls:
-            call.deaths += 1
+            call.deaths += counts
             call.batch_key = None
             if stage.head.side_effects:
                 reason = "it has side effects, so the call is not tried again"
@@ -160,9 +180,11 @@ class Replicas:
                 reason = f"the call was tried {MAX_ATTEMPTS} times"
             else:
                 continue
-            self._flow.finish(call.frame.request, ModuleError(f"{text}; {reason}", module))
+            self._flow.fail(call, ModuleError(f"{text}; {reason}", module))
 
-    def _report_lost_state(self, stage: StageState, cause: str, tasks: list[Task]) -> None:
+    def _report_lost_state(
+        self, stage: StageState, cause: str, tasks: list[Task], open_calls: Iterable[OpenCall]
+    ) -> None:
         name, cause = stage.head.name, _explain(cause, tasks)
         text = f"the process of stateful module {name!r} {cause}, and its state is lost"
         waiting = [call.frame.request for task in tasks for call in task.calls]
@@ -170,7 +192,9 @@ class Replicas:
         outermost = stage
         while outermost.outer:
             outermost = outermost.outer
-        waiting += [request for request, ready in outermost.order.items() if ready]
+        if lane := outermost.lanes.get(None):
+            waiting += [request for request, ready in lane.order.items() if ready]
+        waiting += [call.request for call in open_calls if call.module == name]
         waiting = [request for request in waiting if not request.finished]
         already_told = any(task.timed_out for task in tasks)
         stage.lost_state = None if waiting or already_told else text

@@ -9,24 +9,39 @@ in a *task*: alone, or as a batch. The call of a nested pipeline runs in a frame
                 queued -> in a task     a replica has room
                 in a task -> queued     its replica dies, or its batch fails
                 any -> gone             its task is reported on, or its request finishes
+    an open     stepping <-> suspended  it lacks credit or an element, and then gets it
+    call        any -> opening again    its replica dies
+                any -> closed           it returns or fails, or nobody reads it any more
     a replica   starting -> ready       it has loaded its modules
                 ready <-> draining      it takes no new task, so as to get parameters or be replaced
                 any -> killed           it has timed out, is being replaced, or has died
 """
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
 
-from ..graph import Binding, Condition, Module
+from ..errors import StagewiseError
+from ..graph import Binding, Condition, Limits, Module
 from ..plan import Slot, Stage
 from ..values import Value
 from .buffers import BufferPool
 from .events import Command, SetParams
-from .fan_out import FanOut
-from .messages import Failure, Row
+from .messages import Failure, Row, Step
+from .sessions import Session
 from .timers import Timers
+
+if TYPE_CHECKING:
+    from .frames import Unfired
+    from .open_calls import OpenCall
+    from .runs import Run
+    from .streams import Channel, Cursor, Waiter
+    from .taps import Chunks
+
+# In a frame's `waits`, for a stage that has fired.
+FIRED = -1
 
 
 class StageCounters(Struct, eq=False):
@@ -64,12 +79,28 @@ class StageState(Struct, eq=False):
     # A moving average of a task's time in the replica.
     typical_s: float = float("inf")
     batch_timer: int = 0
-    # Stateful: every request that has yet to pass, in order, with its inputs once they are there.
-    order: "OrderedDict[Request, tuple[Vertex, Row] | None]" = field(default_factory=OrderedDict)
-    active_request: "Request | None" = None
+    # A generator, or a reader with `iterate`.
+    stays_open: bool = False
+    # By session, or under None for all.
+    lanes: "dict[Session | None, Lane]" = field(default_factory=dict)
+    # A request makes one call here, and need not be through before the next one's is queued.
+    is_ordered_by_queue: bool = True
     # Stateful: why its state was lost, until a request has been told.
     lost_state: str | None = None
     counters: StageCounters = field(default_factory=StageCounters)
+
+
+class Lane(Struct, eq=False):
+    """Requests that must pass a stage in the order of their acceptance."""
+
+    stage: StageState
+    key: Session | None
+    # Every request that has yet to pass, with its inputs once they are there.
+    order: "OrderedDict[Request, tuple[Vertex, list[Any]] | None]" = field(
+        default_factory=OrderedDict
+    )
+    active: "Request | None" = None
+    is_paused: bool = False
 
 
 class Vertex(Struct, eq=False):
@@ -89,7 +120,20 @@ class Vertex(Struct, eq=False):
     is_plain: bool
     # The modules that run, at any depth.
     modules: frozenset[str]
-    successors: "list[Vertex]" = field(default_factory=list)
+    # The rest names outputs by their column: their position in `keep`.
+    streams: tuple[int, ...]
+    # Those that a single call streams, and whether it streams at all.
+    flat: tuple[int, ...]
+    items_stream: bool
+    # Something needs it to run to its end, even if nothing reads its streams.
+    has_finals: bool
+    # How far its streams may run ahead of a reader.
+    window: int
+    # Each input that is state, and the output that gives its next value.
+    state_columns: tuple[tuple[str, int], ...]
+    # Those that are kept only as state.
+    unread: frozenset[int]
+    has_readers: bool = False
 
 
 class Route(Struct, eq=False):
@@ -97,15 +141,24 @@ class Route(Struct, eq=False):
 
     vertices: list[Vertex]
     roots: list[Vertex]
-    stateful: list[StageState]
-    # For each vertex, how many others it waits for.
+    # The stages that have lanes.
+    ordered: list[StageState]
+    # For each vertex, how many sources it waits for.
     waits: list[int]
+    waiters: dict[str, list[Vertex]]
+    producers: dict[str, Vertex]
+    # For each stream, the slots that read its elements.
+    stream_readers: dict[str, list[tuple[Vertex, int]]]
     # For each source, how many vertices and global outputs read it.
     readers: dict[str, int]
     # Every input as absent, then the defaults.
     presets: dict[str, Value | None]
     outputs: dict[str, Binding]
+    stream_outputs: set[str]
     modules: frozenset[str]
+    has_streams: bool
+    # Each output is given as soon as it is known, and a stream as it comes.
+    gives_early: bool
 
 
 class Request(Struct, eq=False):
@@ -118,6 +171,7 @@ class Request(Struct, eq=False):
     is_warmup: bool
     # Rises in the order of acceptance.
     number: int
+    session: Session | None = None
     timer: int = 0
     finished: bool = False
     root: "Frame | None" = None
@@ -125,10 +179,22 @@ class Request(Struct, eq=False):
     leases: dict[int, int] = field(default_factory=dict)
     # Its calls that are queued or in a task.
     calls: "dict[Call, None]" = field(default_factory=dict)
-    # The module of each call with side effects that has been sent to a replica.
-    acted_on_by: list[str] = field(default_factory=list)
+    # By module, how many calls with side effects have been sent to a replica.
+    acted_on_by: dict[str, int] = field(default_factory=dict)
     # How often it has started over, having lost a value with a node.
     restarts: int = 0
+    lanes: dict[StageState, Lane] = field(default_factory=dict)
+    # What its calls have made of the session's state, by module and input.
+    state: dict[tuple[str, str], Value] = field(default_factory=dict)
+    # Only if its caller streams.
+    chunks: "Chunks | None" = None
+    open_calls: "dict[OpenCall, None]" = field(default_factory=dict)
+    # The channels whose sources wait for a reader, and those that have failed.
+    blocked: "dict[Channel, None]" = field(default_factory=dict)
+    failed_channels: "list[Channel]" = field(default_factory=list)
+    # An error that waits for the elements before it.
+    failure: StagewiseError | None = None
+    gathered_bytes: int = 0
 
 
 class Frame(Struct, eq=False):
@@ -138,15 +204,24 @@ class Frame(Struct, eq=False):
     route: Route
     # Lower runs first.
     rank: int
-    # None is an absent value; a source that is not here is not known yet.
-    values: dict[str, Value | None]
-    # For each vertex, how many others it still waits for; negative once it has fired.
+    # A Value, a Stream, or None if it is absent. A source that is not here is not known yet.
+    values: dict[str, Any]
+    # For each vertex, how many sources it still waits for; negative once it has fired.
     waits: list[int]
     unfinished: int
     parent: "Call | None"
     # Each source that lies in shared buffers, and how many have yet to read it.
     buffers: dict[str, tuple[int, ...]] = field(default_factory=dict)
     readers: dict[str, int] = field(default_factory=dict)
+    # What is under way beyond single calls: by vertex, or by the list that it gathers.
+    runs: "dict[Vertex | str | None, Waiter]" = field(default_factory=dict)
+    unfired: "dict[Vertex, Unfired]" = field(default_factory=dict)
+    # Outputs that are to be given early and are not known yet, and their candidates' cursors.
+    open_outputs: dict[str, Binding] = field(default_factory=dict)
+    output_cursors: "dict[str, list[Cursor]]" = field(default_factory=dict)
+
+    def waits_for(self) -> "Iterable[Waiter]":
+        return self.runs.values()
 
 
 class Call(Struct, eq=False):
@@ -157,8 +232,14 @@ class Call(Struct, eq=False):
     inputs: Row
     rank: int
     queued_at: float
-    fan_out: FanOut | None = None
+    # The `for_each` whose item it is, or the open call whose step it is.
+    owner: "Run | None" = None
     item: int = 0
+    step: Step | None = None
+    # The only one that can run it.
+    replica: "Replica | None" = None
+    # Nobody waits for its result any more.
+    is_withdrawn: bool = False
     task: "Task | None" = None
     deaths: int = 0
     # Calls with equal keys may be joined. None runs alone.
@@ -181,6 +262,7 @@ class Task(Struct, eq=False):
     sent_at: float
     # Held until the report or the replica's death, whatever becomes of the requests.
     leases: list[int]
+    open_call: "OpenCall | None" = None
     timer: int = 0
     # A request has been failed for its taking too long.
     timed_out: bool = False
@@ -221,6 +303,13 @@ class Replica(Struct, eq=False):
     # While it drains: what to do once it has no task.
     on_idle: Callable[[], None] | None = None
     exit_reason: str = ""
+    open_calls: "dict[OpenCall, None]" = field(default_factory=dict)
+    # Those that have state in it.
+    sessions: dict[Session, None] = field(default_factory=dict)
+    # In a worker with concurrency: its tasks by stage, or under None for those that have none.
+    running: dict[StageState | None, int] = field(default_factory=dict)
+    # A task that is retried after a death, and runs with no other.
+    alone: int = 0
     pins: list[int] = field(default_factory=list)
     last_ended_at: float = 0.0
     # Empty unless it runs in a cluster.
@@ -237,6 +326,10 @@ class WorkerState(Struct, eq=False):
     stages: list[StageState] = field(default_factory=list)
     # The stages that have calls queued.
     waiting: dict[StageState, None] = field(default_factory=dict)
+    # The calls that need a certain replica.
+    pinned: "dict[tuple[StageState, Replica], OrderedDict[Call, None]]" = field(
+        default_factory=dict
+    )
     replicas: list[Replica] = field(default_factory=list)
     # Those that take tasks.
     ready: list[Replica] = field(default_factory=list)
@@ -268,6 +361,7 @@ class ParamChange(Struct, eq=False):
     sent: list[Replica] = field(default_factory=list)
     changed: list[Replica] = field(default_factory=list)
     failure: Failure | None = None
+    timer: int = 0
 
 
 class Shared(Struct, eq=False):
@@ -277,6 +371,8 @@ class Shared(Struct, eq=False):
     pool: BufferPool
     # What the event in hand has led to so far.
     commands: list[Command]
+    limits: Limits
+    max_bytes: int
     # Buffers can be lost there, so a request keeps its inputs to the end.
     is_cluster: bool = False
     # The dispatcher can write to the buffers that replicas read.

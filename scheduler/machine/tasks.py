@@ -9,7 +9,7 @@ The rules:
 - Calls that a replica leaves out of a batch go back to the head of the queue.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from functools import partial
 from itertools import count
 
@@ -20,6 +20,7 @@ from .events import Kill, Record, Send
 from .flow import Flow
 from .locality import nearest
 from .messages import Failure, Grant, NeedBuffer, Report, RunTask
+from .open_calls import OpenCall
 from .prefetch import may_prefetch
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
 from .timeouts import Timeouts
@@ -31,11 +32,10 @@ _LARGE_FOR_TASKS = 8
 class Tasks:
     """The traffic between the stages' queues and the replicas."""
 
-    def __init__(self, shared: Shared, flow: Flow, max_bytes: int, keep_records: bool) -> None:
+    def __init__(self, shared: Shared, flow: Flow, keep_records: bool) -> None:
         self._shared = shared
         self._flow = flow
         self.timeouts = Timeouts(shared, self.mark_for_restart, self._fail)
-        self._max_bytes = max_bytes
         self._keep_records = keep_records
         self._ids = count(1)
         # Workers that wait for memory, which any event may free.
@@ -44,44 +44,52 @@ class Tasks:
         self.bytes_moved = 0
 
     def dispatch(self) -> None:
-        needs_dispatch = self._shared.needs_dispatch
+        workers = self._shared.needs_dispatch
         if self._held_back:
-            needs_dispatch.update(self._held_back)
+            workers.update(self._held_back)
             self._held_back.clear()
-        for worker in needs_dispatch:
-            while worker.waiting and worker.ready and self._dispatch_one(worker):
+        for worker in workers:
+            while (worker.waiting or worker.pinned) and worker.ready and self._dispatch_one(worker):
                 pass
-        needs_dispatch.clear()
+        workers.clear()
 
     def _dispatch_one(self, worker: WorkerState) -> bool:
-        replica = worker.ready[0]
-        if replica.tasks:
-            for other in worker.ready:
-                if len(other.tasks) < len(replica.tasks):
-                    replica = other
-        is_free = len(replica.tasks) < worker.concurrency
-        if not is_free and worker.size > 1:
-            return False
-        stages: Collection[StageState] = worker.waiting
-        if len(stages) > 1:
-            stages = sorted(stages, key=_urgency)
-        for stage in stages:
-            # It needs an idle replica, and younger calls must not keep every one busy.
-            if not is_free and not may_prefetch(stage, replica):
-                return False
+        heads = [next(iter(stage.queue)) for stage in worker.waiting]
+        if worker.pinned:
+            heads += [next(iter(queue)) for queue in worker.pinned.values()]
+        if len(heads) > 1:
+            heads.sort(key=_urgency)
+        may_wait = True
+        for head in heads:
+            stage = head.vertex.stage
+            replica = head.replica or _least_busy(worker, stage)
+            if replica.phase is not Phase.READY:
+                continue
+            if replica.tasks and not _has_room(replica, head):
+                is_only = head.replica or worker.size == 1
+                if not (may_wait and is_only and may_prefetch(stage, replica)):
+                    if head.deaths and worker.concurrency > 1:
+                        return False
+                    # It needs an idle replica, and younger calls must not keep every one busy.
+                    may_wait = False
+                    continue
+            if head.replica:
+                self._send(stage, [head], replica)
+                return True
             if stage.large and not self._has_memory_for(stage):
                 self._held_back[worker] = None
             elif calls := self._choose(stage, worker):
-                if replica.node:
+                if replica.node and not stage.head.per_session:
                     replica = nearest(replica, calls, self._shared.pool.homes)
                 self._send(stage, calls, replica)
                 return True
         return False
 
     def _has_memory_for(self, stage: StageState) -> bool:
-        if self._shared.pool.leased_bytes < self._max_bytes:
+        if self._shared.pool.leased_bytes < self._shared.max_bytes:
             return True
-        oldest = next(iter(self._shared.running))
+        # One with no call waits for its caller, and must not hold the others up.
+        oldest = next(request for request in self._shared.running if request.calls)
         call = next((call for call in oldest.calls if call in stage.queue), None)
         if call:
             stage.queue.move_to_end(call, last=False)
@@ -91,7 +99,7 @@ class Tasks:
         batch = stage.head.batch
         if batch is None:
             return [next(iter(stage.queue))]
-        idle = sum(not replica.tasks for replica in worker.ready)
+        idle = sum(_load(replica, stage) < stage.head.calls_at_once for replica in worker.ready)
         choice = choose(stage, batch, idle, self._shared.now)
         if isinstance(choice, list):
             return choice
@@ -110,7 +118,7 @@ class Tasks:
         replica.has_worked = True
         rows = []
         for call in calls:
-            del stage.queue[call]
+            self._flow.queues.remove(call)
             call.task = task
             rows.append(call.inputs)
             for value in call.inputs:
@@ -120,8 +128,9 @@ class Tasks:
                     replica.sent_bytes += inline_size_of(value)
                     task.leases += buffers_of(value)
         task.sent_bytes = replica.sent_bytes
-        if not stage.queue:
-            del worker.waiting[stage]
+        if worker.concurrency > 1:
+            replica.running[_group(stage)] = _load(replica, stage) + 1
+            replica.alone = number if call.deaths else 0
         if task.leases:
             shared.pool.retain(task.leases)
             task.is_fetching = bool(replica.node)
@@ -130,9 +139,12 @@ class Tasks:
         for output in stage.large:
             if output in order.keep:
                 order.grants[output] = self._lease(task, output, 0)
+        if call.step:
+            assert isinstance(call.owner, OpenCall)
+            order.step, task.open_call = call.step, call.owner
+            call.owner.on_sent(replica)
         if stage.head.side_effects:
-            for call in calls:
-                call.frame.request.acted_on_by.append(stage.head.name)
+            self._note_effects(calls, replica, order)
         if stage.head.timeout_s is not None and len(replica.tasks) <= worker.concurrency:
             self.timeouts.start(task)
         if request.deadline is not None:
@@ -140,6 +152,15 @@ class Tasks:
         if worker.lone_threads and len(shared.running) == 1 and len(request.calls) == 1:
             order.lone_threads = worker.lone_threads
         shared.commands.append(Send(replica.id, order))
+
+    def _note_effects(self, calls: list[Call], replica: Replica, order: RunTask) -> None:
+        head = calls[0].vertex.stage.head
+        for call in calls:
+            request = call.frame.request
+            request.acted_on_by[head.name] = request.acted_on_by.get(head.name, 0) + 1
+            if (session := request.session) and (head.stateful or head.per_session):
+                session.replicas[head.name], replica.sessions[session] = replica, None
+                order.session = (session.key, session.id) if head.per_session else None
 
     def _seconds_left(self, calls: list[Call]) -> float | None:
         latest = 0.0
@@ -196,14 +217,17 @@ class Tasks:
         for position in reversed(report.unjoined) if task.calls else ():
             call = task.calls.pop(position)
             if task.stage.head.side_effects:
-                call.frame.request.acted_on_by.remove(task.stage.head.name)
-            self._flow.enqueue(call, first=True)
+                call.frame.request.acted_on_by[task.stage.head.name] -= 1
+            self._flow.queues.enqueue(call, first=True)
         if report.results is not None:
             self._learn(task.stage, report)
             for call, results in zip(task.calls, report.results):  # noqa: B905 - a keyword is slow
-                request = call.frame.request
-                if not request.finished:
-                    del request.calls[call]
+                if call.is_withdrawn:
+                    continue
+                del call.frame.request.calls[call]
+                if task.open_call and report.progress:
+                    task.open_call.on_progress(call, results, report.progress)
+                else:
                     self._flow.deliver(call, results)
         elif report.failure:
             task.stage.counters.failed += 1
@@ -221,7 +245,7 @@ class Tasks:
         elif replica.on_idle:
             on_idle, replica.on_idle = replica.on_idle, None
             on_idle()
-        if replica.worker.waiting:
+        if replica.worker.waiting or replica.worker.pinned:
             self._shared.needs_dispatch[replica.worker] = None
 
     def retire(self, task: Task) -> None:
@@ -229,6 +253,13 @@ class Tasks:
             self._shared.timers.cancel(task.timer)
         if task.leases:
             self._shared.pool.release(task.leases, self._shared.now)
+        replica = task.replica
+        if replica.worker.concurrency > 1:
+            replica.running[_group(task.stage)] -= 1
+            if replica.alone == task.id:
+                replica.alone = 0
+        if task.open_call:
+            task.open_call.on_retired()
         # Without this cycle, requests are freed without the garbage collector.
         task.calls = []
 
@@ -236,12 +267,12 @@ class Tasks:
         if len(task.calls) > 1 and not task.stage.head.side_effects:
             for call in reversed(task.calls):
                 call.batch_key = None
-                self._flow.enqueue(call, first=True)
+                self._flow.queues.enqueue(call, first=True)
             return
         for call in task.calls:
-            item = f"item {call.item}: " if call.fan_out else ""
+            item = f"item {call.item}: " if task.stage.head.for_each else ""
             error = module_error(failure.kind, item + failure.text, failure.module)
-            self._flow.finish(call.frame.request, error)
+            self._flow.fail(call, error)
 
     def _learn(self, stage: StageState, report: Report) -> None:
         took = report.ended_at - report.started_at
@@ -282,5 +313,37 @@ class Tasks:
             shared.commands.append(Record(*where, tickets, *times, report))
 
 
-def _urgency(stage: StageState) -> int:
-    return next(iter(stage.queue)).rank + stage.max_overtakes
+def _urgency(call: Call) -> int:
+    return call.rank + call.vertex.stage.max_overtakes
+
+
+def _group(stage: StageState) -> StageState | None:
+    """The stages that have no concurrency share one thread."""
+    return stage if stage.head.calls_at_once > 1 else None
+
+
+def _load(replica: Replica, stage: StageState) -> int:
+    """How many of the replica's tasks compete with one of this stage."""
+    if replica.worker.concurrency == 1:
+        return len(replica.tasks)
+    return replica.running.get(_group(stage), 0)
+
+
+def _has_room(replica: Replica, call: Call) -> bool:
+    """For a replica that has tasks: whether the call could run beside them."""
+    if replica.worker.concurrency == 1 or replica.alone or call.deaths:
+        return False
+    return _load(replica, call.vertex.stage) < call.vertex.stage.head.calls_at_once
+
+
+def _least_busy(worker: WorkerState, stage: StageState) -> Replica:
+    if len(worker.ready) == 1:
+        return worker.ready[0]
+    if stage.stays_open or stage.head.per_session:
+        # What it begins here stays here.
+        return min(
+            worker.ready, key=lambda r: (_load(r, stage), len(r.open_calls) + len(r.sessions))
+        )
+    if worker.concurrency > 1:
+        return min(worker.ready, key=lambda r: (bool(r.alone), _load(r, stage)))
+    return min(worker.ready, key=lambda r: len(r.tasks))

@@ -3,8 +3,9 @@
 The rules:
 - A task's time begins when it is first in line at its replica, and has its inputs there.
 - The dispatcher's own delays do not count. The clock starts at the event after the one that sent
-  the task, and starts again when the task has had to wait for a buffer.
-- Its replica is replaced, unless it is of a kind whose calls only wait.
+  the task, and starts again when the task has had to wait for a buffer or for its own inputs.
+- Its replica is replaced. A concurrent call is cancelled first, and only one that goes on running
+  costs the replica.
 - In a cluster, silence may be a dead node's, whose calls must be run again instead of failed. So
   the call fails only on a sign of life, or once the node would have been declared dead.
 """
@@ -18,6 +19,8 @@ from .state import Phase, Replica, Shared, Task
 
 # Twice as long as Ray takes, by default, to declare a node dead.
 _NODE_DEATH_S = 30.0
+# How long a concurrent call has to heed its cancel.
+_CANCEL_S = 5.0
 
 
 class Timeouts:
@@ -76,14 +79,16 @@ class Timeouts:
         replica, name = task.replica, task.stage.head.name
         if replica.phase is Phase.KILLED:
             return
-        if replica.worker.concurrency > 1:
+        if task.stage.head.calls_at_once > 1:
             self._shared.commands.append(Send(replica.id, Revoke(task.id)))
+            restart = partial(self._mark_for_restart, replica)
+            task.timer = self._shared.timers.add(self._shared.now + _CANCEL_S, restart)
         else:
             self._mark_for_restart(replica)
         text = f"module {name!r} took longer than its timeout_ms of {_limit_s(task) * 1000:g}"
-        if task.stage.head.stateful:
+        if task.stage.head.stateful or task.stage.head.per_session:
             text += ", and its state is lost"
-        task.timed_out = any(not call.frame.request.finished for call in task.calls)
+        task.timed_out = any(not call.is_withdrawn for call in task.calls)
         task.stage.counters.failed += 1
         self._fail(task, Failure(name, text))
         task.calls = []

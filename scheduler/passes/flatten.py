@@ -6,7 +6,7 @@ from ..graph import INPUTS, Binding, Graph, Module, can_be_skipped, source_of
 
 
 def flatten(graph: Graph) -> Graph:
-    """A nested pipeline keeps its `body` only if it may be skipped, or run many times."""
+    """A nested pipeline keeps its `body` only if it has state, may be skipped, or runs often."""
     absent = graph.sources_that_can_be_absent()
     aliases: dict[str, Binding] = {}
     modules: dict[str, Module] = {}
@@ -14,7 +14,7 @@ def flatten(graph: Graph) -> Graph:
     for original in graph.modules.values():
         module = _rebind(original, aliases)
         body = flatten(module.body) if module.body else None
-        if body is None or module.for_each or can_be_skipped(original, absent):
+        if body is None or module.for_each or module.state or can_be_skipped(original, absent):
             modules[module.name] = replace(module, body=body)
             continue
         inner: dict[str, Binding] = {}

@@ -89,6 +89,10 @@ def own_rule(module: Module) -> str | None:
         "stateful": module.stateful,
         "side_effects": module.side_effects,
         "timeout_ms": module.timeout_s,
+        "yield": module.signature.yields,
+        "iterate": module.iterate,
+        "state": module.state,
+        "concurrency": module.calls_at_once > 1,
     }
     return next((key for key, value in keys.items() if value), None)
 

@@ -68,22 +68,38 @@ def place_in_caller(plan: Plan, cores: int) -> Plan:
 
 
 def place_waiting_modules(plan: Plan, concurrency: Mapping[str, int]) -> Plan:
-    """Kinds that wait instead of computing take many calls at once, in a worker of their own."""
-    worker_of: dict[str, str] = {}
+    """Modules that take many calls at once get workers of their own: one for each kind that waits.
+
+    `concurrency` has each kind's default.
+    """
+
+    def with_default(stage: Stage) -> Stage:
+        module = stage.head
+        if stage.body or module.concurrency or module.stateful:
+            return stage
+        module = replace(module, calls_at_once=concurrency[module.spec.kind])
+        return replace(stage, steps=(replace(stage.steps[0], module=module),))
+
+    root = plan.root.rewrite(lambda b: replace(b, stages=tuple(map(with_default, b.stages))))
+    plan = replace(plan, root=root)
+    homes: dict[str, str] = {}
     names: dict[str, str] = {}
-    for stage in unplaced(plan):
-        kind = stage.head.spec.kind
-        if concurrency[kind] > 1 and not stage.head.stateful:
-            worker_of[stage.head.name] = names.setdefault(kind, free_name(kind, plan.workers))
-    plan = assign(plan, worker_of, dict.fromkeys(names.values(), Worker(threads=1)))
-    least: dict[str, int] = {}
-    for stage in plan.root.walk():
-        if stage.worker is not None:
-            calls = 1 if stage.head.stateful else concurrency[stage.head.spec.kind]
-            least[stage.worker] = min(calls, least.get(stage.worker, calls))
-    plan = replace(plan, concurrency={name: calls for name, calls in least.items() if calls > 1})
+    for head in (stage.head for stage in unplaced(plan) if stage.head.calls_at_once > 1):
+        wanted = head.spec.kind if concurrency[head.spec.kind] > 1 else head.name
+        taken = {*plan.workers, *names.values()}
+        homes[head.name] = names.setdefault(wanted, free_name(wanted, taken))
+    return assign(plan, homes, dict.fromkeys(names.values(), Worker(threads=1)))
+
+
+def count_concurrency(plan: Plan) -> Plan:
+    """Each module with concurrency has its own calls, and the worker's others share one."""
+    totals = {}
+    for name, stages in stages_by_worker(plan).items():
+        calls = [stage.head.calls_at_once for stage in stages]
+        if max(calls) > 1:
+            totals[name] = sum(each for each in calls if each > 1) + (1 in calls)
     reason = "worker {!r} takes {} calls at once: its modules wait, and hold no core"
-    return plan.noting(*(reason.format(*entry) for entry in plan.concurrency.items()))
+    return replace(plan, concurrency=totals).noting(*(reason.format(*x) for x in totals.items()))
 
 
 def place_apart(plan: Plan, cores: int, stages: Sequence[Stage] | None = None) -> Plan:

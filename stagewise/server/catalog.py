@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from ..executor.engine.engine import Engine
 from ..executor.engine.observer import Observer
@@ -24,7 +25,7 @@ from ..scheduler.errors import (
 from ..scheduler.signature import closest
 from . import discovery
 from .settings import Settings
-from .submission import Backlog, LongWork
+from .submission import Backlog, LongWork, on_thread
 
 T = TypeVar("T")
 
@@ -56,6 +57,9 @@ class Catalog:
         self._retired: defaultdict[str, list[Engine]] = defaultdict(list)
         # The start or reload of each pipeline that has one under way.
         self._loads: dict[str, asyncio.Task[Engine]] = {}
+        self._successors: WeakKeyDictionary[asyncio.Task[Engine], asyncio.Task[Engine]] = (
+            WeakKeyDictionary()
+        )
         self._scan: asyncio.Task[dict[str, list[Path]]] | None = None
 
     @property
@@ -83,7 +87,7 @@ class Catalog:
         except LongWork:
             pass
         with self.backlog.hold(len(data)):
-            return await asyncio.to_thread(read, self, data, *args)
+            return await on_thread(read, self, data, *args)
 
     def is_serving(self, name: str) -> bool:
         engine = self.engines.get(name)
@@ -157,9 +161,9 @@ class Catalog:
             if not load.cancelled():
                 return load.result()
             self._check_open()
-            if name not in self._loads:
+            if load not in self._successors:
                 raise StoppedError(f"pipeline {name!r} was stopped while it loaded")
-            load = self._loads[name]
+            load = self._successors[load]
 
     async def reload_running(self) -> None:
         """Failures are logged, and leave the old version serving."""
@@ -197,11 +201,12 @@ class Catalog:
         return engine if engine and not engine.stopped else None
 
     def _begin_load(self, name: str) -> "asyncio.Task[Engine]":
-        if earlier := self._loads.get(name):
-            earlier.cancel()
         engine = self._running(name)
         load = self._loop.create_task(self._reload(engine) if engine else self._start(name))
         load.add_done_callback(partial(self._on_load_ended, name))
+        if earlier := self._loads.get(name):
+            earlier.cancel()
+            self._successors[earlier] = load
         self._loads[name] = load
         return load
 

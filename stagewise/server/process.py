@@ -5,7 +5,6 @@ import ctypes
 import gc
 import signal
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import uvloop
@@ -43,8 +42,6 @@ async def _serve(settings: Settings) -> None:
         reloads.append(asyncio.create_task(server.catalog.reload_running()))
 
     loop.add_signal_handler(signal.SIGHUP, reload)
-    # More threads of Python would only take the interpreter's lock from the loop more often.
-    loop.set_default_executor(ThreadPoolExecutor(2, "stagewise-long-work"))
     try:
         if await _finishes_first(asyncio.create_task(server.start()), stop_signals):
             print(f"listening on {server.address}", flush=True)

@@ -1,14 +1,17 @@
 """What every front does between a decoded request and its engine, and the limits on that."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple, TypeVar
 
 from ..executor.engine.dispatcher import LONG_WORK_BYTES
 from ..executor.engine.engine import Engine
 from ..executor.engine.request import Outcome, Request
+from ..executor.system.threads import in_thread
 from ..executor.tensors.arrays import Data
 from ..scheduler.errors import OverloadedError
 from ..scheduler.signature import TEXT_DTYPES
@@ -21,6 +24,8 @@ MAX_BACKLOG_CALLS = 10_000
 _LEAST_BACKLOG_BYTES = 512 << 20
 # More elements than this take milliseconds to convert one by one.
 LONG_WORK_ELEMENTS = 4096
+# More threads of Python would only take the interpreter's lock from the loop more often.
+_threads = asyncio.Semaphore(2)
 
 
 class Submission(NamedTuple):
@@ -37,8 +42,9 @@ class Backlog:
         self._most_bytes = max(_LEAST_BACKLOG_BYTES, 2 * max_message_bytes)
         self._calls = 0
         self._bytes = 0
-        # Of replies that streams have made, and their clients have not read.
-        self.unsent_bytes = 0
+        # By pipeline: streams' requests that are running, and their replies that are not yet sent.
+        self.running: Counter[str] = Counter()
+        self.unsent_bytes: Counter[str] = Counter()
 
     @contextmanager
     def hold(self, size: int = 0, calls: int = 1) -> Iterator[None]:
@@ -76,7 +82,12 @@ async def run_anywhere(work: Callable[..., T], *args: Any) -> T:
         return work(*args)
     except LongWork:
         pass
-    return await asyncio.to_thread(work, *args)
+    return await on_thread(work, *args)
+
+
+async def on_thread(work: Callable[..., T], *args: Any) -> T:
+    async with _threads:
+        return await in_thread(partial(work, *args))
 
 
 def result_of(outcome: Outcome) -> dict[str, Data]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ..executor.engine.engine import Engine
 from ..executor.engine.inbox import call
-from ..executor.engine.request import DONE, Request
+from ..executor.engine.request import DONE, Request, SessionUse, new_ticket
 from ..executor.engine.version import Version
 from ..scheduler.errors import OverloadedError
 from ..scheduler.graph import Mode
@@ -91,7 +91,7 @@ async def _keep_full(
         window = min(concurrency, 2 + len(latencies_s)) if ramp_up else concurrency
         while is_sending and in_flight < window:
             try:
-                request = engine.submit(engine.version.checker.request(next(inputs)))
+                request = engine.submit(_request(engine, next(inputs)))
             except OverloadedError:
                 if not in_flight:
                     raise
@@ -103,6 +103,14 @@ async def _keep_full(
         engine.fetch(request).result()
         latencies_s.append(request.finished_at - request.accepted_at)
     return latencies_s
+
+
+def _request(engine: Engine, inputs: Mapping[str, object]) -> Request:
+    """Where the pipeline needs sessions, each request is one."""
+    session = (
+        SessionUse(new_ticket(), starts=True, ends=True) if engine.graph.needs_session else None
+    )
+    return engine.version.checker.request(inputs, session=session)
 
 
 def _growth(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, float]:

@@ -1,11 +1,12 @@
 """Starts small pipelines. If STAGEWISE_TEST_RAY holds an address, they run on that cluster."""
 
 import os
+import shutil
 import time
 
 import pytest
 import yaml
-from support import behaviour_stages
+from support import behaviour_stages, stream_stages
 
 import stagewise
 
@@ -26,6 +27,11 @@ def module(function, inputs=None, **keys):
     }
 
 
+def streaming(function, x="inputs.x", **keys):
+    """A module of `stream_stages`, by default with the one input `x` and the one output `y`."""
+    return {**module(function, {"x": x}), "python": f"streaming.py:{function}", **keys}
+
+
 class Bench:
     """A folder for one test's pipelines, and for what their modules write."""
 
@@ -33,8 +39,8 @@ class Bench:
         self.folder = folder
         self.args = {"folder": str(folder)}
         self.pipelines = []
-        with open(behaviour_stages.__file__) as source:
-            (folder / "stages.py").write_text(source.read())
+        shutil.copy(behaviour_stages.__file__, folder / "stages.py")
+        shutil.copy(stream_stages.__file__, folder / "streaming.py")
 
     def write(self, modules, outputs=None, name="pipeline", **keys):
         config = {"modules": modules, "outputs": outputs or {"y": f"{list(modules)[-1]}.y"}, **keys}

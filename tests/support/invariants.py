@@ -25,7 +25,8 @@ def check_invariants(machine, lent):
 
     stages = [stage for worker in workers for stage in worker.stages]
     waiting = [call for stage in stages for call in (*stage.queue, *stage.held)]
-    sent = [call for task in tasks for call in task.calls if not call.frame.request.finished]
+    waiting += [call for worker in workers for queue in worker.pinned.values() for call in queue]
+    sent = [call for task in tasks for call in task.calls if not call.is_withdrawn]
     known = [call for request in requests for call in request.calls]
     assert Counter(waiting + sent) == Counter(known), "a call is held, queued or in one task"
 

@@ -6,7 +6,8 @@ machine's invariants are checked after every event. A seed decides all that the 
 """
 
 import random
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
+from copy import deepcopy
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from stagewise.scheduler.machine.buffers import capacity_of
 from stagewise.scheduler.machine.core import Machine
 from stagewise.scheduler.passes.lower import lower
 from stagewise.scheduler.passes.storage import separate_storage
+from stagewise.scheduler.passes.workers import count_concurrency
 from stagewise.scheduler.values import INLINE_BYTES, buffers_of
 
 from .invariants import check_invariants
@@ -60,14 +62,15 @@ class SimulatedReplica(TaskContext):
         elif self.orders:
             order = self.orders[0]
             is_task = isinstance(order, messages.RunTask)
-            reply = self.runner.run(order) if is_task else self.runner.apply(order)
+            reply = self.runner.obey(order)
             if is_task:
                 # In place of the real clock, by which the machine would judge a stage brief.
                 reply.started_at = self.world.now
                 reply.compute_s = self.world.random.choice(self.world.durations)
                 reply.ended_at = reply.started_at + reply.compute_s
             self.orders.popleft()
-            self.unsent.append(reply)
+            if reply:
+                self.unsent.append(reply)
 
     def buffers_in_use(self):
         for order in self.orders:
@@ -81,6 +84,8 @@ class World:
         self.plan, self.now = plan, 0.0
         self.machine = Machine(plan, max_bytes, **options)
         self.replicas, self.memory, self.outcomes, self.param_answers = {}, {}, {}, []
+        # By ticket, the chunks that have been sent and not read.
+        self.chunks = defaultdict(deque)
         self.peak_bytes = 0
         self.random, self.durations = random.Random(seed), [0.0001]
         # Every event with its commands, to compare runs by.
@@ -136,6 +141,14 @@ class World:
             assert command.ticket not in self.outcomes, "a second outcome"
             self.outcomes[command.ticket] = command
             self.lent.update(command.buffers)
+        elif isinstance(command, events.Chunk):
+            assert command.ticket not in self.outcomes, "a chunk after the outcome"
+            self.chunks[command.ticket].append(command)
+            self.lent.update(command.buffers)
+        elif isinstance(command, events.KeepState):
+            command.session.state = command.session.state | {
+                key: pack(unpack(value, self.memory_of)) for key, value in command.values.items()
+            }
         elif isinstance(command, events.Store):
             store(command.tensor, self.memory_of(command.buffer), self.memory_of)
         elif isinstance(command, events.ParamsSet):
@@ -151,7 +164,7 @@ class World:
                 assert in_use.isdisjoint(getattr(order, "grants", {}).values())
                 replica.orders.append(order)
 
-    def submit(self, ticket, inputs, outputs, deadline=None):
+    def submit(self, ticket, inputs, outputs, deadline=None, **options):
         values = {}
         for name, array in inputs.items():
             source, packer = f"inputs.{name}", Packer(array)
@@ -161,7 +174,7 @@ class World:
                 values[source] = packer.pack_into(buffer, self.memory_of(buffer))
             else:
                 values[source] = packer.pack()
-        self.handle(events.Submit(ticket, values, tuple(outputs), deadline))
+        self.handle(events.Submit(ticket, values, tuple(outputs), deadline, **options))
 
     def set_params(self, module, **params):
         update = messages.ParamUpdate({k: pack(np.array(v)) for k, v in params.items()})
@@ -210,14 +223,22 @@ class World:
                 self.wait(0)
 
     def fetch(self, ticket):
-        outcome = self.outcomes[ticket]
-        result = {k: np.array(unpack(v, self.memory_of)) for k, v in outcome.outputs.items()}
-        self.handle(events.Release(outcome.buffers))
+        return self._copy_out(self.outcomes[ticket])
+
+    def read_chunk(self, ticket):
+        chunk = self._copy_out(self.chunks[ticket].popleft())
+        self.handle(events.Credit(ticket, 1))
+        return chunk
+
+    def _copy_out(self, command):
+        result = {k: deepcopy(unpack(v, self.memory_of)) for k, v in command.outputs.items()}
+        self.handle(events.Release(command.buffers))
         return result
 
 
-def world_of(path):
+def world_of(path, **options):
     """With its replicas ready. Every module of the file must have a worker."""
-    world = World(separate_storage(lower(load_graph(path, mode="serial"))))
+    graph = load_graph(path, mode="serial")
+    world = World(separate_storage(count_concurrency(lower(graph))), limits=graph.limits, **options)
     world.settle()
     return world

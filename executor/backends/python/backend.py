@@ -77,7 +77,12 @@ class PythonBackend(Backend):
         accepts_params = callable(getattr(target, "set_params", None))
         snapshot = folder.snapshot(_directory_of(spec), module).encode()
         return Signature(
-            inputs, dict(spec.outputs), accepts_params=accepts_params, snapshot=snapshot
+            inputs,
+            dict(spec.outputs),
+            accepts_params=accepts_params,
+            snapshot=snapshot,
+            yields=called_with.yields,
+            is_async=called_with.is_async,
         )
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
@@ -111,8 +116,10 @@ class _Parameters:
     def __init__(
         self, label: str, function: Callable[..., Any], *, skip_self: bool = False
     ) -> None:
-        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-            raise ConfigError(f"{label} is a generator; a module returns its outputs")
+        codes = (function, getattr(function, "__call__", None))  # noqa: B004 - an object's method
+        is_async_generator = any(map(inspect.isasyncgenfunction, codes))
+        self.yields = is_async_generator or any(map(inspect.isgeneratorfunction, codes))
+        self.is_async = is_async_generator or any(map(inspect.iscoroutinefunction, codes))
         try:
             parameters = list(inspect.signature(function, **_UNEVALUATED).parameters.values())
         except (TypeError, ValueError):  # Compiled code need not say.

@@ -1,9 +1,8 @@
 """Calls a user's function or object, and gives names to what it returns."""
 
-import threading
-from collections.abc import Callable, Coroutine, Mapping
-from types import CoroutineType
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Generator, Mapping
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
+from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 
@@ -13,6 +12,9 @@ from ...tensors.arrays import Array, Data
 from ..base import Call, Instance
 from ..devices import module_device
 from .imports import Folder
+
+if TYPE_CHECKING:
+    from .event_loop import ModuleLoop
 
 
 class PythonInstance(Instance):
@@ -29,23 +31,71 @@ class PythonInstance(Instance):
     ) -> None:
         self._name = name
         self._outputs = signature.outputs
-        self._names = tuple(signature.outputs)
+        self._names = tuple(name for name, port in signature.outputs.items() if not port.final)
+        self._finals = [name for name, port in signature.outputs.items() if port.final]
+        self._yields, self._is_async = signature.yields, signature.is_async
         self._function = function
         self._keywords = keywords
         self._device = device
         # Whether we built the object, and so are the ones to close it.
         self._owned = owned
-        self._loop: _Loop | None = None
+        # Made now if it is sure to be needed, since calls may come on several threads at once.
+        self._loop: ModuleLoop | None = _new_loop() if self._is_async else None
         self._folder = folder
         folder.acquire()
 
-    def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
+    def run(self, inputs: Mapping[str, Data], call: Call) -> Any:
         if module_device.get(None) is not self._device:
             module_device.set(self._device)
+        given: Mapping[str, Any] = inputs
+        if self._is_async:
+            # A plain `for` over an iterator would block the loop, and every call on it.
+            given = {k: _Async(v) if isinstance(v, AsyncIterator) else v for k, v in given.items()}
         with self._folder:
-            result = self._function(**inputs, **self._keywords)
+            result = self._function(**given, **self._keywords)
             if type(result) is CoroutineType:
-                result = self._finish(result)
+                result = self._finish(result, call)
+        if self._yields:
+            return self._elements(result, call)
+        return self._named(result, call)
+
+    def _elements(self, generator: Any, call: Call) -> Generator[Mapping[str, Any], None, None]:
+        if type(generator) is AsyncGeneratorType and self._loop:
+            generator = self._loop.iterate(generator, call)
+        try:
+            while True:
+                try:
+                    with self._folder:
+                        result = next(generator)
+                except StopIteration as end:
+                    if end.value is not None:
+                        yield self._returned_finals(end.value)
+                    return
+                is_mapping = isinstance(result, Mapping) and not result.keys().isdisjoint(
+                    self._finals
+                )
+                yield self._only_finals(result) if is_mapping else self._named(result, call)
+        finally:
+            with self._folder:
+                generator.close()
+
+    def _only_finals(self, result: Mapping[Any, Any]) -> Mapping[str, Any]:
+        if not result.keys().isdisjoint(self._names):
+            raise self._error("final outputs together with others; they come last, by themselves")
+        return {name: result.get(name) for name in self._finals}
+
+    def _returned_finals(self, result: Any) -> Mapping[str, Any]:
+        if isinstance(result, Mapping) and self._finals:
+            return self._only_finals(result)
+        values = result if isinstance(result, tuple) else (result,)
+        if len(values) != len(self._finals):
+            finals = ", ".join(self._finals) or "none"
+            raise self._error(f"a value at its end, but its `final` outputs are: {finals}")
+        return dict(zip(self._finals, values, strict=True))
+
+    def _named(self, result: Any, call: Call) -> Mapping[str, Any]:
+        if type(result) in (GeneratorType, AsyncGeneratorType):
+            raise self._error("a generator; to stream, the function itself must `yield`")
         names = self._names
         if type(result) is ndarray and len(names) == 1:
             return {names[0]: result}
@@ -76,6 +126,10 @@ class PythonInstance(Instance):
         with self._folder:
             self._finish(method(dict(params)))
 
+    def close_state(self, value: Any) -> None:
+        with self._folder:
+            self._finish(value.close())
+
     def close(self) -> None:
         module_device.set(self._device)
         try:
@@ -87,16 +141,16 @@ class PythonInstance(Instance):
             if self._loop:
                 self._loop.stop()
 
-    def _finish(self, result: Any) -> Any:
+    def _finish(self, result: Any, call: Call | None = None) -> Any:
         if type(result) is not CoroutineType:
             return result
-        self._loop = self._loop or _Loop()
-        return self._loop.run(result)
+        self._loop = self._loop or _new_loop()
+        return self._loop.run(result, call)
 
     def _from_mapping(self, result: Mapping[Any, Any], call: Call, what: str) -> dict[str, Any]:
         outputs = {name: result.get(name) for name in self._names}
         for name in call.outputs:
-            if name not in result and not self._outputs[name].optional:
+            if name in outputs and name not in result and not self._outputs[name].optional:
                 keys = [str(key) for key in result]
                 text = f"{what} without its output {name!r}; it has: {', '.join(keys) or 'nothing'}"
                 guess = closest(name, [key for key in keys if key not in outputs])
@@ -129,36 +183,24 @@ class PythonInstance(Instance):
         )
 
     def _error(self, returned: str) -> ModuleError:
-        return ModuleError(f"module {self._name!r} returned {returned}", module=self._name)
+        verb = "yielded" if self._yields else "returned"
+        return ModuleError(f"module {self._name!r} {verb} {returned}", module=self._name)
 
 
-class _Loop:
-    """An event loop for one async module, on a thread: the caller's may be running a loop already.
+class _Async:
+    """Only the async side of an iterator."""
 
-    It lasts as long as the module, so that connections opened in one call work in the next.
-    """
+    def __init__(self, iterator: AsyncIterator[Any]) -> None:
+        self._iterator = iterator
 
-    def __init__(self) -> None:
-        import asyncio  # Slow to import, and most workers never need it.
+    def __aiter__(self) -> "_Async":
+        return self
 
-        self._loop = asyncio.new_event_loop()
-        self._submit = asyncio.run_coroutine_threadsafe
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+    async def __anext__(self) -> Any:
+        return await anext(self._iterator)
 
-    def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        async def guarded() -> tuple[Any, BaseException | None]:
-            try:
-                return await coroutine, None
-            except BaseException as error:  # SystemExit would end the loop, and hang the caller.
-                return None, error
 
-        result, error = self._submit(guarded(), self._loop).result()
-        if error is not None:
-            raise error
-        return result
+def _new_loop() -> "ModuleLoop":
+    from .event_loop import ModuleLoop  # asyncio is slow to import, and most workers never need it.
 
-    def stop(self) -> None:
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+    return ModuleLoop()

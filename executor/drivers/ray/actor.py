@@ -16,7 +16,6 @@ from msgspec import msgpack
 from ray.exceptions import ObjectLostError
 
 from ....scheduler.machine.messages import (
-    ApplyParams,
     Exiting,
     Failure,
     InputsLost,
@@ -29,7 +28,7 @@ from ...system.logs import configure_logging
 from ...tensors.arrays import Array
 from ...worker.context import TaskContext
 from ...worker.failures import describe_exit
-from ...worker.runner import Runner
+from ...worker.runner import Job, Runner
 from ...worker.setup import Setup
 from .file_cache import FileCache
 from .objects import Ref
@@ -154,8 +153,10 @@ class StagewiseReplica:
         gc.freeze()
         return msgpack.encode(outcome)
 
-    def apply(self, message: bytes) -> bytes:
-        return msgpack.encode(self._runner.apply(msgpack.decode(message, type=ApplyParams)))
+    def obey(self, message: bytes) -> bytes:
+        """For an order that is no task. Empty if it has no reply."""
+        reply = self._runner.obey(msgpack.decode(message, type=Job))
+        return msgpack.encode(reply) if reply else b""
 
     def fetch(self, inputs: dict[int, Ref]) -> None:
         """Brings the next task's inputs to this node, so that its timeout need not cover that."""

@@ -109,7 +109,7 @@ class ActorLink(Link):
         elif isinstance(order, Revoke):
             self._post(self._revoke, order.task, min(list(self._open), default=order.task))
         else:
-            self._post(self._call, "apply", self._on_reply, msgpack.encode(order))
+            self._post(self._call, "obey", self._on_reply, msgpack.encode(order))
 
     def shut_down(self) -> None:
         if self._is_loaded:
@@ -201,7 +201,8 @@ class ActorLink(Link):
         self._owner.handle(Received(self._replica, [reply]))
 
     def _on_reply(self, message: bytes) -> None:
-        self._deliver(_decode_reply(message))
+        if message:
+            self._deliver(_decode_reply(message))
 
     def _on_task_reply(self, task: _Task, message: bytes) -> None:
         reply = _decode_reply(message)

@@ -77,6 +77,9 @@ def final_outputs(plan: Plan) -> set[tuple[int, int]]:
 
     def trace(block: Block, outputs: list[str]) -> set[str]:
         sources = {source for name in outputs for source in block.outputs[name]}
+        # A session's state is kept by the dispatcher too.
+        heads = (stage.head for stage in block.stages)
+        sources |= {source_of(m.name, each.output) for m in heads for each in m.state.values()}
         for stage in reversed(block.stages):
             if stage.body is None:
                 positions = (

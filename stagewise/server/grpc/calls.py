@@ -1,6 +1,7 @@
 """The way of a call through any of the gRPC services: access, limits, the wait, the status."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import nullcontext
 from typing import Any, TypeAlias, TypeVar
 
 import grpc
@@ -41,10 +42,18 @@ class Handlers:
         self._reads_metadata = traced or access.needs_token
 
     def unary(
-        self, method: UnaryMethod[M], request_type: type[M], *, control: bool = False
+        self,
+        method: UnaryMethod[M],
+        request_type: type[M],
+        *,
+        control: bool = False,
+        frees: bool = False,
     ) -> Handler:
+        """A call that `frees` the server of work is taken however many others wait."""
+
         async def answer(data: bytes, traceparent: str | None) -> bytes:
-            with self._catalog.backlog.hold(len(data)):
+            is_exempt = frees and len(data) <= QUICK_BYTES
+            with nullcontext() if is_exempt else self._catalog.backlog.hold(len(data)):
                 call = await run_anywhere(parse, self._catalog, request_type, data)
                 reply = await method(call, traceparent)
             return reply if isinstance(reply, bytes) else reply.SerializeToString()

@@ -42,10 +42,10 @@ def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, make: Handl
         "Init": make.unary(service.init, pb.InitRequest, control=True),
         "Run": make.request(service.run),
         "GetOutput": make.unary(service.get_output, pb.GetOutputRequest),
-        "Stop": make.unary(service.stop, pb.StopRequest, control=True),
+        "Stop": make.unary(service.stop, pb.StopRequest, control=True, frees=True),
         "Infer": make.request(service.infer),
         "InferStream": make.stream(service.infer_stream),
-        "Cancel": make.unary(service.cancel, pb.CancelRequest),
+        "Cancel": make.unary(service.cancel, pb.CancelRequest, frees=True),
         "SetParams": make.unary(service.set_params, pb.SetParamsRequest, control=True),
         "Describe": make.unary(service.describe, pb.DescribeRequest),
         "Stats": make.unary(service.stats, pb.StatsRequest),
@@ -149,6 +149,8 @@ class _InferStream(Stream[_Entry]):
     def prepare(self, message: _Entry, received_at: float) -> Submission:
         if isinstance(message, memoryview):
             return _read(self.catalog, message, self.traceparent, received_at)
+        if message.ByteSize() > QUICK_BYTES:
+            leave_loop()
         return _submission(self.catalog, message, (), self.traceparent, received_at)
 
     def encode_reply(self, message: _Entry, request: Request, outcome: Outcome) -> bytes:

@@ -8,7 +8,7 @@ window stops the reading of requests: so a slow reader holds back only itself.
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Generic, TypeVar
@@ -17,7 +17,7 @@ from ...executor.engine.engine import Engine
 from ...executor.engine.request import DONE, RUNNING, Outcome, Request
 from ...scheduler.errors import StagewiseError, UnavailableError
 from ..catalog import Catalog
-from ..submission import LongWork, Submission, run_anywhere
+from ..submission import LongWork, Submission, on_thread, run_anywhere
 from .calls import Context, as_stagewise_error
 
 M = TypeVar("M")
@@ -33,11 +33,12 @@ _BURST_BYTES = 1 << 20
 class _Slot(Generic[M]):
     """A request's position in the order of replies."""
 
-    __slots__ = ("error", "message", "reply", "size", "submission")
+    __slots__ = ("error", "message", "pipeline", "reply", "size", "submission")
 
     def __init__(self, message: M, size: int) -> None:
         self.message = message
         self.size = size
+        self.pipeline = ""
         self.submission: Submission | None = None
         self.reply: bytes | None = None
         # Ends the stream when the slot's turn comes.
@@ -61,6 +62,9 @@ class Stream(ABC, Generic[M]):
         self._reply_bytes: int | None = None
         self._finished: list[_Slot[M]] = []
         self._is_open = True
+        self._is_writing = False
+        self._replies = 0
+        self._encoding: set[asyncio.Task[None]] = set()
         self._writable = asyncio.Event()
         self._window_moved = asyncio.Event()
 
@@ -126,7 +130,7 @@ class Stream(ABC, Generic[M]):
             while len(self._slots) >= _WINDOW_REQUESTS:
                 await self._wait_for_window()
             engine, request = await run_anywhere(self.prepare, slot.message, received_at)
-            while self._slots and self._is_full(engine):
+            while (self._slots or self._is_writing) and self._is_full(engine):
                 await self._wait_for_window()
             request = engine.submit(request, wait=True, held_bytes=message_bytes)
         except Exception as error:
@@ -135,18 +139,22 @@ class Stream(ABC, Generic[M]):
             return
         self._append(slot)
         self._running += 1
+        slot.pipeline = engine.name
+        self.catalog.backlog.running[engine.name] += 1
         slot.submission = Submission(engine, request)
         request.watch(DONE, partial(self._on_finished, slot))
         if request.state < RUNNING:
             await request.until(RUNNING)
 
     def _is_full(self, engine: Engine) -> bool:
-        version = engine.version
-        if self.catalog.backlog.unsent_bytes > version.max_bytes:
+        version, backlog = engine.version, self.catalog.backlog
+        most = max(version.depth, min(version.depth + self._replies, _RUNNING_REQUESTS))
+        reply_bytes = engine.last_result_bytes if self._reply_bytes is None else self._reply_bytes
+        # Of all streams. Until a reply has been seen, a pipeline's worth may fill the memory.
+        running, unsent = backlog.running[engine.name], backlog.unsent_bytes[engine.name]
+        is_unknown = not (self._replies or reply_bytes) and running >= version.depth
+        if is_unknown or unsent + running * reply_bytes > version.max_bytes:
             return True
-        most, reply_bytes = version.depth, engine.last_result_bytes
-        if self._reply_bytes is not None:
-            most, reply_bytes = max(most, _RUNNING_REQUESTS), self._reply_bytes
         expected_bytes = self._held_bytes + self._running * reply_bytes
         is_over = len(self._slots) > 1 and expected_bytes > min(
             _WINDOW_BYTES, version.max_bytes / 2
@@ -179,9 +187,15 @@ class Stream(ABC, Generic[M]):
             try:
                 self._on_encoded(slot, encode())
             except LongWork:
-                self._loop.run_in_executor(None, encode).add_done_callback(
-                    partial(lambda slot, done: self._on_encoded(slot, done.result()), slot)
-                )
+                self._encoding.add(task := self._loop.create_task(self._encode_apart(slot, encode)))
+                task.add_done_callback(self._encoding.discard)
+
+    async def _encode_apart(self, slot: _Slot[M], encode: Callable[[], bytes]) -> None:
+        try:
+            reply = await on_thread(encode)
+        except Exception as error:
+            reply = self.encode_failure(slot.message, as_stagewise_error(error))
+        self._on_encoded(slot, reply)
 
     def _encode(self, message: M, request: Request, outcome: Outcome) -> bytes:
         try:
@@ -193,6 +207,8 @@ class Stream(ABC, Generic[M]):
 
     def _on_encoded(self, slot: _Slot[M], reply: bytes) -> None:
         self._running -= 1
+        self._replies += 1
+        self.catalog.backlog.running[slot.pipeline] -= 1
         self._reply_bytes = max(len(reply), (self._reply_bytes or 0) // 2)
         self._window_moved.set()
         self._settle(slot, reply)
@@ -201,17 +217,29 @@ class Stream(ABC, Generic[M]):
         if self._is_open:
             slot.reply = reply
             self._held_bytes += len(reply)
-            self.catalog.backlog.unsent_bytes += len(reply)
+            self.catalog.backlog.unsent_bytes[slot.pipeline] += len(reply)
             self._writable.set()
 
     async def _write_ready(self) -> None:
         while burst := self._take_burst():
+            self._is_writing = True
             self._window_moved.set()
-            for message in self.pack(burst):
-                await self._context.write(message)
+            try:
+                for message in self.pack([slot.reply or b"" for slot in burst]):
+                    await self._context.write(message)
+            finally:
+                self._is_writing = False
+                for slot in burst:
+                    self._count_sent(slot)
+            self._window_moved.set()
 
-    def _take_burst(self) -> list[bytes]:
-        burst: list[bytes] = []
+    def _count_sent(self, slot: _Slot[M]) -> None:
+        size = len(slot.reply or b"")
+        self._held_bytes -= slot.size + size
+        self.catalog.backlog.unsent_bytes[slot.pipeline] -= size
+
+    def _take_burst(self) -> list[_Slot[M]]:
+        burst: list[_Slot[M]] = []
         size = 0
         while self._slots and (reply := self._slots[0].reply) is not None:
             error = self._slots[0].error
@@ -220,9 +248,7 @@ class Stream(ABC, Generic[M]):
             if error:
                 raise error
             size += len(reply)
-            self._held_bytes -= self._slots.popleft().size + len(reply)
-            burst.append(reply)
-        self.catalog.backlog.unsent_bytes -= size
+            burst.append(self._slots.popleft())
         return burst
 
     def _abandon(self) -> None:
@@ -230,7 +256,8 @@ class Stream(ABC, Generic[M]):
         # From the back, so that no cancel makes way for a request that is about to be cancelled.
         while self._slots:
             slot = self._slots.pop()
-            self.catalog.backlog.unsent_bytes -= len(slot.reply or b"")
+            self._count_sent(slot)
             submission, slot.submission = slot.submission, None
             if submission:
+                self.catalog.backlog.running[slot.pipeline] -= 1
                 submission.engine.abandon(submission.request)

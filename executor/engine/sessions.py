@@ -1,0 +1,146 @@
+"""The live sessions of a pipeline, and why others have ended."""
+
+from collections import OrderedDict
+from itertools import count
+from time import monotonic
+
+from ...scheduler.errors import InputError, OverloadedError, SessionError
+from ...scheduler.graph import Graph
+from ...scheduler.machine.events import EndSession
+from ...scheduler.machine.sessions import Session
+from ...scheduler.values import ELEMENT_BYTES, size_of
+from .dispatcher import Dispatcher
+from .request import Request
+
+
+class LiveSession:
+    """A session, from its start until its last request has finished."""
+
+    __slots__ = (
+        "dispatcher",
+        "has_ended",
+        "held",
+        "idle_since",
+        "open",
+        "running",
+        "shared",
+        "size",
+    )
+
+    def __init__(self, shared: Session) -> None:
+        self.shared = shared
+        # Where its latest requests have run.
+        self.dispatcher: Dispatcher | None = None
+        # Its requests that have no outcome; those that run; those that wait for an older version.
+        self.open = self.running = 0
+        self.held: list[Request] = []
+        self.idle_since = monotonic()
+        self.has_ended = False
+        self.size = 0
+
+
+class Sessions:
+    """Touched only by its engine's loop."""
+
+    def __init__(self) -> None:
+        self._live: dict[str, LiveSession] = {}
+        # Those with no request, the longest idle first.
+        self._idle: OrderedDict[LiveSession, None] = OrderedDict()
+        # What became of the latest that are gone.
+        self._endings: OrderedDict[str, str] = OrderedDict()
+        self._keys = count(1)
+        self._most_endings = 0
+        self.state_bytes = 0
+
+    def __len__(self) -> int:
+        return len(self._live)
+
+    def check(self, name: str, graph: Graph, *, starts: bool, restarts: bool = False) -> None:
+        """Raises what a request to this session would get. Changes nothing that a caller sees."""
+        live = self._live.get(name)
+        if live and live.shared.loss:
+            self.end(live, live.shared.loss)
+            live = None
+        if not starts:
+            if live is None:
+                ending = self._endings.get(name, "was never started, or ended long ago")
+                raise SessionError(f"session {name!r} {ending}")
+        elif live and not restarts:
+            raise InputError(f"session {name!r} is live, and cannot be started again")
+        elif not live and len(self._live) >= graph.limits.max_sessions:
+            raise OverloadedError(f"limits.max_sessions of {graph.limits.max_sessions} is reached")
+        self._most_endings = graph.limits.max_sessions
+
+    def open(self, name: str, *, starts: bool) -> LiveSession:
+        """After `check`. The session is busy until `release`."""
+        if starts:
+            if earlier := self._live.get(name):
+                self.end(earlier, "was started again")
+            self._endings.pop(name, None)
+            self._live[name] = LiveSession(Session(name, next(self._keys)))
+        live = self._live[name]
+        self._idle.pop(live, None)
+        live.open += 1
+        return live
+
+    def release(self, live: LiveSession) -> None:
+        live.open -= 1
+        size = sum(ELEMENT_BYTES + size_of(value) for value in live.shared.state.values())
+        self.state_bytes += size - live.size
+        live.size = size
+        if live.open:
+            return
+        if live.has_ended:
+            self._drop(live)
+        else:
+            live.idle_since, self._idle[live] = monotonic(), None
+
+    def end(self, live: LiveSession, ending: str) -> None:
+        """Requests that it has accepted still run."""
+        if live.has_ended:
+            return
+        live.has_ended = True
+        del self._live[live.shared.id]
+        self._endings[live.shared.id] = ending
+        while len(self._endings) > self._most_endings:
+            self._endings.popitem(last=False)
+        if not live.open:
+            del self._idle[live]
+            self._drop(live)
+
+    def end_all(self, ending: str) -> None:
+        for live in list(self._live.values()):
+            self.end(live, ending)
+
+    def move(self, live: LiveSession, dispatcher: Dispatcher) -> None:
+        """Its next request runs on this dispatcher. None may be running on another."""
+        shared, old, types = live.shared, live.dispatcher, dispatcher.version.state_types
+        if old and old is not dispatcher:
+            when = "after an internal error" if old.crash else "in a reload"
+            before = old.version.state_types
+            changed = (key for key in shared.state if key in types and types[key] != before[key])
+            if shared.replicas:
+                lost = f"module {next(iter(shared.replicas))!r} was loaded again {when}"
+                shared.loss = shared.loss or f"lost its state: {lost}"
+            elif key := next(changed, None):
+                shared.loss = f"lost its state: {key[1]!r} of module {key[0]!r} changed type {when}"
+            if shared.replicas:
+                old.post(old.handle, EndSession(shared))
+            shared.state = {key: value for key, value in shared.state.items() if key in types}
+        live.dispatcher = dispatcher
+
+    def expire(self, ttl_s: float) -> float | None:
+        """Ends the sessions whose time is up. Returns the seconds until the next one's is."""
+        now = monotonic()
+        while self._idle:
+            live = next(iter(self._idle))
+            if now < live.idle_since + ttl_s:
+                return live.idle_since + ttl_s - now
+            self.end(live, live.shared.loss or f"expired after limits.session_ttl_s of {ttl_s:g} s")
+        return None
+
+    def _drop(self, live: LiveSession) -> None:
+        self.state_bytes -= live.size
+        live.shared.state, live.size = {}, 0
+        if live.dispatcher and live.shared.replicas:
+            live.dispatcher.post(live.dispatcher.handle, EndSession(live.shared))
