@@ -18,6 +18,9 @@ from ..tensors.raw import Piece, count_elements, numbers_from_bytes, raw_bytes
 SERVICE_NAME = "inference.GRPCInferenceService"
 # The ModelConfig parameter that holds the ports with Stagewise's own types.
 SIGNATURE_PARAMETER = "stagewise_signature"
+# On a request's last reply in a stream; and on a request that wants one even if it is empty.
+FINAL_PARAMETER = "triton_final_response"
+EMPTY_FINAL_PARAMETER = "triton_enable_empty_final_response"
 
 DATATYPES = {
     "bool": "BOOL",
@@ -58,7 +61,7 @@ Tensor = pb.ModelInferRequest.InferInputTensor | pb.ModelInferResponse.InferOutp
 
 def why_not_carried(port: TensorType) -> str | None:
     """Why the protocol cannot carry this type, as text to follow the port's name."""
-    if port.sequence:
+    if port.sequence and not port.stream:
         return "is a sequence, which the Open Inference Protocol cannot carry"
     if port.dtype is not None and port.dtype not in DATATYPES:
         return f"is {port.dtype}, which the Open Inference Protocol cannot carry"
@@ -124,7 +127,7 @@ def _decode(tensor: Tensor, raw: Piece | None, port: TensorType) -> Array:
     if (dtype := DTYPES.get(tensor.datatype)) is None:
         shown = tensor.datatype[:40]
         raise InputError(f"has datatype {shown!r}, which is not one of {', '.join(DTYPES)}")
-    if port.sequence:
+    if port.sequence and not port.stream:
         raise InputError(why_not_carried(port))
     shape = tensor.shape[:]
     if port.dtype == JSON and (dtype != "bytes" or count_elements(shape) != 1):

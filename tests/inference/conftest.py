@@ -1,5 +1,5 @@
 import pytest
-from support.inference import write_models
+from support.inference import write_models, write_streaming_models
 from support.servers import Server
 
 
@@ -8,5 +8,13 @@ def models_server(tmp_path_factory):
     """Serves `support.inference.MODELS`; the folder's `spare` is left unloaded."""
     folder = tmp_path_factory.mktemp("models")
     with Server(*write_models(folder), folder) as server:
+        server.folder = folder
+        yield server
+
+
+@pytest.fixture(scope="session")
+def streams_server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("streams")
+    with Server(*write_streaming_models(folder)) as server:
         server.folder = folder
         yield server

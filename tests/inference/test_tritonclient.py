@@ -167,7 +167,8 @@ def test_mistakes_and_failures_have_their_statuses(client):
     assert "'x' is given twice" in refusal(client.infer, "scale", good * 2)
     assert "no output 'z'" in refusal(client.infer, "scale", good, outputs=asking_for("z"))
     assert refusal(client.infer, "scale", good, model_version="2").startswith("NOT_FOUND")
-    assert "sequence batching" in refusal(client.infer, "scale", good, sequence_id=7)
+    # As in Triton, a model with no state passes over a sequence id.
+    assert np.array_equal(client.infer("scale", good, sequence_id=7).as_numpy("x"), X)
     top = [triton.InferRequestedOutput("y", class_count=2)]
     assert "classification" in refusal(client.infer, "scale", good, outputs=top)
     shared = [triton.InferInput("x", [2, 4], "FP32").set_shared_memory("region", 32)]

@@ -1,36 +1,45 @@
 """ModelInfer and ModelStreamInfer: a request's way in, and its reply's way out."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
-from ...executor.engine.request import Outcome, Request
-from ...executor.rpc.open_inference import decode_tensors, encode_tensors, why_not_carried
+from ...executor.engine.request import Outcome, Request, SessionUse
+from ...executor.rpc.open_inference import (
+    EMPTY_FINAL_PARAMETER,
+    FINAL_PARAMETER,
+    decode_tensors,
+    encode_tensors,
+    why_not_carried,
+)
 from ...executor.rpc.status import encode_error
 from ...executor.tensors.arrays import Data
 from ...executor.tensors.raw import Piece
 from ...proto import open_inference_pb2 as pb
 from ...proto.wire import field_header, joined_field, split_field
-from ...scheduler.errors import InputError, StagewiseError
+from ...scheduler.errors import CodedError, InputError, StagewiseError
+from ...scheduler.graph import Graph
 from ...scheduler.signature import MAX_RANK
 from ..catalog import Catalog
 from ..submission import LONG_WORK_ELEMENTS, Submission, leave_loop, result_of, run_anywhere
 from .calls import check_parts, parse
-from .model_metadata import check_version
+from .model_metadata import check_version, is_decoupled
 from .stream import Stream
 
 _RAW_INPUTS = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUTS = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
 # Triton's clients count a stream's requests as finished by this mark.
-_FINAL = pb.ModelInferResponse(
-    parameters={"triton_final_response": pb.InferParameter(bool_param=True)}
-).SerializeToString()
+_FINAL, _NOT_FINAL = (
+    pb.ModelInferResponse(
+        parameters={FINAL_PARAMETER: pb.InferParameter(bool_param=is_final)}
+    ).SerializeToString()
+    for is_final in (True, False)
+)
 # To pass over one of these would give an answer other than the one asked for.
 _REFUSED_PARAMETERS = {
     "shared_memory_region": "tensors in a client's shared memory",
     "classification": "the classification extension",
-    "sequence_id": "sequence batching",
 }
 
 
@@ -58,7 +67,7 @@ def _read(
     catalog: Catalog, data: bytes, traceparent: str | None
 ) -> tuple[pb.ModelInferRequest, Submission]:
     call = parse_call(catalog, data)
-    return call.message, _submission(catalog, call, traceparent)
+    return call.message, _submission(catalog, call, traceparent, is_unary=True)
 
 
 def _encode_unary_reply(call: pb.ModelInferRequest, outcome: Outcome) -> bytes:
@@ -69,11 +78,31 @@ class InferStream(Stream[InferCall]):
     def unpack(self, data: bytes) -> Sequence[InferCall]:
         return (parse_call(self.catalog, data),)
 
+    def lane_of(self, message: InferCall) -> Hashable:
+        call = message.message
+        if (engine := self.catalog.engines.get(call.model_name)) is None:
+            return None
+        graph, parameters = engine.graph, call.parameters
+        session = _value_of(parameters["sequence_id"]) if "sequence_id" in parameters else None
+        if session and (is_decoupled(graph) or _has_state(graph)):
+            return engine.name, str(session)
+        return object() if is_decoupled(graph) else None
+
     def prepare(self, message: InferCall, received_at: float) -> Submission:
         return _submission(self.catalog, message, self.traceparent, received_at)
 
     def encode_reply(self, message: InferCall, request: Request, outcome: Outcome) -> bytes:
-        return _wrap(_encode_reply(message.message, result_of(outcome)))
+        call, outputs = message.message, result_of(outcome)
+        is_empty = request.streams or (request.is_empty and is_decoupled(request.graph))
+        if is_empty and not _flag(call.parameters, EMPTY_FINAL_PARAMETER):
+            return b""
+        return _wrap(_encode_reply(call, outputs))
+
+    def encode_chunk(self, message: InferCall, chunk: Outcome) -> bytes:
+        return _wrap(_encode_reply(message.message, result_of(chunk)), _NOT_FINAL)
+
+    def pack(self, replies: list[bytes]) -> list[bytes]:
+        return [reply for reply in replies if reply]
 
     def encode_failure(self, message: InferCall, error: StagewiseError) -> bytes:
         call = message.message
@@ -83,13 +112,26 @@ class InferStream(Stream[InferCall]):
 
 
 def _submission(
-    catalog: Catalog, call: InferCall, traceparent: str | None, received_at: float | None = None
+    catalog: Catalog,
+    call: InferCall,
+    traceparent: str | None,
+    received_at: float | None = None,
+    *,
+    is_unary: bool = False,
 ) -> Submission:
     message, raws = call
     name = message.model_name
     engine = catalog.accepting_engine(name)
     graph = engine.graph
     check_version(graph, message.model_version)
+    if (streams := is_decoupled(graph)) and is_unary:
+        raise CodedError(
+            "ModelInfer RPC doesn't support models with decoupled transaction policy: "
+            f"pipeline {name!r} has stream outputs, so call ModelStreamInfer",
+            status="UNIMPLEMENTED",
+        )
+    if streams:
+        _flag(message.parameters, EMPTY_FINAL_PARAMETER)
     # For the reply, which a reload may come before.
     message.model_version = str(graph.model_version)
     inputs, outputs = message.inputs[:], message.outputs[:]
@@ -114,6 +156,8 @@ def _submission(
         _read_deadline(message.parameters) if message.parameters else None,
         None,
         received_at,
+        session=_read_session(message.parameters, graph) if message.parameters else None,
+        streams=streams,
     )
     request.traceparent = traceparent
     return Submission(engine, request)
@@ -133,8 +177,31 @@ def _read_deadline(parameters: Mapping[str, pb.InferParameter]) -> float | None:
     return microseconds / 1e6 or None
 
 
+def _read_session(parameters: Mapping[str, pb.InferParameter], graph: Graph) -> SessionUse | None:
+    """As in Triton, a model with no state passes over a sequence id."""
+    name = _value_of(parameters["sequence_id"]) if "sequence_id" in parameters else None
+    if not name or not _has_state(graph):
+        return None
+    if type(name) not in (int, str):
+        raise InputError("parameter 'sequence_id' must be a whole number or a string")
+    starts, ends = _flag(parameters, "sequence_start"), _flag(parameters, "sequence_end")
+    return SessionUse(str(name), starts, ends, restarts=True)
+
+
+def _has_state(graph: Graph) -> bool:
+    return any(module.state or module.stateful for module in graph.walk())
+
+
+def _flag(parameters: Mapping[str, pb.InferParameter], name: str) -> bool:
+    value = _value_of(parameters[name]) if name in parameters else False
+    if not isinstance(value, bool):
+        raise InputError(f"parameter {name!r} must be a bool")
+    return value
+
+
 def _value_of(parameter: pb.InferParameter) -> object:
-    return next((value for _, value in parameter.ListFields()), None)
+    field = parameter.WhichOneof("parameter_choice")
+    return getattr(parameter, field) if field else None
 
 
 def _encode_reply(call: pb.ModelInferRequest, outputs: dict[str, Data]) -> list[Piece]:
@@ -153,5 +220,5 @@ def _reply_head(name: str, version: str) -> bytes:
     return pb.ModelInferResponse(model_name=name, model_version=version).SerializeToString()
 
 
-def _wrap(reply: list[Piece]) -> bytes:
-    return joined_field(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, [_FINAL, *reply])
+def _wrap(reply: list[Piece], mark: bytes = _FINAL) -> bytes:
+    return joined_field(pb.ModelStreamInferResponse.INFER_RESPONSE_FIELD_NUMBER, [mark, *reply])

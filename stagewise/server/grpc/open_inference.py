@@ -14,7 +14,7 @@ from ..catalog import Catalog
 from . import model_infer, model_metadata
 from .calls import Context, Handlers, add_service, headers_of
 
-_EXTENSIONS = ("model_configuration", "model_repository", "statistics")
+_EXTENSIONS = ("model_configuration", "model_repository", "sequence", "statistics")
 
 
 def add_open_inference(server: grpc.aio.Server, catalog: Catalog, make: Handlers) -> str:

@@ -1,14 +1,17 @@
-"""A stream of requests, each answered once and in order, whatever the protocol.
+"""A stream of requests, whatever the protocol. Replies keep the order of their requests' lane.
 
 A result is serialized as soon as it is ready, which gives its room and its shared memory back to
 the pipeline. What a slow reader has not taken counts against the stream's own window, and a full
 window stops the reading of requests: so a slow reader holds back only itself.
+
+A request that streams may never end, so it counts against the window only once it has. Until
+then the pipeline bounds it: a chunk is credited when it has been written.
 """
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from time import monotonic
 from typing import Generic, TypeVar
@@ -16,6 +19,7 @@ from typing import Generic, TypeVar
 from ...executor.engine.engine import Engine
 from ...executor.engine.request import DONE, RUNNING, Outcome, Request
 from ...scheduler.errors import StagewiseError, UnavailableError
+from ...scheduler.values import size_of
 from ..catalog import Catalog
 from ..submission import LongWork, Submission, on_thread, run_anywhere
 from .calls import Context, as_stagewise_error
@@ -28,15 +32,34 @@ _WINDOW_BYTES = 64 << 20
 _RUNNING_REQUESTS = 32
 # Replies share a message only up to a size that every client takes.
 _BURST_BYTES = 1 << 20
+# Half of a source's window, so that it makes the next ones while these are written.
+_CHUNKS_A_TURN = 8
 
 
 class _Slot(Generic[M]):
     """A request's position in the order of replies."""
 
-    __slots__ = ("error", "message", "pipeline", "reply", "size", "submission")
+    __slots__ = (
+        "chunks",
+        "error",
+        "in_window",
+        "is_answered",
+        "lane",
+        "message",
+        "pipeline",
+        "reply",
+        "size",
+        "submission",
+    )
 
-    def __init__(self, message: M, size: int) -> None:
+    def __init__(self, message: M, size: int, lane: Hashable) -> None:
         self.message = message
+        self.lane = lane
+        self.in_window = False
+        # Those that are not yet written. They come before `reply`.
+        self.chunks: list[Outcome] = []
+        # A chunk could not be encoded, and that failure was its last reply.
+        self.is_answered = False
         self.size = size
         self.pipeline = ""
         self.submission: Submission | None = None
@@ -55,7 +78,10 @@ class Stream(ABC, Generic[M]):
         self.ends_on_failure = False
         self._context = context
         self._loop = asyncio.get_running_loop()
-        self._slots: deque[_Slot[M]] = deque()
+        self._lanes: dict[Hashable, deque[_Slot[M]]] = {}
+        # The lanes that may have something to write, in turn.
+        self._due: dict[Hashable, None] = {}
+        self._in_window = 0
         self._running = 0
         self._held_bytes = 0
         # What a reply is expected to take, once one has been seen.
@@ -82,6 +108,14 @@ class Stream(ABC, Generic[M]):
     @abstractmethod
     def encode_failure(self, message: M, error: StagewiseError) -> bytes: ...
 
+    def lane_of(self, message: M) -> Hashable:
+        """Replies wait only for the earlier ones of their lane. It must not raise."""
+        return None
+
+    def encode_chunk(self, message: M, chunk: Outcome) -> bytes:
+        """For a protocol whose `prepare` makes requests that stream."""
+        raise NotImplementedError
+
     def pack(self, replies: list[bytes]) -> list[bytes]:
         """The messages that carry these replies."""
         return replies
@@ -93,7 +127,7 @@ class Stream(ABC, Generic[M]):
         shutdown.add_done_callback(lambda _: reader.cancel())
         self.catalog.streams += 1
         try:
-            while self._slots or not reader.done():
+            while self._lanes or not reader.done():
                 await self._writable.wait()
                 self._writable.clear()
                 await self._write_ready()
@@ -118,37 +152,41 @@ class Stream(ABC, Generic[M]):
         with self.catalog.backlog.hold(len(data), calls=0):
             messages = await run_anywhere(self.unpack, data)
             for number, message in enumerate(messages, start=1):
-                await self._accept(
-                    _Slot(message, len(data) // len(messages)), received_at, len(data)
-                )
+                slot = _Slot(message, len(data) // len(messages), self.lane_of(message))
+                await self._accept(slot, received_at, len(data))
                 # Requests that finish at once would otherwise never let the loop go on.
                 if not number % _WINDOW_REQUESTS:
                     await asyncio.sleep(0)
 
     async def _accept(self, slot: _Slot[M], received_at: float, message_bytes: int) -> None:
         try:
-            while len(self._slots) >= _WINDOW_REQUESTS:
+            while self._in_window >= _WINDOW_REQUESTS:
                 await self._wait_for_window()
             engine, request = await run_anywhere(self.prepare, slot.message, received_at)
-            while (self._slots or self._is_writing) and self._is_full(engine):
+            while (self._in_window or self._is_writing) and self._is_full(engine, slot):
                 await self._wait_for_window()
+            if request.streams:
+                request.on_chunk = partial(self._on_chunk, slot)
             request = engine.submit(request, wait=True, held_bytes=message_bytes)
         except Exception as error:
             self._append(slot)
+            self._enter_window(slot)
             self._settle(slot, self.encode_failure(slot.message, as_stagewise_error(error)))
             return
         self._append(slot)
-        self._running += 1
         slot.pipeline = engine.name
-        self.catalog.backlog.running[engine.name] += 1
+        if not request.streams:
+            self._count_running(slot)
         slot.submission = Submission(engine, request)
         request.watch(DONE, partial(self._on_finished, slot))
         if request.state < RUNNING:
             await request.until(RUNNING)
 
-    def _is_full(self, engine: Engine) -> bool:
+    def _is_full(self, engine: Engine, slot: _Slot[M]) -> bool:
         version, backlog = engine.version, self.catalog.backlog
-        most = max(version.depth, min(version.depth + self._replies, _RUNNING_REQUESTS))
+        # One session's requests run in turn, and must leave room for those of others.
+        limit = _RUNNING_REQUESTS if slot.lane is None else _WINDOW_REQUESTS
+        most = max(version.depth, min(version.depth + self._replies, limit))
         reply_bytes = engine.last_result_bytes if self._reply_bytes is None else self._reply_bytes
         # Of all streams. Until a reply has been seen, a pipeline's worth may fill the memory.
         running, unsent = backlog.running[engine.name], backlog.unsent_bytes[engine.name]
@@ -156,9 +194,7 @@ class Stream(ABC, Generic[M]):
         if is_unknown or unsent + running * reply_bytes > version.max_bytes:
             return True
         expected_bytes = self._held_bytes + self._running * reply_bytes
-        is_over = len(self._slots) > 1 and expected_bytes > min(
-            _WINDOW_BYTES, version.max_bytes / 2
-        )
+        is_over = self._in_window > 1 and expected_bytes > min(_WINDOW_BYTES, version.max_bytes / 2)
         return is_over or self._running >= most
 
     async def _wait_for_window(self) -> None:
@@ -166,8 +202,25 @@ class Stream(ABC, Generic[M]):
         await self._window_moved.wait()
 
     def _append(self, slot: _Slot[M]) -> None:
-        self._slots.append(slot)
+        if (lane := self._lanes.get(slot.lane)) is None:
+            lane = self._lanes[slot.lane] = deque()
+        lane.append(slot)
+
+    def _enter_window(self, slot: _Slot[M]) -> None:
+        slot.in_window = True
+        self._in_window += 1
         self._held_bytes += slot.size
+
+    def _count_running(self, slot: _Slot[M]) -> None:
+        self._enter_window(slot)
+        self._running += 1
+        self.catalog.backlog.running[slot.pipeline] += 1
+
+    def _on_chunk(self, slot: _Slot[M], chunk: Outcome) -> None:
+        if self._is_open and not slot.is_answered:
+            slot.chunks.append(chunk)
+            self._due[slot.lane] = None
+            self._writable.set()
 
     def _on_finished(self, slot: _Slot[M]) -> None:
         if not self._finished:
@@ -181,6 +234,9 @@ class Stream(ABC, Generic[M]):
                 continue
             (engine, request), slot.submission = slot.submission, None
             outcome = engine.fetch(request)
+            if not slot.in_window:
+                slot.size += sum(size_of(v) for each in slot.chunks for v in each.outputs.values())
+                self._count_running(slot)
             if self.ends_on_failure:
                 slot.error = outcome.error
             encode = partial(self._encode, slot.message, request, outcome)
@@ -218,46 +274,83 @@ class Stream(ABC, Generic[M]):
             slot.reply = reply
             self._held_bytes += len(reply)
             self.catalog.backlog.unsent_bytes[slot.pipeline] += len(reply)
+            self._due[slot.lane] = None
             self._writable.set()
 
     async def _write_ready(self) -> None:
-        while burst := self._take_burst():
-            self._is_writing = True
-            self._window_moved.set()
+        while self._due:
+            del self._due[key := next(iter(self._due))]
+            if (lane := self._lanes.get(key)) is None:
+                continue
+            if lane[0].chunks:
+                await self._write_chunks(lane[0])
+            elif burst := self._take_burst(lane):
+                await self._write_burst(burst)
+            if not lane:
+                del self._lanes[key]
+            elif lane[0].chunks or lane[0].reply is not None:
+                self._due[key] = None
+
+    async def _write_chunks(self, slot: _Slot[M]) -> None:
+        chunks = slot.chunks[:_CHUNKS_A_TURN]
+        del slot.chunks[:_CHUNKS_A_TURN]
+        for chunk in chunks:
             try:
-                for message in self.pack([slot.reply or b"" for slot in burst]):
-                    await self._context.write(message)
-            finally:
-                self._is_writing = False
-                for slot in burst:
-                    self._count_sent(slot)
-            self._window_moved.set()
+                reply = await run_anywhere(self.encode_chunk, slot.message, chunk)
+            except Exception as error:
+                await self._fail_early(slot, as_stagewise_error(error))
+                return
+            await self._context.write(reply)
+        if slot.submission:
+            slot.submission.engine.credit(slot.submission.request, len(chunks))
+
+    async def _fail_early(self, slot: _Slot[M], error: StagewiseError) -> None:
+        if self.ends_on_failure:
+            raise error
+        slot.is_answered, slot.chunks = True, []
+        if slot.submission:
+            slot.submission.engine.cancel(slot.submission.request)
+        await self._context.write(self.encode_failure(slot.message, error))
+
+    async def _write_burst(self, burst: list[_Slot[M]]) -> None:
+        self._is_writing = True
+        self._window_moved.set()
+        try:
+            for message in self.pack([slot.reply or b"" for slot in burst if not slot.is_answered]):
+                await self._context.write(message)
+        finally:
+            self._is_writing = False
+            for slot in burst:
+                self._count_sent(slot)
+        self._window_moved.set()
 
     def _count_sent(self, slot: _Slot[M]) -> None:
         size = len(slot.reply or b"")
         self._held_bytes -= slot.size + size
         self.catalog.backlog.unsent_bytes[slot.pipeline] -= size
 
-    def _take_burst(self) -> list[_Slot[M]]:
+    def _take_burst(self, lane: deque[_Slot[M]]) -> list[_Slot[M]]:
         burst: list[_Slot[M]] = []
         size = 0
-        while self._slots and (reply := self._slots[0].reply) is not None:
-            error = self._slots[0].error
+        while lane and (reply := lane[0].reply) is not None and not lane[0].chunks:
+            error = lane[0].error
             if burst and (error or size + len(reply) > _BURST_BYTES):
                 break
             if error:
                 raise error
             size += len(reply)
-            burst.append(self._slots.popleft())
+            burst.append(lane.popleft())
+        self._in_window -= len(burst)
         return burst
 
     def _abandon(self) -> None:
         self._is_open = False
         # From the back, so that no cancel makes way for a request that is about to be cancelled.
-        while self._slots:
-            slot = self._slots.pop()
-            self._count_sent(slot)
-            submission, slot.submission = slot.submission, None
-            if submission:
-                self.catalog.backlog.running[slot.pipeline] -= 1
-                submission.engine.abandon(submission.request)
+        for lane in reversed(self._lanes.values()):
+            while lane:
+                slot = lane.pop()
+                self._count_sent(slot)
+                submission, slot.submission, slot.chunks = slot.submission, None, []
+                if submission:
+                    self.catalog.backlog.running[slot.pipeline] -= slot.in_window
+                    submission.engine.abandon(submission.request)
