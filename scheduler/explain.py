@@ -10,7 +10,8 @@ from .plan import Block, Plan, Stage
 
 # A drawing's boxes by identifier: the label, and the worker that it stands in.
 _Boxes = dict[str, tuple[str, str | None]]
-_Arrows = dict[tuple[str, str], list[str]]
+# The sources on each arrow, by its tail, its head and whether they are streams.
+_Arrows = dict[tuple[str, str, bool], list[str]]
 
 
 def explain(plan: Plan) -> dict[str, Any]:
@@ -18,6 +19,7 @@ def explain(plan: Plan) -> dict[str, Any]:
     groups: dict[int, list[str]] = {}
     for source, group in plan.storage.items():
         groups.setdefault(group, []).append(source)
+    nested = {s.name: own for s in plan.root.walk() if s.body and (own := _streams_and_state(s))}
     return {
         "stages": [_explain_stage(stage) for stage in plan.root.walk() if not stage.body],
         "workers": {
@@ -29,6 +31,7 @@ def explain(plan: Plan) -> dict[str, Any]:
             }
             for name, worker in plan.workers.items()
         },
+        **({"pipelines": nested} if nested else {}),
         "storage_groups": [{"tensors": tensors} for tensors in groups.values()],
         "reasons": list(plan.reasons),
     }
@@ -41,18 +44,42 @@ def _explain_stage(stage: Stage) -> dict[str, Any]:
         "worker": stage.worker,
         "sessions": sum(step.is_model for step in stage.steps),
         "steps": [list(step.parts) for step in stage.steps],
+        **_streams_and_state(stage),
     }
+
+
+def _streams_and_state(stage: Stage) -> dict[str, Any]:
+    """Only what the stage has. Such a stage is never merged, so its first module is all."""
+    head = stage.head
+    found = {
+        "streams": list(head.streams),
+        "final": [name for name, port in head.signature.outputs.items() if port.final],
+        "iterate": list(head.iterate),
+        "state": {port: state.output for port, state in head.state.items()},
+        "stateful": head.per_session and not stage.body and "session",
+        "concurrency": head.concurrency,
+    }
+    return {key: value for key, value in found.items() if value}
+
+
+def _notes(stage: Stage) -> str:
+    notes = []
+    for key, value in _streams_and_state(stage).items():
+        text = ", ".join(value) if isinstance(value, list | dict) else value
+        notes.append(f"{key}: {text}")
+    return f" ({'; '.join(notes)})" if notes else ""
 
 
 def format_plan(plan: Plan, *, reasons_from: int = 0) -> str:
     stages = [
-        f"{_steps(stage)}  in {stage.worker or '(no worker yet)'}"
+        f"{_steps(stage)}{_notes(stage)}  in {stage.worker or '(no worker yet)'}"
         for stage in plan.root.walk()
         if not stage.body
     ]
     groups = explain(plan)["storage_groups"]
     sections = {
         "stages": stages,
+        "pipelines": [s.name + _notes(s) for s in plan.root.walk() if s.body and _notes(s)],
         "workers": [_worker(plan, name) for name in plan.workers],
         "storage groups": [f"{n}: {', '.join(group['tensors'])}" for n, group in enumerate(groups)],
         "reasons": [f"- {reason}" for reason in plan.reasons[reasons_from:]],
@@ -71,8 +98,9 @@ def to_mermaid(plan: Plan) -> str:
         lines.append(f'subgraph w{number}["{_mermaid(_worker(plan, name))}"]')
         lines += [f'  {key}["{_mermaid(label)}"]' for key, label in _boxes_in(boxes, name)]
         lines.append("end")
-    for (tail, head), sources in arrows.items():
-        lines.append(f'{tail} -->|"{_mermaid(", ".join(sources))}"| {head}')
+    for (tail, head, is_stream), sources in arrows.items():
+        arrow = "==>" if is_stream else "-->"
+        lines.append(f'{tail} {arrow}|"{_mermaid(", ".join(sources))}"| {head}')
     return "\n  ".join(["flowchart LR", *lines])
 
 
@@ -84,8 +112,9 @@ def to_dot(plan: Plan) -> str:
         lines += [f"subgraph cluster_{number} {{", f"  label={_dot(_worker(plan, name))};"]
         lines += [f"  {key} [label={_dot(label)}];" for key, label in _boxes_in(boxes, name)]
         lines.append("}")
-    for (tail, head), sources in arrows.items():
-        lines.append(f"{tail} -> {head} [label={_dot(', '.join(sources))}];")
+    for (tail, head, is_stream), sources in arrows.items():
+        style = ", style=bold" if is_stream else ""
+        lines.append(f"{tail} -> {head} [label={_dot(', '.join(sources))}{style}];")
     return "\n  ".join(["digraph plan {", *lines]) + "\n}"
 
 
@@ -99,20 +128,27 @@ def _drawing(plan: Plan) -> tuple[_Boxes, _Arrows]:
         return key
 
     def draw(block: Block, makers: dict[str, str], ends: dict[str, str]) -> None:
+        streams = block.streams()
+
         def connect(sources: tuple[str, ...], head: str) -> None:
             for source in sources:
                 if source in makers:
-                    arrows.setdefault((makers[source], head), []).append(source)
+                    arrows.setdefault((makers[source], head, source in streams), []).append(source)
 
         for stage in block.stages:
             if stage.body:
-                first, last = box(f"start of {stage.name}"), box(f"end of {stage.name}")
+                first, last = (
+                    box(f"start of {stage.name}"),
+                    box(f"end of {stage.name}{_notes(stage)}"),
+                )
                 inner = {source_of(INPUTS, name): first for name in stage.body.inputs}
                 draw(stage.body, inner, dict.fromkeys(stage.body.outputs, last))
             else:
-                first = last = box(_steps(stage), stage.worker)
+                first = last = box(_steps(stage) + _notes(stage), stage.worker)
             connect(stage.reads, first)
             makers |= dict.fromkeys(stage.writes, last)
+            for state in stage.head.state.values():
+                connect((source_of(stage.head.name, state.output),), first)
         for name, binding in block.outputs.items():
             connect(binding, ends[name])
 

@@ -48,8 +48,11 @@ class ModuleSpec(Struct, frozen=True):
     side_effects: bool = False
     # False if the outputs' types only describe them: a call may give any tensor, or none.
     check_outputs: bool = True
-    # The inputs that `batch` joins on axis 0, unless they are scalars. Empty with no batching.
+    # The inputs that `batch` joins, unless they are scalars. Empty with no batching.
     joined: tuple[str, ...] = ()
+    # The axis that holds a batch's rows, for the ports where that is not 0.
+    input_axes: dict[str, int] = {}
+    output_axes: dict[str, int] = {}
 
 
 class Traits(Struct, frozen=True, omit_defaults=True):

@@ -2,8 +2,11 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import TypeVar
 
 from msgspec import Struct
+
+_Size = TypeVar("_Size")
 
 MAX_RANK = 32
 
@@ -54,7 +57,7 @@ class TensorType(Struct, frozen=True, omit_defaults=True):
 class RowProof(Struct, frozen=True, omit_defaults=True):
     """What a backend has found out about its outputs, for a batch of `ModuleSpec.joined`."""
 
-    # Outputs not shown to have each input row's result at that row of axis 0, with the reason.
+    # Outputs not shown to have each input row's result at that row of their own, with the reason.
     unproved: dict[str, str] = {}
     # Outputs whose values in one row depend on other rows, with the reason.
     mixed: dict[str, str] = {}
@@ -80,6 +83,11 @@ class Signature(Struct, frozen=True, omit_defaults=True):
 
 def format_shape(shape: Iterable[int | str]) -> str:
     return f"[{', '.join(map(str, shape))}]"
+
+
+def rows_first(shape: tuple[_Size, ...], axis: int) -> tuple[_Size, ...]:
+    """The shape with `axis` moved to the front."""
+    return (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :]) if axis else shape
 
 
 def closest(name: str, known: Iterable[str]) -> str | None:

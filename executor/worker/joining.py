@@ -1,4 +1,7 @@
-"""Joins the calls of a batch on axis 0, and cuts the results apart again."""
+"""Joins the calls of a batch, and cuts the results apart again.
+
+A port that has its rows on another axis than 0 is seen with that axis moved to the front.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -7,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ...scheduler.graph import Module
+from ...scheduler.signature import rows_first
 from ..tensors.arrays import Array, Data
 
 _log = logging.getLogger("stagewise")
@@ -46,7 +50,8 @@ class Joiner:
         return JoinedCalls(self, calls)
 
     def is_whole(self, port: str, data: Data) -> bool:
-        return port in self.batch.shared or isinstance(data, list) or data.ndim == 0
+        axis = self.module.spec.input_axes.get(port, 0)
+        return port in self.batch.shared or isinstance(data, list) or data.ndim <= axis
 
 
 class JoinedCalls:
@@ -55,6 +60,7 @@ class JoinedCalls:
     def __init__(self, joiner: Joiner, calls: list[dict[str, Any]]) -> None:
         self._joiner = joiner
         self._signature = joiner.module.signature
+        self._output_axes = joiner.module.spec.output_axes
         self.count = len(calls)
         self._rows: list[int] = []
         self._row_counts: set[int] = set()
@@ -69,9 +75,12 @@ class JoinedCalls:
                 self.inputs[port] = self._join(port, [call[port] for call in calls])
 
     def _join(self, port: str, parts: list[Array]) -> Array:
+        row_axis, first = self._joiner.module.spec.input_axes.get(port, 0), parts[0]
+        if row_axis:
+            parts = [np.moveaxis(part, row_axis, 0) for part in parts]
         self._rows = [len(part) for part in parts]
         self._row_counts.add(sum(self._rows))
-        names = self._signature.inputs[port].shape or ()
+        names = rows_first(self._signature.inputs[port].shape or (), row_axis)
         shape = [sum(self._rows)]
         for axis in range(1, parts[0].ndim):
             sizes = tuple(part.shape[axis] for part in parts)
@@ -84,9 +93,11 @@ class JoinedCalls:
             if isinstance(name, str) and name != "?":
                 self._named.setdefault(name, set()).add(sizes)
         if len(parts) == 1:
-            return parts[0]
+            return first
         is_ragged = any(part.shape[1:] != parts[0].shape[1:] for part in parts)
         joined = _pad(parts, shape, self._joiner.batch.pad[port]) if is_ragged else np.concat(parts)
+        if row_axis:
+            joined = np.ascontiguousarray(np.moveaxis(joined, 0, row_axis))
         joined.flags.writeable = False
         return joined
 
@@ -99,35 +110,45 @@ class JoinedCalls:
         for port, result in results.items():
             if result is None or isinstance(result, list):
                 continue
-            if result.shape[:1] != (total,) and joiner.keeps_rows and joiner.batch.max_size > 1:
+            row_axis = self._output_axes.get(port, 0)
+            has_rows = result.shape[row_axis : row_axis + 1] == (total,)
+            if not has_rows and joiner.keeps_rows and joiner.batch.max_size > 1:
                 joiner.keeps_rows = False
                 _log.warning(
                     "module %r gave shape %s as %r for %d input rows, so it is no longer batched",
                     *(joiner.module.name, list(result.shape), port, total),
                 )
-            for axis, size in enumerate(result.shape[1:], start=1) if joiner.batch.pad else ():
+            others = rows_first(result.shape, row_axis)[1:] if joiner.batch.pad else ()
+            for axis, size in enumerate(others, start=1):
                 earlier, length = joiner.seen_sizes.get((port, axis), (None, 0))
                 if earlier != size or self._longest < length:
                     joiner.seen_sizes[port, axis] = size, self._longest
 
     def separate(self, port: str, result: Data) -> list[Array]:
-        total = sum(self._rows)
-        if isinstance(result, list) or result.shape[:1] != (total,) or not self._joiner.keeps_rows:
+        total, row_axis = sum(self._rows), self._output_axes.get(port, 0)
+        if (
+            isinstance(result, list)
+            or result.shape[row_axis : row_axis + 1] != (total,)
+            or not self._joiner.keeps_rows
+        ):
             raise NotSeparable(f"an output lacks a row for each of the {total} input rows")
+        if row_axis:
+            result = np.moveaxis(result, row_axis, 0)
         trims = [self._trim(port, result, axis) for axis in range(1, result.ndim)]
         parts, row = [], 0
         for call, rows in enumerate(self._rows):
             others = (slice(sizes[call] if sizes else None) for sizes in trims)
             parts.append(result[(slice(row, row + rows), *others)])
             row += rows
-        return parts
+        return [np.moveaxis(part, 0, row_axis) for part in parts] if row_axis else parts
 
     def _trim(self, port: str, result: Array, axis: int) -> tuple[int, ...] | None:
         """Each call's size on an axis that may hold padding; None for one that holds none."""
         if not self._padded:
             return None
-        shape, size = self._signature.outputs[port].shape, result.shape[axis]
-        name = shape[axis] if shape is not None and len(shape) == result.ndim else None
+        declared, size = self._signature.outputs[port].shape or (), result.shape[axis]
+        shape = rows_first(declared, self._output_axes.get(port, 0))
+        name = shape[axis] if len(shape) == result.ndim else None
         namesakes = self._named.get(name, set()) if isinstance(name, str) else set()
         matches = [sizes for sizes in namesakes if max(sizes) == size]
         if len(matches) == 1:

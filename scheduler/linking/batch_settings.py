@@ -41,7 +41,13 @@ def settle_batches(
             settle_batches(module.body, module.batch, at)
         elif module.batch and module.batch.max_size > 1:
             joined = tuple(port for port in module.inputs if port not in module.batch.shared)
-            module.spec = replace(module.spec, joined=joined)
+            moved = {port: state for port, state in module.state.items() if state.axis}
+            module.spec = replace(
+                module.spec,
+                joined=joined,
+                input_axes={port: state.axis for port, state in moved.items()},
+                output_axes={state.output: state.axis for state in moved.values()},
+            )
 
 
 def _with_bound_names(module: DraftModule, batch: Batch, report: Report) -> Batch:

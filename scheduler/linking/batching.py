@@ -4,8 +4,10 @@ from collections.abc import Collection, Iterable, Iterator
 from math import isfinite
 from typing import Any
 
+from msgspec.structs import replace
+
 from ..graph import Module
-from ..signature import ITEM_SIZES, TEXT_DTYPES, Signature, TensorType, format_shape
+from ..signature import ITEM_SIZES, TEXT_DTYPES, Signature, TensorType, format_shape, rows_first
 from .draft import Draft, DraftModule
 from .tensor_types import FREE, UNKNOWN, is_fixed
 
@@ -14,6 +16,7 @@ _ANY_AXIS = "?"
 # As an output's axis 0 this means the inputs' rows, whatever those are called.
 _BATCH_AXIS = "batch"
 _SHARE_ADVICE = "\nan input that is the same for all rows belongs in `batch: {shared: [INPUT]}`"
+_STATE_ADVICE = "\n`state: {INPUT: {from: OUTPUT, axis: N}}` joins sessions along axis N"
 _LARGEST = {"float16": 65504.0, "bfloat16": 3.3895313892515355e38, "float32": 3.4028235e38}
 
 
@@ -51,7 +54,17 @@ def check(pipeline: Draft, draft: DraftModule, module: Module, read: Collection[
 
 
 def _joined(module: Module) -> dict[str, TensorType]:
-    return {port: module.signature.inputs[port] for port in module.spec.joined}
+    """Each with its rows on axis 0."""
+    inputs, axes = module.signature.inputs, module.spec.input_axes
+    return {port: _rows_first(inputs[port], axes.get(port, 0)) for port in module.spec.joined}
+
+
+def _output(module: Module, name: str) -> TensorType:
+    return _rows_first(module.signature.outputs[name], module.spec.output_axes.get(name, 0))
+
+
+def _rows_first(port: TensorType, axis: int) -> TensorType:
+    return replace(port, shape=rows_first(port.shape, axis)) if port.shape else port
 
 
 def _row_name(port: TensorType) -> str | None:
@@ -64,23 +77,31 @@ def _row_names(ports: Iterable[TensorType]) -> set[str]:
 
 
 def _obstacle(module: Module, read: Collection[str]) -> str | None:
-    """Why the ports' types keep calls from being joined on axis 0 and cut apart, if they do."""
+    """Why the ports' types keep calls from being joined and cut apart, if they do."""
     inputs = _joined(module)
-    outputs = {port: module.signature.outputs[port] for port in read}
+    outputs = {port: _output(module, port) for port in read}
+    signature, spec = module.signature, module.spec
     share = _SHARE_ADVICE if len(inputs) > 1 else ""
-    for what, ports in (("input", inputs), ("output", outputs)):
+    for what, ports, shown, axes in (
+        ("input", inputs, signature.inputs, spec.input_axes),
+        ("output", outputs, signature.outputs, spec.output_axes),
+    ):
         for name, port in ports.items():
-            advice = share if what == "input" else ""
+            advice = (_STATE_ADVICE if name in module.state else share) if what == "input" else ""
             if port.sequence:
-                return f"{what} {name!r} is a sequence{advice}"
+                return f"{what} {name!r} is a sequence{share if what == 'input' else ''}"
             if port.shape and is_fixed(port.shape[0]):
-                return f"{what} {name!r} ({port}) has a fixed size on axis 0{advice}"
+                axis = axes.get(name, 0)
+                return f"{what} {name!r} ({shown[name]}) has a fixed size on axis {axis}{advice}"
             if port.shape == () and what == "output":
                 return f"output {name!r} is a scalar, which cannot be shared out"
     rows = _row_names(inputs.values())
     for name, port in outputs.items():
         if rows.intersection((port.shape or ())[1:]):
-            return f"output {name!r} ({port}) has the rows on another axis than 0{share}"
+            port, axis = signature.outputs[name], spec.output_axes.get(name, 0)
+            is_state = any(state.output == name for state in module.state.values())
+            advice = _STATE_ADVICE if is_state else share
+            return f"output {name!r} ({port}) has the rows on another axis than {axis}{advice}"
     if all(port.shape == () for port in inputs.values()):
         return "it has no input with an axis 0 to join"
     return None
@@ -91,12 +112,14 @@ def _unproved(module: Module, read: Collection[str], file_names: set[str]) -> st
     proof, inputs = module.signature.rows, _joined(module)
     names = {_BATCH_AXIS, *file_names, *_row_names(inputs.values())}
     for name in read:
-        declared = _row_name(module.spec.outputs.get(name, UNKNOWN)) in names
+        axis = module.spec.output_axes.get(name, 0)
+        declared = _row_name(_rows_first(module.spec.outputs.get(name, UNKNOWN), axis)) in names
         if proof and name in proof.unproved and not declared:
-            others = (module.signature.outputs[name].shape or ())[1:]
-            shape = format_shape((_BATCH_AXIS, *(a if is_fixed(a) else FREE for a in others)))
+            others = [a if is_fixed(a) else FREE for a in (_output(module, name).shape or ())[1:]]
+            shape = format_shape((*others[:axis], _BATCH_AXIS, *others[axis:]))
             return (
-                f"axis 0 of output {name!r} is not proved to be the batch: {proof.unproved[name]}\n"
+                f"axis {axis} of output {name!r} is not proved to be the batch: "
+                f"{proof.unproved[name]}\n"
                 "if each of its rows comes from that row of the inputs alone, declare that in the "
                 f"module: `outputs: {{{name!r}: {{shape: {shape}}}}}`"
                 f"{_SHARE_ADVICE if len(inputs) > 1 else ''}"
@@ -112,13 +135,15 @@ def _other_rows(
     A name that an input has from the model before it is another author's, and shows nothing.
     """
     assert draft.signature is not None
-    own_names = file_names | _row_names(draft.signature.inputs.values())
+    axes, own = module.spec.input_axes, draft.signature.inputs.items()
+    own_names = file_names | _row_names(_rows_first(t, axes.get(port, 0)) for port, t in own)
     rows = own_names & _row_names(_joined(module).values())
     for name in read if rows and module.signature.rows is None else ():
-        axis = _row_name(module.signature.outputs[name])
+        axis = _row_name(_output(module, name))
         if axis not in (None, _BATCH_AXIS, *rows):
             return (
-                f"axis 0 of output {name!r} is {axis!r}, and that of its inputs is {min(rows)!r}; "
+                f"axis {module.spec.output_axes.get(name, 0)} of output {name!r} is {axis!r}, "
+                f"and that of its inputs is {min(rows)!r}; "
                 "give them one name if the output has a row for each input row"
             )
     return None
@@ -137,7 +162,8 @@ def _padding_mistakes(module: Module) -> Iterator[tuple[str | None, str, str]]:
             hint = "put the filler in quotes" if port.dtype in TEXT_DTYPES else ""
             yield name, f"pads {name!r} with a filler that {port.dtype} cannot hold", hint
     for name, port in signature.outputs.items():
-        if name not in module.spec.outputs and (axis := _unmatched_axis(port, signature)):
+        axis = _unmatched_axis(port, module.spec.output_axes.get(name, 0), signature)
+        if name not in module.spec.outputs and axis is not None:
             yield (
                 None,
                 f"pads its inputs, but axis {axis} of output {name!r} ({port}) matches no input "
@@ -146,11 +172,11 @@ def _padding_mistakes(module: Module) -> Iterator[tuple[str | None, str, str]]:
             )
 
 
-def _unmatched_axis(output: TensorType, signature: Signature) -> int | None:
+def _unmatched_axis(output: TensorType, row_axis: int, signature: Signature) -> int | None:
     names = {axis for port in signature.inputs.values() for axis in port.shape or ()}
     names -= {FREE, _ANY_AXIS}
     for index, axis in enumerate(output.shape or ()):
-        if index > 0 and not is_fixed(axis) and axis not in names:
+        if index != row_axis and not is_fixed(axis) and axis not in names:
             return index
     return None
 

@@ -1,6 +1,6 @@
 """Checks a module's `state`, and finds the value that each session starts with."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from math import prod
 
 from msgspec.structs import replace
@@ -20,7 +20,7 @@ _MOST_ZERO_BYTES = 64 << 20
 def link_state(
     module: DraftModule, signature: Signature, streams: Collection[str], report: Report
 ) -> dict[str, State]:
-    linked = {}
+    linked: dict[str, State] = {}
     for port, state in module.state.items():
         at, subject = (*module.key_path, "state", port), f"state {port!r} of module {module.name!r}"
         own, output = signature.inputs.get(port), signature.outputs.get(state.output)
@@ -39,8 +39,13 @@ def link_state(
             report.error(at, text, "declare that output `final: true`")
         elif reason := disagreement(output, own):
             report.error(at, f"{subject} takes {own}, but {state.output!r} is {output}", reason)
-        elif state.axis and (kind.shape is None or state.axis >= len(kind.shape)):
+        elif state.axis and kind.shape is not None and state.axis >= len(kind.shape):
             report.error(at, f"{subject} ({kind}) has no axis {state.axis}")
+        elif any(s.output == state.output and s.axis != state.axis for s in linked.values()):
+            report.error(at, f"{subject} has another `axis` than other state from {state.output!r}")
+        elif state.axis and (inner := next(_batched_inside(module), None)):
+            text = f"{subject} has `axis: {state.axis}`, but {inner!r} inside is batched on axis 0"
+            report.error(at, text, "put the `state` on the module that takes it")
         elif initial is None and not own.optional and report.is_sound(at):
             initial = _zeros(kind, state.axis)
             if initial is None:
@@ -51,6 +56,13 @@ def link_state(
                 )
         linked[port] = replace(state, initial=initial, type=kind)
     return linked
+
+
+def _batched_inside(module: DraftModule) -> Iterator[str]:
+    for inner in module.body.modules.values() if module.body else ():
+        if inner.spec.joined:
+            yield inner.name
+        yield from _batched_inside(inner)
 
 
 def _zeros(kind: TensorType, axis: int) -> Value | None:

@@ -4,6 +4,7 @@ from itertools import islice
 from math import prod
 
 from ..graph import Batch
+from ..signature import rows_first
 from ..values import Inline, TensorList, Texts, Value
 from .state import Call, StageState
 
@@ -31,13 +32,17 @@ def classify(call: Call, batch: Batch) -> None:
         elif not value.shape:
             key.append(_visible_part(value))
         else:
-            rows.add(value.shape[0])
-            others = value.shape[1:]
+            row_axis = stage.head.spec.input_axes.get(slot.port, 0)
+            if row_axis >= len(value.shape):
+                return
+            shape = rows_first(value.shape, row_axis)
+            rows.add(shape[0])
+            others = shape[1:]
             if slot.port in batch.pad:
                 declared = stage.head.signature.inputs[slot.port].shape
                 if declared is None or len(declared) != len(value.shape):
                     declared = (-1,) * len(value.shape)
-                pairs = list(zip(others, declared[1:], strict=True))
+                pairs = list(zip(others, rows_first(declared, row_axis)[1:], strict=True))
                 others = tuple(size if size == axis else -1 for size, axis in pairs)
                 padded.append(tuple(size for size, axis in pairs if size != axis))
             key.append((value.dtype, others))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto, helper, save
 from support.behaviour import in_both_modes, streaming
+from support.models import text_model
 from support.waiting import wait_until
 
 import stagewise
@@ -97,7 +98,7 @@ def test_the_state_of_a_nested_pipeline_spans_its_modules(bench):
     assert {"history": ["hello", "a", "b"]} in chunks
 
 
-@pytest.mark.parametrize("axis", [0])
+@pytest.mark.parametrize("axis", [0, 1])
 def test_sessions_are_batched_through_a_model(bench, axis):
     shape, other = (["batch", 2, 3], 1) if axis == 0 else ([2, "batch", 3], 0)
     nodes = [
@@ -211,3 +212,43 @@ def test_a_repeated_request_id_does_not_advance_the_state(bench):
         assert [session.infer({"x": 2}, request_id="a")["y"] for _ in range(2)] == [2, 2]
         assert session.infer({"x": 1})["y"] == 3
     assert session.infer({"x": 2}, request_id="a")["y"] == 2
+
+
+def test_sessions_share_an_lstm_whichever_call_they_are_at(bench):
+    random = np.random.default_rng(0)
+    w, r = (", ".join(map(str, random.normal(size=16).round(2))) for _ in "wr")
+    text_model(
+        bench.folder / "lstm.onnx",
+        f"""g (float[n, 2] x, float[1, n, 2] h, float[1, n, 2] c)
+            => (float[n, 2] y, float[1, n, 2] h_next, float[1, n, 2] c_next)
+            <float[1, 8, 2] w = {{{w}}}, float[1, 8, 2] r = {{{r}}}, int64[1] zero = {{0}}> {{
+            step = Unsqueeze(x, zero)
+            all, h_next, c_next = LSTM<hidden_size = 2>(step, w, r, "", "", h, c)
+            y = Squeeze(h_next, zero) }}""",
+    )
+    state = {port: {"from": f"{port}_next", "axis": 1} for port in "hc"}
+    module = {"onnx": "lstm.onnx", "inputs": {"x": "inputs.x"}, "state": state}
+    alone = bench.start({"lstm": module}, mode="serial", name="alone")
+    pipeline = bench.start({"lstm": module | {"batch": {"max_size": 2, "max_wait_ms": 30_000}}})
+    sessions = {name: (pipeline.session(), alone.session()) for name in "abc"}
+    for pair in ("ab", "ca", "bc", "ab"):
+        inputs = {name: {"x": random.normal(size=(1, 2)).astype(np.float32)} for name in pair}
+        tickets = {name: sessions[name][0].run(inputs[name]) for name in pair}
+        for name in pair:
+            expected = sessions[name][1].infer(inputs[name])["y"]
+            assert pipeline.get_output(tickets[name])["y"] == pytest.approx(expected, abs=1e-6)
+    assert pipeline.stats()["stages"]["lstm"]["tasks"] == 4
+
+
+@pytest.mark.parametrize("initial", [{}, {"initial": [[0], [0]]}])
+def test_python_state_is_cut_along_its_axis_where_axis_0_would_fit_too(bench, initial):
+    state = {"layers": {"from": "layers", "axis": 1, **initial}}
+    batch = {"max_size": 2, "max_wait_ms": 30_000}
+    module = streaming("accumulate_layers", state=state, outputs=["layers"], batch=batch)
+    pipeline = bench.start({"sum": module}, {"y": "sum.layers"})
+    sessions = {x: pipeline.session() for x in (1, 2)}
+    for turn in (1, 2):
+        sent = {x: session.run({"x": [x]}) for x, session in sessions.items()}
+        for x, ticket in sent.items():
+            assert pipeline.get_output(ticket)["y"].tolist() == [[turn * x], [turn * x * 10]]
+    assert pipeline.stats()["stages"]["sum"]["tasks"] == 2

@@ -115,7 +115,8 @@ def random_graph(random, path, feeds):
         name, other = f"t{len(lines)}", random.choice(list(ranks))
         line = _fill(random, random.choice(STEPS), name, (latest, other), ranks)
         model = _model(_text([*lines, line], name, feeds))
-        doubt = prove_rows(onnx.load_from_string(model), feeds, ("x", "z")).unproved.get("y", "")
+        proof = prove_rows(onnx.load_from_string(model), feeds, {"x": 0, "z": 0}, {})
+        doubt = proof.unproved.get("y", "")
         is_steered = free_step is None or len(lines) < free_step
         is_lost = " node " in doubt or (doubt and len(lines) == length - 1)
         if is_steered and is_lost and random.random() < 0.95:

@@ -166,6 +166,10 @@ def accumulate_rows(x, so_far):
     return {"y": so_far + x, "so_far": so_far + x, "rows": np.full(len(x), len(x))}
 
 
+def accumulate_layers(x, layers=0):
+    return layers + np.stack([x, x * 10])
+
+
 def accumulate_large(x, so_far):
     so_far = so_far + x
     return {"y": so_far.sum(), "so_far": so_far}

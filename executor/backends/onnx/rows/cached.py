@@ -19,7 +19,8 @@ def row_proof(spec: ModuleSpec, file: ModelFile, compiler: Compiler) -> RowProof
         return None
     if file.size < SMALL_MODEL_BYTES:
         return _prove(spec, file, compiler)
-    key = key_of("rows", _FORMAT, file.digest, spec.inputs, spec.joined)
+    axes = spec.input_axes, spec.output_axes
+    key = key_of("rows", _FORMAT, file.digest, spec.inputs, spec.joined, *axes)
     return compiler.cache.remember(key, RowProof, lambda: _prove(spec, file, compiler))
 
 
@@ -37,4 +38,5 @@ def _prove(spec: ModuleSpec, file: ModelFile, compiler: Compiler) -> RowProof:
     else:
         model = file.read()
     file.check_unchanged(compiler.cache)
-    return prove_rows(model, spec.inputs, spec.joined)
+    joined = {port: spec.input_axes.get(port, 0) for port in spec.joined}
+    return prove_rows(model, spec.inputs, joined, spec.output_axes)

@@ -5,7 +5,7 @@ Nothing is proved after an operator that has no rule.
 """
 
 from collections import ChainMap
-from collections.abc import Collection, Iterator, MutableMapping
+from collections.abc import Collection, Iterator, Mapping, MutableMapping
 from dataclasses import replace
 from math import prod
 
@@ -38,33 +38,39 @@ _RULES = shape_rules.RULES | math_rules.RULES
 _UNDEFINED = Fact(unproved="the graph uses a tensor before it is made")
 
 
-def prove_rows(model: ModelProto, bound: Collection[str], joined: Collection[str]) -> RowProof:
-    """Modifies `model`. Bound inputs that are not joined are equal in the calls of a batch."""
+def prove_rows(
+    model: ModelProto, bound: Collection[str], joined: Mapping[str, int], cut: Mapping[str, int]
+) -> RowProof:
+    """Modifies `model`. Bound inputs that are not joined are equal in the calls of a batch.
+
+    `joined` has each joined input's row axis, and `cut` that of the outputs where it is not 0.
+    """
     if model.functions:
         drop_weights(model)
         model = inliner.inline_local_functions(model)
     facts = _constants(model.graph)
     for port in model.graph.input:
         if port.name in bound or port.name not in facts:
-            facts[port.name] = _with_unknown_values(_input(port, port.name in joined))
+            facts[port.name] = _with_unknown_values(_input(port, joined.get(port.name)))
     _Walker(model).walk(model.graph, facts)
     outputs = {port.name: facts.get(port.name, _UNDEFINED) for port in model.graph.output}
+    reasons = {name: _why_not_cut(fact, cut.get(name, 0)) for name, fact in outputs.items()}
     return RowProof(
-        {name: reason for name, fact in outputs.items() if (reason := _why_not_cut(fact))},
+        {name: reason for name, reason in reasons.items() if reason},
         {name: fact.mixed for name, fact in outputs.items() if fact.mixed},
     )
 
 
-def _why_not_cut(output: Fact) -> str:
+def _why_not_cut(output: Fact, axis: int) -> str:
     if output.unproved:
         return output.unproved
     if output.holds_row_numbers:
         return "its values depend on where their rows lie in the batch"
     if output.axis is None:
         return "its rows do not come from those of the inputs"
-    if output.axis != 0:
+    if output.axis != axis:
         return f"the batch is its axis {output.axis}"
-    return "" if not output.shape or output.shape[0] == ROWS else "it has several rows for each"
+    return "" if not output.shape or output.shape[axis] == ROWS else "it has several rows for each"
 
 
 def _constants(graph: GraphProto) -> dict[str, Fact]:
@@ -74,12 +80,14 @@ def _constants(graph: GraphProto) -> dict[str, Fact]:
     return facts
 
 
-def _input(port: ValueInfoProto, is_joined: bool) -> Fact:
+def _input(port: ValueInfoProto, axis: int | None) -> Fact:
     dtype, annotated = port.type.tensor_type.elem_type, shape_of(port.type)
     if annotated is None:
-        return Fact(dtype, axis=0 if is_joined else None, ranked_as=port.name)
+        return Fact(dtype, axis=axis, ranked_as=port.name)
     shape = tuple(map(_input_size, annotated))
-    return Fact(dtype, (ROWS, *shape[1:]), 0) if is_joined and shape else Fact(dtype, shape)
+    if axis is None or axis >= len(shape):
+        return Fact(dtype, shape)
+    return Fact(dtype, (*shape[:axis], ROWS, *shape[axis + 1 :]), axis)
 
 
 def _input_size(axis: int | str) -> Size:
