@@ -8,6 +8,7 @@ machine's invariants are checked after every event. A seed decides all that the 
 import random
 from collections import Counter, defaultdict, deque
 from copy import deepcopy
+from math import inf
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class SimulatedReplica(TaskContext):
     def __init__(self, world, command):
         self.world, self.id = world, command.replica
         self.runner = Runner(Setup.of(world.plan, command), self)
-        self.is_loaded = self.is_killed = False
+        self.is_loaded = self.is_killed = self.has_run = False
         self.orders, self.unsent, self.revoked = deque(), deque(), set()
         self.granted = None
 
@@ -64,6 +65,7 @@ class SimulatedReplica(TaskContext):
             is_task = isinstance(order, messages.RunTask)
             reply = self.runner.obey(order)
             if is_task:
+                self.has_run = True
                 # In place of the real clock, by which the machine would judge a stage brief.
                 reply.started_at = self.world.now
                 reply.compute_s = self.world.random.choice(self.world.durations)
@@ -191,6 +193,9 @@ class World:
         if mid_call:
             replica.step()
         del self.replicas[replica.id]
+        # Their threads would wait for ever.
+        for call in replica.runner._open_calls.values():
+            call.close()
         self.handle(events.Died(replica.id, "was killed"))
         while replica.unsent:
             self.receive(replica)
@@ -202,7 +207,7 @@ class World:
         self.now += seconds
         self.handle(events.Tick())
 
-    def settle(self):
+    def settle(self, within_s=inf):
         """Lets everything run its course, with no further fault."""
         while True:
             busy = [
@@ -217,7 +222,7 @@ class World:
                     replica.step()
                     self.receive(replica)
             if not busy:
-                if (when := self.machine.wake_at()) is None:
+                if (when := self.machine.wake_at()) is None or when > self.now + within_s:
                     return
                 self.now = max(self.now, when)
                 self.wait(0)
