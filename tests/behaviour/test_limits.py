@@ -35,7 +35,7 @@ def test_each_element_of_a_sequence_counts(bench):
 @pytest.mark.local_only
 def test_an_output_larger_than_any_memory_fails_alone(bench):
     pipeline = bench.start({"m": module("broadcast")})
-    with pytest.raises(stagewise.ModuleError, match="the limit is 256"):
+    with pytest.raises(stagewise.ModuleError, match="the limit is 128"):
         pipeline.infer({"x": 10**15})
     assert pipeline.infer({"x": 100_000})["y"].sum() == 100_000
 

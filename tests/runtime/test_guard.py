@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from support.behaviour import module
+from support.behaviour import module, streaming
 from support.waiting import is_alive, wait_until
 
 import stagewise
@@ -63,6 +63,8 @@ def every_command(tmp_path_factory):
 def provoke(pipeline, kind):
     if kind is events.ParamsSet:
         pipeline.set_params("p", {"by": 6})
+    elif kind is events.Chunk:
+        list(pipeline.stream({"x": LARGE}))
     elif kind is events.Discard:
         # A buffer is given up once its group has grown out of it.
         pipeline.infer({"x": LARGE})
@@ -73,7 +75,11 @@ def provoke(pipeline, kind):
         pipeline.infer({"x": -LARGE if kind is events.Kill else LARGE})
 
 
-@pytest.mark.parametrize("kind", events.Command.__args__, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize(
+    "kind",
+    [kind for kind in events.Command.__args__ if kind is not events.KeepState],
+    ids=lambda kind: kind.__name__,
+)
 def test_a_failure_at_any_command_fails_its_requests_and_the_pipeline_loads_again(
     every_command, kind, caplog
 ):
@@ -90,6 +96,20 @@ def test_a_failure_at_any_command_fails_its_requests_and_the_pipeline_loads_agai
     stats = pipeline.stats()
     assert (stats["requests"]["running"], stats["memory"]["held_bytes"]) == (0, 0)
     wait_until(lambda: " s ago: " in caplog.text and "injected" in caplog.text)
+
+
+def test_a_failure_as_state_is_kept_is_told_to_its_session_alone(bench):
+    keys = {"state": {"so_far": "so_far"}, "outputs": ["y", "so_far"]}
+    pipeline = bench.start({"sum": streaming("accumulate", **keys)})
+    idle, busy = pipeline.session(), pipeline.session()
+    idle.infer({"x": LARGE})
+    inject(pipeline, events.KeepState)
+    with pytest.raises(stagewise.UnavailableError, match="injected"):
+        busy.infer({"x": LARGE})
+    wait_until(lambda: is_healthy(pipeline))
+    with pytest.raises(stagewise.SessionError, match="lost its state"):
+        busy.infer({"x": LARGE})
+    assert np.array_equal(idle.infer({"x": LARGE})["y"], 2 * LARGE)
 
 
 @pytest.mark.parametrize("mode", ["parallel", "serial"])
@@ -135,6 +155,22 @@ def test_memory_that_cannot_be_mapped_fails_only_its_request(bench, method, mess
     delattr(arena, method)
     assert np.array_equal(pipeline.infer({"x": LARGE})["y"], LARGE)
     assert (pids(pipeline), pipeline.stats()["memory"]["leased_bytes"]) == (before, 0)
+
+
+def test_results_that_cannot_be_joined_fail_only_their_request(bench, monkeypatch):
+    modules = {"rows": module("identity", for_each=["x"]), "m": module("identity", {"x": "rows.y"})}
+    pipeline = bench.start(modules)
+    before = pids(pipeline)
+
+    def refuse(*_):
+        raise OSError("no room")
+
+    with monkeypatch.context() as patch:
+        patch.setattr("stagewise.executor.engine.dispatcher.store", refuse)
+        with pytest.raises(stagewise.UnavailableError, match=r"could not be joined.*no room"):
+            pipeline.infer({"x": LARGE})
+    assert np.array_equal(pipeline.infer({"x": LARGE})["y"], LARGE)
+    assert pids(pipeline) == before
 
 
 def test_no_signal_handler_is_touched(bench):

@@ -177,6 +177,19 @@ def test_a_load_that_hangs_blocks_nothing_and_can_be_ended(tmp_path, hangs_at, e
         wait_until(lambda: not is_alive(mark.name.removeprefix("loading")))
 
 
+def test_a_reload_that_is_overtaken_by_one_that_fails_does_not_report_success(tmp_path):
+    with ThreadPoolExecutor(1) as thread, Server(path := write_slow(tmp_path)) as server:
+        client = server.client()
+        (tmp_path / "hang").touch()
+        overtaken = thread.submit(client.init, "p", reload=True)
+        wait_until(lambda: list(tmp_path.glob("loading*")))
+        Path(path).write_text("name: p\nmistake: 1\n")
+        with pytest.raises(stagewise.ConfigError, match="mistake"):
+            client.init("p", reload=True)
+        assert isinstance(overtaken.exception(60), stagewise.ConfigError)
+        assert client.pipeline("p").infer({"x": 1})["y"] == 1
+
+
 def test_a_paused_server_does_not_blame_a_prompt_module(tmp_path):
     with Server(write(tmp_path, "Count", "stateful: true, timeout_ms: 1000")) as server:
         pipeline = server.client().pipeline("p")
