@@ -45,6 +45,8 @@ class _Use:
 
 
 class Drafter:
+    """Turns decoded files into drafts, which the linker checks."""
+
     def __init__(self, findings: Findings, variables: Variables) -> None:
         self._findings = findings
         self._variables = variables

@@ -22,7 +22,7 @@ Name = Annotated[str, Meta(min_length=1)]
 
 
 class Entry(Struct, forbid_unknown_fields=True, kw_only=True):
-    pass
+    """A mapping in the file, whose unknown keys are mistakes."""
 
 
 class Tensor(Entry, kw_only=True):

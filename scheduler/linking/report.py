@@ -1,6 +1,6 @@
 """Collects a pipeline's mistakes, so that they are all told at once, and each only once.
 
-A *place* is a path of keys and indexes into a pipeline file. A place is *damaged* when what stands
+A *key path* is keys and indexes into a pipeline file. A key path is *damaged* when what stands
 there could not be read; whatever else seems wrong at or under it follows from that, and is dropped.
 """
 

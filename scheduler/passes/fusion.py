@@ -54,7 +54,7 @@ class _Fusion:
         whole = self._try(run)
         if isinstance(whole, Step):
             names = ", ".join(map(repr, whole.parts))
-            self._reasons.append(f"{names} are fused into one ONNX graph and one session")
+            self._reasons.append(f"{names} are fused into one ONNX graph and one ONNX session")
             return [whole]
         pairs = [whole] if len(run) == 2 else [self._try(pair) for pair in pairwise(run)]
         obstacles = {cut: pair for cut, pair in enumerate(pairs, 1) if isinstance(pair, str)}

@@ -21,9 +21,9 @@ class Address(NamedTuple):
     def check_free(self) -> None:
         """Raises UnavailableError with the reason, which gRPC only logs."""
         try:
-            with socket.socket(socket.AF_INET6 if ":" in self.ip else socket.AF_INET) as probe:
-                probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-                probe.bind(self)
+            with socket.socket(socket.AF_INET6 if ":" in self.ip else socket.AF_INET) as trial:
+                trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+                trial.bind(self)
         except OSError as error:
             raise UnavailableError(f"cannot listen on {self}: {error.strerror}") from None
 

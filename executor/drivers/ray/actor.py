@@ -49,7 +49,7 @@ class _Buffers(threading.local):
     outputs: dict[int, Array]
 
 
-class _Node(TaskContext):
+class _ActorContext(TaskContext):
     """An output's buffer is named by the output's position, until the dispatcher renames it."""
 
     shares_memory = True
@@ -114,7 +114,7 @@ class StagewiseReplica:
     def __init__(self) -> None:
         # Ray copies what is printed here to the server, whose standard output is for results.
         os.dup2(2, 1)
-        self._node = _Node()
+        self._context = _ActorContext()
         self._exit: Exiting | None = None
         self._file_cache = FileCache()
 
@@ -147,9 +147,9 @@ class StagewiseReplica:
             module = next(iter(setup.stages.values())).head.name
             return msgpack.encode(StartFailed(Failure(module, f"module {module!r} {problem}")))
         # Only now, since this imports the backends.
-        self._runner = Runner(relocate(setup, self._file_cache.find), self._node)
+        self._runner = Runner(relocate(setup, self._file_cache.find), self._context)
         outcome = self._runner.load()
-        self._node.after_step()
+        self._context.after_step()
         gc.freeze()
         return msgpack.encode(outcome)
 
@@ -164,14 +164,14 @@ class StagewiseReplica:
 
     def run(self, message: bytes, inputs: dict[int, Ref] | None = None) -> Any:
         """The reply, and then for each kept output its buffer, or None if it needs none."""
-        task, buffers = _decode_task(message), self._node.buffers
+        task, buffers = _decode_task(message), self._context.buffers
         began = monotonic()
         buffers.inputs, buffers.outputs, task.grants = {}, {}, {}
         reply: Report | InputsLost | Exiting
         try:
             if self._exit:
                 reply = self._exit
-            elif self._node.is_revoked(task.task):
+            elif self._context.is_revoked(task.task):
                 reply = Report(task.task, started_at=began, ended_at=began)
             elif inputs and (lost := _fetch(inputs, buffers.inputs)):
                 reply = InputsLost(task.task, lost)
@@ -179,11 +179,11 @@ class StagewiseReplica:
                 reply = self._run(task, began)
             outputs = [buffers.outputs.get(output) for output in task.keep]
         finally:
-            self._node.end(task.task)
+            self._context.end(task.task)
         return (msgpack.encode(reply), *outputs) if outputs else msgpack.encode(reply)
 
     def revoke(self, task: int, oldest_open: int) -> None:
-        self._node.revoke(task, oldest_open)
+        self._context.revoke(task, oldest_open)
 
     def close(self) -> None:
         self._runner.close()
