@@ -145,6 +145,8 @@ class Error(_message.Message):
         """UNAUTHENTICATED, or PERMISSION_DENIED where the caller may make other calls but not this."""
         TOO_LARGE: Error._Kind.ValueType  # 12
         """RESOURCE_EXHAUSTED: the request is over a limit by itself, so trying again cannot help."""
+        SESSION: Error._Kind.ValueType  # 13
+        """NOT_FOUND: the session has ended, has expired or has lost its state."""
 
     class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
     KIND_UNSPECIFIED: Error.Kind.ValueType  # 0
@@ -173,6 +175,8 @@ class Error(_message.Message):
     """UNAUTHENTICATED, or PERMISSION_DENIED where the caller may make other calls but not this."""
     TOO_LARGE: Error.Kind.ValueType  # 12
     """RESOURCE_EXHAUSTED: the request is over a limit by itself, so trying again cannot help."""
+    SESSION: Error.Kind.ValueType  # 13
+    """NOT_FOUND: the session has ended, has expired or has lost its state."""
 
     KIND_FIELD_NUMBER: _builtins.int
     MESSAGE_FIELD_NUMBER: _builtins.int
@@ -229,6 +233,9 @@ class InitReply(_message.Message):
 
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
+    NEEDS_SESSION_FIELD_NUMBER: _builtins.int
+    needs_session: _builtins.bool
+    """The pipeline keeps state for each session, so every request needs one."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
     @_builtins.property
@@ -238,10 +245,11 @@ class InitReply(_message.Message):
         *,
         inputs: _abc.Iterable[Global___Port] | None = ...,
         outputs: _abc.Iterable[Global___Port] | None = ...,
+        needs_session: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "needs_session", b"needs_session", "outputs", b"outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -257,6 +265,11 @@ class RunRequest(_message.Message):
     DEADLINE_S_FIELD_NUMBER: _builtins.int
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     NO_OUTPUTS_FIELD_NUMBER: _builtins.int
+    SESSION_FIELD_NUMBER: _builtins.int
+    SESSION_START_FIELD_NUMBER: _builtins.int
+    SESSION_END_FIELD_NUMBER: _builtins.int
+    SESSION_ONLY_FIELD_NUMBER: _builtins.int
+    GATHER_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     deadline_s: _builtins.float
     """Seconds from acceptance, after which the request fails."""
@@ -266,6 +279,16 @@ class RunRequest(_message.Message):
     """
     no_outputs: _builtins.bool
     """In place of `outputs`, asks for none: only modules with side effects run."""
+    session: _builtins.str
+    """The session that it belongs to. A session's requests run in the order of their acceptance."""
+    session_start: _builtins.bool
+    """It is the session's first request. The session must not be live."""
+    session_end: _builtins.bool
+    """It is the session's last request. With no inputs it runs nothing."""
+    session_only: _builtins.bool
+    """It has no inputs and runs nothing: it only starts the session, or checks that it is live."""
+    gather: _builtins.bool
+    """For InferChunks: the only reply is what Infer would give."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
@@ -281,19 +304,28 @@ class RunRequest(_message.Message):
         deadline_s: _builtins.float | None = ...,
         request_id: _builtins.str | None = ...,
         no_outputs: _builtins.bool = ...,
+        session: _builtins.str | None = ...,
+        session_start: _builtins.bool = ...,
+        session_end: _builtins.bool = ...,
+        session_only: _builtins.bool = ...,
+        gather: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "deadline_s", b"deadline_s", "request_id", b"request_id"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "_session", b"_session", "deadline_s", b"deadline_s", "request_id", b"request_id", "session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "deadline_s", b"deadline_s", "inputs", b"inputs", "no_outputs", b"no_outputs", "outputs", b"outputs", "pipeline", b"pipeline", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "_session", b"_session", "deadline_s", b"deadline_s", "gather", b"gather", "inputs", b"inputs", "no_outputs", b"no_outputs", "outputs", b"outputs", "pipeline", b"pipeline", "request_id", b"request_id", "session", b"session", "session_end", b"session_end", "session_only", b"session_only", "session_start", b"session_start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__deadline_s: _TypeAlias = _typing.Literal["deadline_s"]  # noqa: Y015
     _WhichOneofArgType__deadline_s: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s"]  # noqa: Y015
     _WhichOneofReturnType__request_id: _TypeAlias = _typing.Literal["request_id"]  # noqa: Y015
     _WhichOneofArgType__request_id: _TypeAlias = _typing.Literal["_request_id", b"_request_id"]  # noqa: Y015
+    _WhichOneofReturnType__session: _TypeAlias = _typing.Literal["session"]  # noqa: Y015
+    _WhichOneofArgType__session: _TypeAlias = _typing.Literal["_session", b"_session"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_s) -> _WhichOneofReturnType__deadline_s | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__request_id) -> _WhichOneofReturnType__request_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__session) -> _WhichOneofReturnType__session | None: ...
 
 Global___RunRequest: _TypeAlias = RunRequest  # noqa: Y015
 
@@ -550,11 +582,17 @@ class Port(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     SEQUENCE_FIELD_NUMBER: _builtins.int
     OPTIONAL_FIELD_NUMBER: _builtins.int
+    STREAM_FIELD_NUMBER: _builtins.int
+    FINAL_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     dtype: _builtins.str
     sequence: _builtins.bool
     optional: _builtins.bool
     """An input that may be left out, or an output that may be absent."""
+    stream: _builtins.bool
+    """A sequence whose elements InferChunks gives one by one."""
+    final: _builtins.bool
+    """An output that a generator gives once, at its end."""
     @_builtins.property
     def shape(self) -> Global___Shape: ...
     def __init__(
@@ -565,10 +603,12 @@ class Port(_message.Message):
         shape: Global___Shape | None = ...,
         sequence: _builtins.bool | None = ...,
         optional: _builtins.bool = ...,
+        stream: _builtins.bool = ...,
+        final: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_dtype", b"_dtype", "_sequence", b"_sequence", "dtype", b"dtype", "sequence", b"sequence", "shape", b"shape"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dtype", b"_dtype", "_sequence", b"_sequence", "dtype", b"dtype", "name", b"name", "optional", b"optional", "sequence", b"sequence", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dtype", b"_dtype", "_sequence", b"_sequence", "dtype", b"dtype", "final", b"final", "name", b"name", "optional", b"optional", "sequence", b"sequence", "shape", b"shape", "stream", b"stream"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__dtype: _TypeAlias = _typing.Literal["dtype"]  # noqa: Y015
     _WhichOneofArgType__dtype: _TypeAlias = _typing.Literal["_dtype", b"_dtype"]  # noqa: Y015
@@ -651,8 +691,11 @@ class DescribeReply(_message.Message):
     INPUTS_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     JSON_FIELD_NUMBER: _builtins.int
+    NEEDS_SESSION_FIELD_NUMBER: _builtins.int
     json: _builtins.str
     """The JSON object that `describe()` gives in Python."""
+    needs_session: _builtins.bool
+    """The pipeline keeps state for each session, so every request needs one."""
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
     @_builtins.property
@@ -663,10 +706,11 @@ class DescribeReply(_message.Message):
         inputs: _abc.Iterable[Global___Port] | None = ...,
         outputs: _abc.Iterable[Global___Port] | None = ...,
         json: _builtins.str = ...,
+        needs_session: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "json", b"json", "outputs", b"outputs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["inputs", b"inputs", "json", b"json", "needs_session", b"needs_session", "outputs", b"outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -90,6 +90,11 @@ class PipelineExecutorStub:
                 request_serializer=stagewise_dot_proto_dot_pipeline__executor__pb2.ListRequest.SerializeToString,
                 response_deserializer=stagewise_dot_proto_dot_pipeline__executor__pb2.ListReply.FromString,
                 _registered_method=True)
+        self.InferChunks = channel.unary_stream(
+                '/stagewise.v1.PipelineExecutor/InferChunks',
+                request_serializer=stagewise_dot_proto_dot_pipeline__executor__pb2.RunRequest.SerializeToString,
+                response_deserializer=stagewise_dot_proto_dot_pipeline__executor__pb2.StreamReplies.FromString,
+                _registered_method=True)
 
 
 class PipelineExecutorServicer:
@@ -176,6 +181,16 @@ class PipelineExecutorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def InferChunks(self, request, context):
+        """One request's outputs as they come: a reply for each element of a stream, and any other output
+        once. The header `stagewise-accepted` is sent as soon as the request is. A failure is the
+        call's status, after the elements before it. A caller that stops reading suspends the source,
+        and hanging up, or the call's deadline, cancels the request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PipelineExecutorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -233,6 +248,11 @@ def add_PipelineExecutorServicer_to_server(servicer, server):
                     servicer.List,
                     request_deserializer=stagewise_dot_proto_dot_pipeline__executor__pb2.ListRequest.FromString,
                     response_serializer=stagewise_dot_proto_dot_pipeline__executor__pb2.ListReply.SerializeToString,
+            ),
+            'InferChunks': grpc.unary_stream_rpc_method_handler(
+                    servicer.InferChunks,
+                    request_deserializer=stagewise_dot_proto_dot_pipeline__executor__pb2.RunRequest.FromString,
+                    response_serializer=stagewise_dot_proto_dot_pipeline__executor__pb2.StreamReplies.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -533,6 +553,33 @@ class PipelineExecutor:
             '/stagewise.v1.PipelineExecutor/List',
             stagewise_dot_proto_dot_pipeline__executor__pb2.ListRequest.SerializeToString,
             stagewise_dot_proto_dot_pipeline__executor__pb2.ListReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def InferChunks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/stagewise.v1.PipelineExecutor/InferChunks',
+            stagewise_dot_proto_dot_pipeline__executor__pb2.RunRequest.SerializeToString,
+            stagewise_dot_proto_dot_pipeline__executor__pb2.StreamReplies.FromString,
             options,
             channel_credentials,
             insecure,

@@ -67,6 +67,12 @@ class PipelineExecutorStub:
     """A pipeline's counters and timings."""
     List: _grpc.UnaryUnaryMultiCallable[_pipeline_executor_pb2.ListRequest, _pipeline_executor_pb2.ListReply]
     """Every pipeline that the server runs or can start."""
+    InferChunks: _grpc.UnaryStreamMultiCallable[_pipeline_executor_pb2.RunRequest, _pipeline_executor_pb2.StreamReplies]
+    """One request's outputs as they come: a reply for each element of a stream, and any other output
+    once. The header `stagewise-accepted` is sent as soon as the request is. A failure is the
+    call's status, after the elements before it. A caller that stops reading suspends the source,
+    and hanging up, or the call's deadline, cancels the request.
+    """
 
 @_typing.type_check_only
 class PipelineExecutorAsyncStub(PipelineExecutorStub):
@@ -101,6 +107,12 @@ class PipelineExecutorAsyncStub(PipelineExecutorStub):
     """A pipeline's counters and timings."""
     List: _aio.UnaryUnaryMultiCallable[_pipeline_executor_pb2.ListRequest, _pipeline_executor_pb2.ListReply]  # type: ignore[assignment]
     """Every pipeline that the server runs or can start."""
+    InferChunks: _aio.UnaryStreamMultiCallable[_pipeline_executor_pb2.RunRequest, _pipeline_executor_pb2.StreamReplies]  # type: ignore[assignment]
+    """One request's outputs as they come: a reply for each element of a stream, and any other output
+    once. The header `stagewise-accepted` is sent as soon as the request is. A failure is the
+    call's status, after the elements before it. A caller that stops reading suspends the source,
+    and hanging up, or the call's deadline, cancels the request.
+    """
 
 class PipelineExecutorServicer(metaclass=_abc_1.ABCMeta):
     """Init, Stop and SetParams are control calls: off loopback they need the admin token."""
@@ -198,5 +210,17 @@ class PipelineExecutorServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_pipeline_executor_pb2.ListReply, _abc.Awaitable[_pipeline_executor_pb2.ListReply]]:
         """Every pipeline that the server runs or can start."""
+
+    @_abc_1.abstractmethod
+    def InferChunks(
+        self,
+        request: _pipeline_executor_pb2.RunRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_pipeline_executor_pb2.StreamReplies], _abc.AsyncIterator[_pipeline_executor_pb2.StreamReplies]]:
+        """One request's outputs as they come: a reply for each element of a stream, and any other output
+        once. The header `stagewise-accepted` is sent as soon as the request is. A failure is the
+        call's status, after the elements before it. A caller that stops reading suspends the source,
+        and hanging up, or the call's deadline, cancels the request.
+        """
 
 def add_PipelineExecutorServicer_to_server(servicer: PipelineExecutorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -13,6 +13,8 @@ ERROR_TRAILER = "stagewise-error-bin"
 # A request header: how much error text the caller takes in the trailer.
 ERROR_BYTES_HEADER = "stagewise-error-bytes"
 MAX_ERROR_BYTES = 4 << 20
+# A response header of InferChunks: the request is accepted.
+ACCEPTED_HEADER = "stagewise-accepted"
 # Percent-encoding can triple this, and most clients refuse trailers over 8 KB.
 _STATUS_TEXT_BYTES = 2200
 
@@ -26,6 +28,7 @@ _KINDS: dict[type[StagewiseError], tuple["pb.Error.Kind.ValueType", StatusCode]]
     errors.WaitTimeout: (pb.Error.WAIT_TIMEOUT, StatusCode.DEADLINE_EXCEEDED),
     errors.CancelledError: (pb.Error.CANCELLED, StatusCode.CANCELLED),
     errors.NotFoundError: (pb.Error.NOT_FOUND, StatusCode.NOT_FOUND),
+    errors.SessionError: (pb.Error.SESSION, StatusCode.NOT_FOUND),
     errors.StoppedError: (pb.Error.STOPPED, StatusCode.FAILED_PRECONDITION),
     errors.UnavailableError: (pb.Error.UNAVAILABLE, StatusCode.UNAVAILABLE),
     errors.AuthError: (pb.Error.AUTH, StatusCode.UNAUTHENTICATED),

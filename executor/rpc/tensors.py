@@ -164,6 +164,8 @@ def encode_ports(types: Mapping[str, TensorType]) -> list[pb.Port]:
             shape=None if port.shape is None else pb.Shape(axes=map(_encode_axis, port.shape)),
             sequence=port.sequence,
             optional=port.optional,
+            stream=port.stream,
+            final=port.final,
         )
         for name, port in types.items()
     ]
@@ -184,6 +186,8 @@ def decode_ports(ports: Iterable[pb.Port]) -> dict[str, TensorType]:
             ),
             sequence=port.sequence if port.HasField("sequence") else None,
             optional=port.optional,
+            stream=port.stream,
+            final=port.final,
         )
         for port in ports
     }

@@ -42,11 +42,11 @@ class Connection:
         # With no serializers: messages that hold tensors are written and read with few copies.
         self._methods: dict[str, Any] = {}
         for method in _SERVICE.methods:
-            bind = (
-                self._channel.stream_stream
-                if method.client_streaming
-                else self._channel.unary_unary
-            )
+            bind: Any = self._channel.unary_unary
+            if method.client_streaming:
+                bind = self._channel.stream_stream
+            elif method.server_streaming:
+                bind = self._channel.unary_stream
             self._methods[method.name] = bind(f"/{_SERVICE.full_name}/{method.name}")
 
     def call(self, method: str, request: Message, reply_type: type[M]) -> M:
@@ -81,7 +81,7 @@ class Connection:
             raise self.explain(failure) from None
         return reply
 
-    def stream(self, method: str, requests: Iterator[bytes]) -> Any:
+    def stream(self, method: str, requests: bytes | Iterator[bytes]) -> Any:
         """The gRPC call, which iterates over serialized replies and can be cancelled."""
         try:
             return self._methods[method](requests, metadata=self._metadata)

@@ -1,15 +1,15 @@
 """Turns a caller's arguments into messages, and replies into arrays."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..executor.rpc.status import decode_error
 from ..executor.rpc.tensors import decode_tensors, encode_tensors, split_tensors
 from ..executor.tensors.arrays import conform_request
 from ..executor.tensors.json_values import own_copy
 from ..proto import pipeline_executor_pb2 as pb
-from ..proto.wire import Buffer
+from ..proto.wire import Buffer, split_field
 from ..scheduler.errors import InputError
 from ..scheduler.signature import TensorType
 
@@ -18,14 +18,30 @@ Outputs = dict[str, Any]
 Ports = dict[str, TensorType]
 
 
+class Sent(NamedTuple):
+    """A serialized RunRequest, and what it was made from."""
+
+    data: bytes
+    inputs: Inputs
+    ports: Ports
+
+    def is_unchanged(self, options: bytes) -> bool:
+        """False if the caller has since written to its inputs, as one who reuses a buffer does."""
+        try:
+            return encode_request(options, self.inputs, self.ports) == self.data
+        except InputError:
+            return False
+
+
 def encode_options(
     pipeline: str,
     outputs: Iterable[str] | None = None,
     deadline: float | None = None,
     request_id: str | None = None,
+    session: str | None = None,
 ) -> bytes:
     """A RunRequest but for its inputs."""
-    request = pb.RunRequest(pipeline=pipeline)
+    request = pb.RunRequest(pipeline=pipeline, session=session)
     if outputs is not None:
         if isinstance(outputs, str) or not isinstance(outputs, Iterable):
             raise InputError(f"outputs must be a list of names, not {type(outputs).__name__}")
@@ -42,6 +58,12 @@ def encode_request(options: bytes, inputs: Inputs, ports: Ports) -> bytes:
     """A whole RunRequest. Lists and scalars are converted here, since the server never does."""
     field = pb.RunRequest.INPUTS_FIELD_NUMBER
     return b"".join([options, *encode_tensors(field, conform_request(inputs, ports), ports)])
+
+
+def split_replies(message: bytes) -> Sequence[Buffer]:
+    """The serialized OutputReplies in a StreamReplies."""
+    _, views = split_field(message, pb.StreamReplies.REPLIES_FIELD_NUMBER)
+    return views or [r.SerializeToString() for r in pb.StreamReplies.FromString(message).replies]
 
 
 def decode_reply(data: Buffer) -> Outputs:

@@ -2,34 +2,19 @@
 
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from queue import SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..proto import pipeline_executor_pb2 as pb
-from ..proto.wire import Buffer, repeated_field, split_field
-from ..scheduler.errors import InputError, UnavailableError
+from ..proto.wire import Buffer, repeated_field
+from ..scheduler.errors import UnavailableError
 from .connection import Connection
-from .requests import Inputs, Ports, encode_request
+from .requests import Sent, split_replies
 
 _WINDOW_REQUESTS = 256
 _WINDOW_BYTES = 64 << 20
 _BURST_BYTES = 512 << 10
-
-
-class Sent(NamedTuple):
-    """A serialized RunRequest, and what it was made from."""
-
-    data: bytes
-    inputs: Inputs
-    ports: Ports
-
-    def is_unchanged(self, options: bytes) -> bool:
-        """False if the caller has since written to its inputs, as one who reuses a buffer does."""
-        try:
-            return encode_request(options, self.inputs, self.ports) == self.data
-        except InputError:
-            return False
 
 
 def stream_replies(
@@ -90,7 +75,7 @@ class _Stream:
             data = self._inbox.get()
             if isinstance(data, Exception):
                 raise self._connection.explain(data)
-            self._replies.extend(_split_replies(data))
+            self._replies.extend(split_replies(data))
             self._bytes_per_reply = len(data) // max(len(self._replies), 1)
         request = self.unanswered.popleft()
         self._request_bytes -= len(request.data)
@@ -100,11 +85,6 @@ class _Stream:
         if self.unanswered:
             self._call.cancel()
         self._outbox.put(None)
-
-
-def _split_replies(message: bytes) -> Sequence[Buffer]:
-    _, views = split_field(message, pb.StreamReplies.REPLIES_FIELD_NUMBER)
-    return views or [r.SerializeToString() for r in pb.StreamReplies.FromString(message).replies]
 
 
 def _bursts(outbox: "SimpleQueue[bytes | None]") -> Iterator[bytes]:

@@ -85,8 +85,7 @@ class Handlers:
                 traceparent = None
                 if reads_metadata:
                     traceparent = self._admit(context, control)
-                    if not isinstance(data := await context.read(), bytes):
-                        raise InputError("the call has no message")
+                    data = await read_message(context)
                 if bursts is None:
                     return await method(data, traceparent)
                 start = bursts.enter(len(data))
@@ -109,6 +108,12 @@ class Handlers:
         headers = headers_of(context)
         self._access.check(headers.get("authorization"), control=control)
         return headers.get("traceparent")
+
+
+async def read_message(context: Context) -> bytes:
+    if not isinstance(data := await context.read(), bytes):
+        raise InputError("the call has no message")
+    return data
 
 
 def add_service(server: grpc.aio.Server, name: str, handlers: dict[str, Handler]) -> None:

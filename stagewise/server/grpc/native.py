@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 
 import grpc
 
 from ...executor.engine.inputs import seconds_of
-from ...executor.engine.request import RUNNING, Outcome, Request
+from ...executor.engine.request import RUNNING, Outcome, Request, SessionUse
 from ...executor.rpc.status import encode_error
 from ...executor.rpc.tensors import (
     decode_inputs,
@@ -24,7 +25,8 @@ from ...scheduler.errors import InputError, StagewiseError
 from ...scheduler.machine.messages import ParamUpdate
 from ..catalog import Catalog
 from ..submission import Submission, leave_loop, result_of, run_anywhere
-from .calls import QUICK_BYTES, Context, Handlers, add_service, parse
+from .calls import QUICK_BYTES, Context, Handlers, add_service, parse, read_message
+from .chunks import send_chunks
 from .stream import Stream
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PipelineExecutor"].full_name
@@ -50,6 +52,7 @@ def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, make: Handl
         "Describe": make.unary(service.describe, pb.DescribeRequest),
         "Stats": make.unary(service.stats, pb.StatsRequest),
         "List": make.unary(service.list_pipelines, pb.ListRequest),
+        "InferChunks": make.stream(service.infer_chunks),
     }
     add_service(server, SERVICE_NAME, handlers)
     return SERVICE_NAME
@@ -62,7 +65,9 @@ class _PipelineExecutor:
     async def init(self, call: pb.InitRequest, _: str | None) -> pb.InitReply:
         graph = (await self._catalog.init(call.pipeline, reload=call.reload)).graph
         return pb.InitReply(
-            inputs=encode_ports(graph.inputs), outputs=encode_ports(graph.output_types)
+            inputs=encode_ports(graph.inputs),
+            outputs=encode_ports(graph.output_types),
+            needs_session=graph.needs_session,
         )
 
     async def run(self, data: bytes, traceparent: str | None) -> bytes:
@@ -94,6 +99,11 @@ class _PipelineExecutor:
     async def infer_stream(self, context: Context, traceparent: str | None) -> None:
         await _InferStream(self._catalog, context, traceparent).serve()
 
+    async def infer_chunks(self, context: Context, traceparent: str | None) -> None:
+        read = partial(_read, streams=True)
+        submission = await self._catalog.decode(read, await read_message(context), traceparent)
+        await send_chunks(self._catalog, context, submission, _encode_entry)
+
     async def cancel(self, call: pb.CancelRequest, _: str | None) -> pb.CancelReply:
         engine, request = self._catalog.find(call.pipeline, call.ticket)
         engine.cancel(request)
@@ -119,6 +129,7 @@ class _PipelineExecutor:
             inputs=encode_ports(engine.graph.inputs),
             outputs=encode_ports(engine.graph.output_types),
             json=json.dumps(describe(engine.graph)),
+            needs_session=engine.graph.needs_session,
         )
 
     async def stats(self, call: pb.StatsRequest, _: str | None) -> pb.StatsReply:
@@ -154,7 +165,7 @@ class _InferStream(Stream[_Entry]):
         return _submission(self.catalog, message, (), self.traceparent, received_at)
 
     def encode_reply(self, message: _Entry, request: Request, outcome: Outcome) -> bytes:
-        return _as_entry(_output_pieces(request, outcome))
+        return _encode_entry(request, outcome)
 
     def encode_failure(self, message: _Entry, error: StagewiseError) -> bytes:
         return _as_entry([pb.OutputReply(error=encode_error(error)).SerializeToString()])
@@ -164,14 +175,19 @@ class _InferStream(Stream[_Entry]):
 
 
 def _read(
-    catalog: Catalog, data: Buffer, traceparent: str | None, received_at: float | None = None
+    catalog: Catalog,
+    data: Buffer,
+    traceparent: str | None,
+    received_at: float | None = None,
+    *,
+    streams: bool = False,
 ) -> Submission:
     # The data of large tensors is left where it arrived.
     rest, views = split_tensors(data, pb.RunRequest.INPUTS_FIELD_NUMBER)
     call = parse(catalog, pb.RunRequest, rest)
     if len(data) > _QUICK_HASH_BYTES and call.HasField("request_id"):
         leave_loop()
-    return _submission(catalog, call, views, traceparent, received_at)
+    return _submission(catalog, call, views, traceparent, received_at, streams and not call.gather)
 
 
 def _submission(
@@ -180,17 +196,39 @@ def _submission(
     views: Sequence[memoryview | None],
     traceparent: str | None,
     received_at: float | None,
+    streams: bool = False,
 ) -> Submission:
     engine = catalog.accepting_engine(call.pipeline)
-    request = engine.version.checker.request(
-        decode_inputs(call.inputs, views, engine.graph.inputs),
-        () if call.no_outputs else call.outputs[:] or None,
-        call.deadline_s if call.HasField("deadline_s") else None,
-        call.request_id if call.HasField("request_id") else None,
-        received_at,
-    )
+    checker, session = engine.version.checker, _session_of(call)
+    request_id = call.request_id if call.HasField("request_id") else None
+    if session and call.session_only:
+        request = checker.empty_request(session, request_id)
+    else:
+        request = checker.request(
+            decode_inputs(call.inputs, views, engine.graph.inputs),
+            () if call.no_outputs else call.outputs[:] or None,
+            call.deadline_s if call.HasField("deadline_s") else None,
+            request_id,
+            received_at,
+            session=session,
+            streams=streams,
+        )
     request.traceparent = traceparent
     return Submission(engine, request)
+
+
+def _session_of(call: pb.RunRequest) -> SessionUse | None:
+    if not call.HasField("session"):
+        if call.session_start or call.session_end or call.session_only:
+            raise InputError("session_start, session_end and session_only need a `session`")
+        return None
+    if call.session_only and call.inputs:
+        raise InputError("a request with session_only runs nothing, so it takes no inputs")
+    return SessionUse(call.session, call.session_start, call.session_end)
+
+
+def _encode_entry(request: Request, outcome: Outcome) -> bytes:
+    return _as_entry(_output_pieces(request, outcome))
 
 
 def _encode_outputs(request: Request, outcome: Outcome) -> bytes:

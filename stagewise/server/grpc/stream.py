@@ -31,7 +31,7 @@ _WINDOW_BYTES = 64 << 20
 # Any request may have a large reply, so few run at once: this many, or what fills the pipeline.
 _RUNNING_REQUESTS = 32
 # Replies share a message only up to a size that every client takes.
-_BURST_BYTES = 1 << 20
+BURST_BYTES = 1 << 20
 # Half of a source's window, so that it makes the next ones while these are written.
 _CHUNKS_A_TURN = 8
 
@@ -334,7 +334,7 @@ class Stream(ABC, Generic[M]):
         size = 0
         while lane and (reply := lane[0].reply) is not None and not lane[0].chunks:
             error = lane[0].error
-            if burst and (error or size + len(reply) > _BURST_BYTES):
+            if burst and (error or size + len(reply) > BURST_BYTES):
                 break
             if error:
                 raise error
