@@ -51,9 +51,10 @@ def _explain_stage(stage: Stage) -> dict[str, Any]:
 def _streams_and_state(stage: Stage) -> dict[str, Any]:
     """Only what the stage has. Such a stage is never merged, so its first module is all."""
     head = stage.head
+    yielded = head.signature.outputs if head.signature.yields else {}
     found = {
         "streams": list(head.streams),
-        "final": [name for name, port in head.signature.outputs.items() if port.final],
+        "final": [name for name, port in yielded.items() if port.final],
         "iterate": list(head.iterate),
         "state": {port: state.output for port, state in head.state.items()},
         "stateful": head.per_session and not stage.body and "session",

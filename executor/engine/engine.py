@@ -236,6 +236,7 @@ class Engine:
                 request.first_chunk_at = monotonic()
                 self._streams["started"] += 1
                 self._streams["first_chunk_s"] += request.first_chunk_at - request.accepted_at
+                self._observers.first_chunk(request.first_chunk_at - request.accepted_at)
         if request.on_chunk:
             request.on_chunk(chunk)
 

@@ -56,6 +56,9 @@ class Observer:
     def task_finished(self, record: TaskRecord) -> None:
         """A replica reported on a task."""
 
+    def first_chunk(self, pipeline: str, seconds: float) -> None:
+        """A stream's first chunk was ready, this long after its acceptance."""
+
     def request_finished(self, record: RequestRecord) -> None:
         """An accepted request got its outcome."""
 
@@ -69,6 +72,9 @@ class Observers:
 
     def __bool__(self) -> bool:
         return bool(self._observers)
+
+    def first_chunk(self, seconds: float) -> None:
+        self._tell(lambda observer: observer.first_chunk(self._pipeline, seconds))
 
     def request_finished(self, request: Request) -> None:
         if self._observers:

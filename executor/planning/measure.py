@@ -72,7 +72,7 @@ def _may_call(stage: Stage, plan: Plan, has_samples: bool) -> bool:
     if stage.body or module.side_effects:
         return False
     backend = find_backend(module.spec.kind)
-    if module.signature.yields or module.iterate or module.state or module.calls_at_once > 1:
+    if module.calls_at_once > 1:
         return False
     if backend.concurrency > 1 or backend.on_cpu(module.spec) != module.spec:
         return False

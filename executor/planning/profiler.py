@@ -2,11 +2,14 @@
 
 A module that fails or may not be called leaves its outputs unknown. An ONNX model after it gets
 made-up inputs. Other code only gets values computed from the user's own samples.
+A stream is a list here, of its first elements. State has its first value in every call.
 """
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from time import monotonic, process_time
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
@@ -19,6 +22,7 @@ from ..backends.registry import find_backend
 from ..tensors.arrays import Array, Data, conform, decode_json_inputs
 from ..tensors.json_values import is_json
 from ..tensors.packing import unpack
+from ..worker.feeds import Feed
 from .messages import Answer, Began, Failed, Measure, Measured, Timed
 from .meter import Stopwatch, private_bytes, uses_a_gpu
 from .samples import make_up
@@ -30,6 +34,10 @@ _REPEAT_WITHIN_S = 0.25
 _SAMPLES_WITHIN_S = 1.0
 # A call this short mostly shows cold caches, so a model is called again at once.
 _BRIEF_S = 0.0005
+# A generator may be endless, so it is closed at the first of these limits.
+_MOST_ELEMENTS = 64
+_MOST_STREAM_BYTES = 64 << 20
+_STREAM_WITHIN_S = 0.25
 
 # None is absent, and a name that is missing is unknown.
 Values = dict[str, Data | None]
@@ -49,6 +57,8 @@ class Profiler:
         self._request_bytes = 0
         # Modules whose outputs follow from made-up inputs.
         self._made_up: set[str] = set()
+        # Modules that have given, or follow from, only the start of a stream.
+        self._cut_short: set[str] = set()
 
     def run(self) -> None:
         root, began = self._question.root, monotonic()
@@ -88,6 +98,10 @@ class Profiler:
     def _run_stage(self, stage: Stage, values: Values) -> Values:
         module = stage.head
         inputs = _resolve(module.inputs, values)
+        inputs |= {p: unpack(s.initial) for p, s in module.state.items() if s.initial is not None}
+        if any(split_source(source)[0] in self._cut_short for source in module.reads):
+            inner = stage.body.walk() if stage.body else ()
+            self._cut_short.update(each.head.name for each in (stage, *inner))
         if _is_skipped(module, inputs, values):
             return dict.fromkeys(module.signature.outputs)
         condition = {"when": module.when.binding} if module.when else {}
@@ -100,8 +114,13 @@ class Profiler:
                 return {}
             self._made_up.add(module.name)
         try:
-            calls = _calls_of(module, inputs) if is_known else [self._make_up(module, inputs)]
+            is_whole = module.name not in self._cut_short
+            calls = (
+                _calls_of(module, inputs, is_whole) if is_known else [self._make_up(module, inputs)]
+            )
             results = [self._call(stage, call) for call in calls]
+            if stage.body and any(s.head.name in self._cut_short for s in stage.body.stages):
+                self._cut_short.add(module.name)
             return _gather(module, inputs, results) if module.for_each else results[0]
         except Exception as error:
             if module.name in self._allowed:
@@ -134,33 +153,66 @@ class Profiler:
         self._send(Began(name))
         instance, before = self._instance_of(module), private_bytes()
         stopwatch = Stopwatch()
-        given = dict(feed)
+        given: dict[str, Any] = dict(feed)
+        iterated = [port for port in module.iterate if port in given]
+        given |= {port: _items_of(given[port]) for port in iterated}
         if not instance.takes_json_text:
             decode_json_inputs(given, ports.items())
+        given |= {port: _iterator_of(given[port]) for port in iterated}
         returned = instance.run(given, Call(outputs))
+        streamed = self._read_stream(module, returned) if module.signature.yields else None
         cpu_s, wait_s = stopwatch.read()
-        self._memory[name] += private_bytes() - before
+        # A replica would not hold a stream's elements all at once.
+        self._memory[name] += (
+            private_bytes() - before - sum(map(_size_of, (streamed or {}).values()))
+        )
 
         is_model = stage.steps[0].is_model
-        if is_model and cpu_s < _BRIEF_S:
+        if is_model and streamed is None and cpu_s < _BRIEF_S:
             cpu_s = min(cpu_s, *(_cpu_s(instance, feed, outputs) for _ in range(3)))
         if not is_model and uses_a_gpu():
             # Its replicas would each take the device's memory, which is not measured.
             self._allowed.remove(name)
             self._send(Failed(name, "a GPU is in use"))
+        is_fixed = not module.for_each and all(has_fixed_size(ports[port]) for port in feed)
         so_far = self._tally.get(name, Cost())
         self._tally[name] = Cost(
             cpu_s=so_far.cpu_s + cpu_s,
             wait_s=0.0 if is_model else so_far.wait_s + wait_s,
             read_bytes=so_far.read_bytes + sum(map(_size_of, feed.values())),
             memory_bytes=max(0, self._memory[name]),
-            is_guess=name in self._made_up
-            and (bool(module.for_each) or not all(has_fixed_size(ports[port]) for port in feed)),
+            is_guess=name in self._cut_short or (name in self._made_up and not is_fixed),
         )
+        if streamed is not None:
+            return streamed
         return {
             port: None if (data := returned.get(port)) is None else _kept(data, module, port)
             for port in outputs
         }
+
+    def _read_stream(self, module: Module, elements: Iterator[Mapping[str, Any]]) -> Values:
+        """The final outputs of a stream that is cut short stay unknown."""
+        types = module.signature.outputs
+        streams: dict[str, list[Any]] = {port: [] for port in types if not types[port].final}
+        finals: Values = {port: None for port in types if port not in streams}
+        stop_at, size = monotonic() + _STREAM_WITHIN_S, 0
+        try:
+            for count, results in enumerate(elements, start=1):
+                for port in types:
+                    if (result := results.get(port)) is None:
+                        continue
+                    size += _size_of(data := _kept(result, module, port))
+                    if port in streams:
+                        streams[port].append(data)
+                    else:
+                        finals[port] = data
+                if count == _MOST_ELEMENTS or size > _MOST_STREAM_BYTES or monotonic() > stop_at:
+                    self._cut_short.add(module.name)
+                    return {**streams}
+        finally:
+            if close := getattr(elements, "close", None):
+                close()
+        return {**streams, **finals}
 
     def _instance_of(self, module: Module) -> Instance:
         if module.name not in self._instances:
@@ -200,15 +252,21 @@ def _is_skipped(module: Module, inputs: Values, values: Values) -> bool:
     )
 
 
-def _calls_of(module: Module, inputs: Values) -> list[Values]:
+def _items_of(data: Data) -> list[Array]:
+    return data if isinstance(data, list) else [data[row : row + 1] for row in range(len(data))]
+
+
+def _iterator_of(elements: list[Any]) -> Feed:
+    feed = Feed(threading.Condition())
+    feed.push(elements, ends=True)
+    return feed
+
+
+def _calls_of(module: Module, inputs: Values, is_whole: bool) -> list[Values]:
     if not module.for_each:
         return [inputs]
-    columns = [
-        data if isinstance(data, list) else [data[row : row + 1] for row in range(len(data))]
-        for port in module.for_each
-        if (data := inputs[port]) is not None
-    ]
-    rows = zip(*columns, strict=True)
+    columns = [_items_of(data) for port in module.for_each if (data := inputs[port]) is not None]
+    rows = zip(*columns, strict=is_whole)
     return [inputs | dict(zip(module.for_each, row, strict=True)) for row in rows]
 
 

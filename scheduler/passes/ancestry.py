@@ -10,13 +10,16 @@ def producers_of(block: Block) -> dict[str, int]:
 
 
 def ancestors_of(block: Block) -> list[int]:
-    producers = producers_of(block)
+    """A stage that reads a stream as it comes runs beside its source, and not after it."""
+    producers, streams = producers_of(block), block.streams()
     masks: list[int] = []
     for stage in block.stages:
-        mask = 0
+        head, mask = stage.head, 0
+        ports = head.inputs if stage.body else (*head.for_each, *head.iterate)
+        live = streams.intersection(source for port in ports for source in head.inputs[port])
         for source in stage.reads:
             if (producer := producers.get(source)) is not None:
-                mask |= masks[producer] | 1 << producer
+                mask |= masks[producer] | (source not in live) << producer
         masks.append(mask)
     return masks
 

@@ -26,7 +26,8 @@ class Cost(Struct, frozen=True):
     read_bytes: int = 0
     # What each replica needs for it. Mapped weights are shared, and do not count.
     memory_bytes: int = 0
-    # The sample was made up, sizes included, so real requests may cost far more.
+    # The sample was made up, sizes included, or its stream was cut short, so real requests may
+    # cost far more.
     is_guess: bool = False
 
     @property

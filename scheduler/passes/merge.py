@@ -21,7 +21,9 @@ def merge_stages(plan: Plan) -> Plan:
 def _merge(block: Block, plan: Plan) -> Block:
     """A stage joins the task of its latest producer, if that makes nothing else wait."""
     stages, producers, ancestors = block.stages, producers_of(block), ancestors_of(block)
-    absent = block.sources_that_can_be_absent()
+    absent, streams = block.sources_that_can_be_absent(), block.streams()
+    # These wait for a stream's end, which the rest of a task must not have to.
+    gathers = [not streams.isdisjoint(stage.reads) for stage in stages]
     consumers: list[list[int]] = [[] for _ in stages]
     for position, stage in enumerate(stages):
         for source in stage.reads:
@@ -38,6 +40,7 @@ def _merge(block: Block, plan: Plan) -> Block:
         readers = {reader for first in firsts for reader in tasks[first][1]}
         return (
             len({ancestors[first] for first in firsts}) == 1
+            and not any(gathers[member] for member in (*firsts, position))
             and all(_may_share_a_task(stages[first], stages[position], plan) for first in firsts)
             and plan.workers[stages[position].worker or ""].replicas == 1
             and all(_always_runs(stages[member], absent) for member in (*members, position))
@@ -59,6 +62,7 @@ def _merge(block: Block, plan: Plan) -> Block:
         first = max(before, default=position)
         joins = (
             first != position
+            and not gathers[position]
             and _may_share_a_task(stages[first], stage, plan)
             and _runs_with_task(stage, set(tasks[first][0]), producers, absent)
             # All else that it reads is there before the task starts.

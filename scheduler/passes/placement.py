@@ -2,6 +2,8 @@
 
 The rules:
 - A module that was not measured, that waits, or that needs its own process, gets its own worker.
+- So does a generator or a reader with `iterate`, given several cores: on one replica, a source and
+  its reader would take turns.
 - Modules that compute share one worker, whose replicas each run them all: on identical cores
   that balances itself. Only if memory allows too few replicas do they get a worker each.
 - A worker gets the replicas it needs to keep up with whatever else limits the pipeline.
@@ -22,6 +24,7 @@ from .workers import (
     needs_own_process,
     place_apart,
     stages_by_worker,
+    stays_open,
     unplaced,
 )
 
@@ -35,7 +38,7 @@ _CLEARLY_BETTER = 0.9
 def place(plan: Plan, measured: Measurements, budget: Budget) -> Plan:
     given = set(plan.workers)
     plan = _place_unmeasured_models(plan.noting(*measured.notes), measured)
-    loners = [stage for stage in unplaced(plan) if not _computes(stage, measured)]
+    loners = [stage for stage in unplaced(plan) if not _shares(stage, measured, budget)]
     plan = place_apart(plan, budget.cores, loners)
     plan = plan.noting(*(_why_alone(stage, measured) for stage in loners))
 
@@ -48,19 +51,23 @@ def place(plan: Plan, measured: Measurements, budget: Budget) -> Plan:
     return whole
 
 
-def _computes(stage: Stage, measured: Measurements) -> bool:
+def _shares(stage: Stage, measured: Measurements, budget: Budget) -> bool:
+    if stays_open(stage) and budget.cores > 1:
+        return False
     cost = measured.of(stage)
     return cost is not None and not measured.waits(cost) and not needs_own_process(stage)
 
 
 def _why_alone(stage: Stage, measured: Measurements) -> str:
     head, cost = stage.head, measured.of(stage)
-    if head.stateful:
+    if head.stateful or head.per_session:
         reason = "it is stateful, and a neighbour's crash must not lose its state"
     elif head.timeout_s is not None:
         reason = "its timeout_ms ends its process, which must not hit a neighbour"
     elif head.side_effects:
         reason = "it has side effects, so a call that a neighbour's crash hits is not retried"
+    elif stays_open(stage):
+        reason = "a stream's source and its readers run at once only in different replicas"
     elif cost:
         reason = f"it waits for {milliseconds(cost.wait_s)}, which needs a process but no core"
     else:

@@ -25,8 +25,8 @@ def separate_storage(plan: Plan) -> Plan:
 def share_storage(plan: Plan) -> Plan:
     """A tensor reuses a group if all readers of the group's last tensor end before it is made.
 
-    Inputs and global outputs keep groups of their own: they also live while the request waits to
-    start or to be fetched.
+    Inputs, global outputs and state keep groups of their own: they also live while the request
+    waits to start, to end or to be fetched.
     """
     storage = dict(plan.storage)
     for block in plan.blocks():
@@ -51,4 +51,6 @@ def share_storage(plan: Plan) -> Plan:
 
 
 def _outputs(block: Block) -> set[str]:
-    return {source for binding in block.outputs.values() for source in binding}
+    heads = (stage.head for stage in block.stages)
+    state = {source_of(head.name, each.output) for head in heads for each in head.state.values()}
+    return state.union(*block.outputs.values())

@@ -43,6 +43,11 @@ def needs_own_process(stage: Stage) -> bool:
     return stage.head.side_effects or stage.head.timeout_s is not None
 
 
+def stays_open(stage: Stage) -> bool:
+    """Whether its calls last as long as a stream, and so run beside their sources or readers."""
+    return stage.head.signature.yields or bool(stage.head.iterate)
+
+
 def free_name(wanted: str, taken: Collection[str]) -> str:
     name, number = wanted, 1
     while name in taken:
@@ -108,10 +113,11 @@ def place_apart(plan: Plan, cores: int, stages: Sequence[Stage] | None = None) -
     By default, for all that have none.
     """
     stages = unplaced(plan) if stages is None else stages
-    sharers = [stage for stage in stages if not needs_own_process(stage)]
+    loners = {s.head.name: s for s in stages if needs_own_process(s) or stays_open(s)}
+    sharers = [stage for stage in stages if stage.head.name not in loners]
     run = max(1, -(-len(sharers) // max(cores, _MOST_WORKERS)))
     groups = [sharers[start : start + run] for start in range(0, len(sharers), run)]
-    groups += [[stage] for stage in stages if needs_own_process(stage)]
+    groups += [[stage] for stage in loners.values()]
     worker_of: dict[str, str] = {}
     workers: dict[str, Worker] = {}
     for group in groups:

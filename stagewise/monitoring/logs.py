@@ -26,6 +26,10 @@ class RequestLog(Observer):
             "outcome": record.outcome,
             "duration_ms": milliseconds,
         }
+        if record.session is not None:
+            fields["session"] = record.session
+        if record.first_chunk_at is not None:
+            fields["first_chunk_ms"] = round((record.first_chunk_at - record.accepted_at) * 1000, 3)
         if match := _TRACEPARENT.match(record.traceparent or ""):
             fields["trace_id"] = match[1]
         if isinstance(record.error, ModuleError | RejectedError):

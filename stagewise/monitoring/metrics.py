@@ -44,6 +44,14 @@ _READINGS = {
         ("shared_memory_bytes", "managed_bytes", "Shared buffers, in use or pooled."),
         ("shared_memory_leased_bytes", "leased_bytes", "Shared buffers in use."),
     ),
+    "streams": (
+        ("streams_open", "open", "Running requests whose results are read as a stream."),
+        ("stream_chunks_total", "chunks", "Chunks given to the callers of streams."),
+    ),
+    "sessions": (
+        ("sessions_live", "live", "Sessions that have started and not ended."),
+        ("session_state_bytes", "state_bytes", "The `state` that is held for sessions."),
+    ),
     "stages": (
         ("stage_queued_calls", "queued", "Calls that have not been sent to a replica."),
         ("stage_failures_total", "failed", "Tasks that failed."),
@@ -78,6 +86,7 @@ class Metrics(Observer):
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._durations: defaultdict[str, _Histogram] = defaultdict(_Histogram)
+        self._first_chunks: defaultdict[str, _Histogram] = defaultdict(_Histogram)
         self._stages: defaultdict[tuple[str, str], tuple[_Histogram, ...]] = defaultdict(
             lambda: (_Histogram(), _Histogram(), _Histogram(), _Histogram(_CALLS))
         )
@@ -90,6 +99,10 @@ class Metrics(Observer):
             transfer.add(record.transfer_s)
             compute.add(record.compute_s)
             batch.add(len(record.tickets))
+
+    def first_chunk(self, pipeline: str, seconds: float) -> None:
+        with self._lock:
+            self._first_chunks[pipeline].add(seconds)
 
     def request_finished(self, record: RequestRecord) -> None:
         with self._lock:
@@ -105,21 +118,26 @@ class Metrics(Observer):
             "Time from a request's acceptance to its outcome.",
             labels=["pipeline"],
         )
+        first_chunks = HistogramMetricFamily(
+            "stagewise_first_chunk_seconds",
+            "Time from a stream's acceptance to its first chunk.",
+            labels=["pipeline"],
+        )
         families = [
             HistogramMetricFamily(f"stagewise_{name}", text, labels=["pipeline", "stage"])
             for name, text in _STAGE_HISTOGRAMS.items()
         ]
         for pipeline, own in stats.items():
             with self._lock:
-                histogram = self._durations[pipeline]
-            self._add(durations, [pipeline], histogram)
+                duration, first_chunk = self._durations[pipeline], self._first_chunks[pipeline]
+            self._add(durations, [pipeline], duration)
+            self._add(first_chunks, [pipeline], first_chunk)
             for stage in own["stages"]:
                 with self._lock:
                     histograms = self._stages[pipeline, stage]
                 for family, histogram in zip(families, histograms, strict=True):
                     self._add(family, [pipeline, stage], histogram)
-        yield durations
-        yield from families
+        yield from (durations, first_chunks, *families)
 
     def _add(self, family: HistogramMetricFamily, labels: list[str], found: _Histogram) -> None:
         with self._lock:

@@ -86,6 +86,10 @@ class Spans(BackgroundObserver):
         )
         if not span.is_recording():
             return
+        if request.session is not None:
+            span.set_attribute("stagewise.session", request.session)
+        if request.first_chunk_at is not None:
+            span.add_event("first chunk", timestamp=on_wall_clock(request.first_chunk_at))
         inside = set_span_in_context(span)
         for task in tasks:
             attributes: dict[str, str | float] = {

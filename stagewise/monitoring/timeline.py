@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from errno import EEXIST
@@ -19,6 +20,10 @@ Event = dict[str, Any]
 
 _END = b"\n]\n"
 _MOST_TICKETS = 16
+# For one request. Each element of a stream is a task, and a stream may be endless.
+_MOST_TASKS = 10_000
+# Tasks that outlive their request would otherwise pile up.
+_MOST_REQUESTS = 50_000
 
 
 class _Track(msgspec.Struct):
@@ -40,6 +45,8 @@ class Timeline(BackgroundObserver):
         self._numbers = count(1)
         self._processes: dict[str, int] = {}
         self._tracks: dict[tuple[str, str, int], list[_Track]] = {}
+        # By ticket, the most recently active last.
+        self._task_counts: OrderedDict[str, int] = OrderedDict()
         self._file = -1
         self._end_at = 1
 
@@ -84,10 +91,20 @@ class Timeline(BackgroundObserver):
         if (process := self._processes.get(record.pipeline)) is None:
             process = self._processes[record.pipeline] = next(self._numbers)
             yield _label("process_name", process, process, record.pipeline)
-        if isinstance(record, TaskRecord):
-            yield from self._task_events(record, process)
-        else:
+        if isinstance(record, RequestRecord):
             yield from self._request_events(record, process)
+        elif self._count_task(record) <= _MOST_TASKS:
+            yield from self._task_events(record, process)
+
+    def _count_task(self, task: TaskRecord) -> int:
+        """Returns how many tasks, with this one, the request that has had the fewest has had."""
+        counts, tickets = self._task_counts, set(task.tickets)
+        for ticket in tickets:
+            counts[ticket] = counts.pop(ticket, 0) + 1
+        fewest = min((counts[ticket] for ticket in tickets), default=0)
+        while len(counts) > _MOST_REQUESTS:
+            counts.popitem(last=False)
+        return fewest
 
     def _task_events(self, task: TaskRecord, process: int) -> Iterator[Event]:
         start, end = self._microseconds(task.started_at), self._microseconds(task.ended_at)
@@ -114,8 +131,15 @@ class Timeline(BackgroundObserver):
     def _request_events(self, request: RequestRecord, process: int) -> Iterator[Event]:
         event = {"cat": "request", "name": "request", "pid": process, "tid": process}
         event["id2"] = {"local": hex(next(self._numbers))}
-        details = {"ticket": request.ticket, "outcome": request.outcome}
+        details: dict[str, object] = {"ticket": request.ticket, "outcome": request.outcome}
+        if request.session is not None:
+            details["session"] = request.session
+        if (tasks := self._task_counts.pop(request.ticket, 0)) > _MOST_TASKS:
+            details["tasks"] = tasks
         yield {"ph": "b", **event, "ts": self._microseconds(request.accepted_at), "args": details}
+        if request.first_chunk_at is not None:
+            at = self._microseconds(request.first_chunk_at)
+            yield {"ph": "n", **event, "name": "first chunk", "ts": at}
         yield {"ph": "e", **event, "ts": self._microseconds(request.finished_at)}
 
     def _microseconds(self, time: float) -> int:

@@ -1,5 +1,6 @@
 """Modules whose costs, and whose calls, the tests can see."""
 
+import itertools
 import os
 import time
 
@@ -55,3 +56,29 @@ class Hoard:
 
     def close(self):
         note(self.log, "close")
+
+
+def emit(x, count=None, seconds=0.0, log=None):
+    try:
+        for _ in itertools.islice(itertools.count(), count):
+            yield burn(x, seconds)
+    finally:
+        note(log, "close")
+
+
+async def relay(x):
+    async for element in x:
+        yield element
+
+
+def tell(x):
+    for number in range(3):
+        yield {"y": {"number": number}}
+
+
+def add_numbers(x):
+    return sum(element["number"] for element in x)
+
+
+def accumulate(x, so_far):
+    return so_far + x

@@ -146,6 +146,20 @@ function showWorkers(body, workers, measured) {
   });
 }
 
+function showStreamsAndSessions(root, { streams, sessions }, before, seconds) {
+  const recent = change(streams, before.streams, ["started", "chunks", "first_chunk_s"]);
+  const basis = recent.started ? recent : streams;
+  fill(root, {
+    ".streams": whole(streams.open),
+    ".chunks": brief(recent.chunks / seconds),
+    ".first-chunk": duration(basis.first_chunk_s / basis.started),
+    ".sessions": whole(sessions.live),
+    ".session-state": `${brief(sessions.state_bytes / 2 ** 10)} kB`,
+  });
+  for (const figure of root.querySelectorAll(".of-streams")) figure.hidden = !streams.open && !streams.started;
+  for (const figure of root.querySelectorAll(".of-sessions")) figure.hidden = !sessions.live;
+}
+
 function showRunning({ root, nodes, width }, pipeline, before, seconds) {
   const totals = (from) => from.requests && { ok: from.requests.ok, s: from.request_seconds.ok };
   const recent = change(totals(pipeline), totals(before), ["ok", "s"]);
@@ -165,6 +179,7 @@ function showRunning({ root, nodes, width }, pipeline, before, seconds) {
     ".refused": whole(requests.refused),
     ".memory": `${brief(pipeline.memory.managed_bytes / 2 ** 20)} MB`,
   });
+  showStreamsAndSessions(root, pipeline, before, seconds);
   for (const each of measured) {
     showStage(nodes.get(each.stage.name).element, each, seconds, each === bottleneck);
   }

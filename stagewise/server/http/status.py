@@ -38,6 +38,8 @@ def _running(engine: Engine) -> dict[str, Any]:
         "requests": stats["requests"],
         "request_seconds": stats["request_seconds"],
         "memory": stats["memory"],
+        "streams": stats["streams"],
+        "sessions": stats["sessions"],
         # Lists, since a script's objects reorder some keys and give others a meaning.
         "stages": [
             {"name": name, "from": origins, **stats["stages"][name]}
