@@ -45,6 +45,8 @@ class Call:
     lone_threads = 0
     # For a module with `stateful: session`.
     session: SessionState | None = None
+    # Its request is the last of that session. A session may also end between requests.
+    ends_session = False
     # Other calls run beside it, and it has no side effects, so a cancel may end it at any point.
     may_be_interrupted = False
 

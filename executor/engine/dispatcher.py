@@ -313,7 +313,8 @@ class Dispatcher:
         if unused:
             self.handle(Release(unused))
         options = request.deadline, request.is_warmup, request.streams, request.shared_session
-        self.handle(Submit(request.ticket, inputs, request.outputs, *options))
+        ends_session = request.session is not None and request.session.ends
+        self.handle(Submit(request.ticket, inputs, request.outputs, *options, ends_session))
 
     def _redact(self, event: Event) -> None:
         """Every error, log line and statistic that quotes a replica has its text from here."""

@@ -41,6 +41,7 @@ class OpenCall(Call):
         outputs = module.signature.outputs.items() if module.signature.yields else ()
         self.streams = {name for name, port in outputs if not port.final}
         self.session, self.may_be_interrupted = first.session, first.may_be_interrupted
+        self.ends_session = first.ends_session
         self._step: Call | None = first
         self._on_cancel: Callable[[], object] | None = None
         self._changed = threading.Condition()

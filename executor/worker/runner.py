@@ -111,7 +111,7 @@ class Runner:
         head = self._setup.stages[task.stage].head
         transfer.may_be_interrupted = head.calls_at_once > 1 and not head.side_effects
         if task.session:
-            key, name = task.session
+            key, name, transfer.ends_session = task.session
             states = self._sessions.setdefault(key, {})
             transfer.session = states.setdefault(head.name, SessionState(name, {}))
         token = current_call.set(transfer)

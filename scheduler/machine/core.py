@@ -200,6 +200,7 @@ class Machine:
             event.ticket, route, event.inputs, event.deadline, event.is_warmup, number
         )
         request.session = session = event.session
+        request.ends_session = event.ends_session
         self._flow.admit(request)
         if session and session.loss:
             self._flow.finish(request, SessionError(f"session {session.id!r} {session.loss}"))

@@ -45,6 +45,7 @@ class Submit(Struct):
     # The outputs come as `Chunk`s, and not with the `Finish`.
     streams: bool = False
     session: Session | None = None
+    ends_session: bool = False
 
 
 class Credit(Struct):

@@ -51,8 +51,8 @@ class RunTask(Message, tag=0):
     # If not 0, the pipeline has nothing else to do, and the task may use this many threads.
     lone_threads: int = 0
     step: Step | None = None
-    # For `stateful: session`: the session's key and id.
-    session: tuple[int, str] | None = None
+    # For `stateful: session`: the session's key and id, and whether the request is its last.
+    session: tuple[int, str, bool] | None = None
 
 
 class Revoke(Message, tag=1):

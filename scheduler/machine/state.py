@@ -172,6 +172,7 @@ class Request(Struct, eq=False):
     # Rises in the order of acceptance.
     number: int
     session: Session | None = None
+    ends_session: bool = False
     timer: int = 0
     finished: bool = False
     root: "Frame | None" = None

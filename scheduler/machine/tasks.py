@@ -160,7 +160,8 @@ class Tasks:
             request.acted_on_by[head.name] = request.acted_on_by.get(head.name, 0) + 1
             if (session := request.session) and (head.stateful or head.per_session):
                 session.replicas[head.name], replica.sessions[session] = replica, None
-                order.session = (session.key, session.id) if head.per_session else None
+                if head.per_session:
+                    order.session = session.key, session.id, request.ends_session
 
     def _seconds_left(self, calls: list[Call]) -> float | None:
         latest = 0.0
