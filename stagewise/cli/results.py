@@ -3,7 +3,8 @@
 import base64
 import os
 import zipfile
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 import msgspec
@@ -21,6 +22,17 @@ _SHOWN_CHARACTERS = 4000
 def format_outputs(outputs: Mapping[str, object], json_names: Container[str] = ()) -> str:
     """Each output's type and values. Long ones are cut short."""
     return "\n".join(f"{name}: {_shown(array)}" for name, array in _flattened(outputs, json_names))
+
+
+def number_elements(chunk: Mapping[str, object], counts: dict[str, int]) -> dict[str, object]:
+    """Names each stream's element as a sequence's would be. `counts` has the streams so far."""
+    named = {}
+    for name, data in chunk.items():
+        if name in counts:
+            counts[name] += 1
+            name, data = f"{name}[{counts[name] - 1}]", _as_array(data)
+        named[name] = data
+    return named
 
 
 def outputs_as_json(outputs: Mapping[str, object]) -> bytes:
@@ -48,12 +60,24 @@ def check_writable(file: str) -> None:
 
 def save_outputs(outputs: Mapping[str, object], file: str, json_names: Container[str] = ()) -> None:
     """`np.load` reads the file without unpickling."""
-    arrays = {name: _savable(name, array) for name, array in _flattened(outputs, json_names)}
+    save_chunks([outputs], file, json_names)
+
+
+def save_chunks(
+    chunks: Iterable[Mapping[str, object]], file: str, json_names: Container[str]
+) -> None:
+    """Writes each as it comes. The file is left alone until the first has, or the end."""
+    savable = (
+        {name: _savable(name, array) for name, array in _flattened(chunk, json_names)}
+        for chunk in chunks
+    )
+    first = next(savable, {})
     # Not `np.savez`, which would take an output called "file" for its own argument.
     with zipfile.ZipFile(file, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+        for arrays in chain([first], savable):
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)
 
 
 def _flattened(

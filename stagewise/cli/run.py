@@ -21,7 +21,7 @@ def add_parser(subparsers: Subparsers) -> None:
     add_input_flag(add, "VALUE is a .npy file, @FILE for a file's bytes, JSON, or plain text")
     add("--jsonl", metavar="FILE", help="a request on each line; - is standard input")
     add("-o", "--out", metavar="OUT.npz", help="save the outputs instead of printing them")
-    add("--json", action="store_true", help="print the outputs in full, as JSON")
+    add("--json", action="store_true", help="print the outputs in full, as JSON; a line a chunk")
     add("--outputs", metavar="NAME,...", help="compute only these outputs")
     add("--deadline", metavar="SECONDS", type=number(float, 0), help="the limit for each request")
     add_engine_flags(add)

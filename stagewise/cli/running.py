@@ -5,9 +5,9 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO, TextIO, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, TextIO, TypeAlias
 
 import msgspec
 from tqdm import tqdm
@@ -21,9 +21,13 @@ from .stdout import keep_stdout
 
 if TYPE_CHECKING:
     from ..client import RemotePipeline
+    from ..client.caller import RemoteCaller
+    from ..executor.engine.caller import Caller
     from ..executor.pipeline import Pipeline
 
 AnyPipeline: TypeAlias = "Pipeline | RemotePipeline"
+AnyCaller: TypeAlias = "Caller | RemoteCaller"
+Outputs = dict[str, Any]
 Outcome = dict[str, Data] | StagewiseError
 
 _WINDOW_REQUESTS = 128
@@ -41,11 +45,15 @@ def run_requests(args: argparse.Namespace) -> int:
 
 
 def _run_one(args: argparse.Namespace, stdout: BinaryIO) -> int:
-    with _open_pipeline(args) as (pipeline, ports):
+    with _open_pipeline(args) as (pipeline, ports), _caller_of(pipeline) as caller:
         inputs = values.parse_inputs(args.inputs, ports)
-        outputs = pipeline.infer(inputs, outputs=_wanted(args), deadline=args.deadline)
-        types = _ports_of(pipeline, "outputs")
+        types, wanted = _ports_of(pipeline, "outputs"), _wanted(args)
         json_names = {n for n, port in types.items() if port.dtype == JSON and not port.sequence}
+        if streams := [n for n in wanted or types if n in types and types[n].stream]:
+            with closing(caller.stream(inputs, outputs=wanted, deadline=args.deadline)) as chunks:
+                _write_chunks(args, chunks, streams, json_names, stdout)
+            return 0
+        outputs = caller.infer(inputs, outputs=wanted, deadline=args.deadline)
         if args.out:
             results.save_outputs(outputs, args.out, json_names)
         if args.json:
@@ -53,6 +61,31 @@ def _run_one(args: argparse.Namespace, stdout: BinaryIO) -> int:
         elif not args.out:
             stdout.write(results.format_outputs(outputs, json_names).encode() + b"\n")
     return 0
+
+
+def _write_chunks(
+    args: argparse.Namespace,
+    chunks: Iterable[Outputs],
+    streams: list[str],
+    json_names: set[str],
+    stdout: BinaryIO,
+) -> None:
+    counts = dict.fromkeys(streams, 0)
+
+    def show(chunk: Outputs) -> Outputs:
+        numbered = results.number_elements(chunk, counts)
+        if args.json:
+            stdout.write(results.outputs_as_json(chunk) + b"\n")
+        elif not args.out:
+            stdout.write(results.format_outputs(numbered, json_names).encode() + b"\n")
+        stdout.flush()
+        return numbered
+
+    if args.out:
+        results.save_chunks(map(show, chunks), args.out, json_names)
+    else:
+        for chunk in chunks:
+            show(chunk)
 
 
 def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int:
@@ -63,9 +96,9 @@ def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int
         lines.seek(0)
     statuses: list[int] = []
     number = 0
-    with _open_pipeline(args) as (pipeline, ports):
+    with _open_pipeline(args) as (pipeline, ports), _caller_of(pipeline) as caller:
         shared = values.parse_inputs(args.inputs, ports)
-        run = partial(pipeline.run, outputs=_wanted(args), deadline=args.deadline)
+        run = partial(caller.run, outputs=_wanted(args), deadline=args.deadline)
 
         def submit(text: str) -> str:
             return run(shared | values.parse_line(text, ports))
@@ -141,6 +174,11 @@ def _outcome_of(pipeline: AnyPipeline, ticket: str | StagewiseError) -> Outcome:
 
 def _wanted(args: argparse.Namespace) -> list[str] | None:
     return [name.strip() for name in args.outputs.split(",")] if args.outputs else None
+
+
+def _caller_of(pipeline: AnyPipeline) -> AbstractContextManager[AnyCaller]:
+    """One session for the whole command, if the pipeline needs any."""
+    return pipeline.session() if pipeline.describe().get("needs_session") else nullcontext(pipeline)
 
 
 def _ports_of(pipeline: AnyPipeline, side: str = "inputs") -> values.Ports:

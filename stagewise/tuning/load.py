@@ -84,14 +84,14 @@ async def _keep_full(
     engine: Engine, requests: Requests, concurrency: int, seconds: float, *, ramp_up: bool
 ) -> list[float]:
     finished: asyncio.Queue[Request] = asyncio.Queue()
-    inputs, end = cycle(requests), monotonic() + seconds
+    callers, end = _Callers(engine, requests), monotonic() + seconds
     latencies_s: list[float] = []
     in_flight = 0
     while (is_sending := monotonic() < end or not (latencies_s or in_flight)) or in_flight:
         window = min(concurrency, 2 + len(latencies_s)) if ramp_up else concurrency
         while is_sending and in_flight < window:
             try:
-                request = engine.submit(_request(engine, next(inputs)))
+                request = callers.submit()
             except OverloadedError:
                 if not in_flight:
                     raise
@@ -102,15 +102,46 @@ async def _keep_full(
         in_flight -= 1
         engine.fetch(request).result()
         latencies_s.append(request.finished_at - request.accepted_at)
+        callers.on_done(request)
+    callers.end_idle()
     return latencies_s
 
 
-def _request(engine: Engine, inputs: Mapping[str, object]) -> Request:
-    """Where the pipeline needs sessions, each request is one."""
-    session = (
-        SessionUse(new_ticket(), starts=True, ends=True) if engine.graph.needs_session else None
-    )
-    return engine.version.checker.request(inputs, session=session)
+class _Callers:
+    """Sends the requests in turn. Where sessions are needed, each goes once through them all."""
+
+    def __init__(self, engine: Engine, requests: Requests) -> None:
+        self._engine = engine
+        self._checker = engine.version.checker
+        self._requests = requests
+        self._inputs = cycle(requests)
+        # Sessions between two requests, with how many each has made.
+        self._idle: list[tuple[str, int]] = []
+        self._busy: dict[Request, tuple[str, int]] = {}
+
+    def submit(self) -> Request:
+        if not self._engine.graph.needs_session:
+            return self._engine.submit(self._checker.request(next(self._inputs)))
+        id, made = self._idle[-1] if self._idle else (new_ticket(), 0)
+        use = SessionUse(id, starts=not made)
+        request = self._engine.submit(self._checker.request(self._requests[made], session=use))
+        del self._idle[-1:]
+        self._busy[request] = id, made + 1
+        return request
+
+    def on_done(self, request: Request) -> None:
+        if session := self._busy.pop(request, None):
+            if session[1] < len(self._requests):
+                self._idle.append(session)
+            else:
+                self._end(session[0])
+
+    def end_idle(self) -> None:
+        while self._idle:
+            self._end(self._idle.pop()[0])
+
+    def _end(self, id: str) -> None:
+        self._engine.submit(self._checker.empty_request(SessionUse(id, ends=True)))
 
 
 def _growth(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, float]:

@@ -6,7 +6,8 @@ import time
 import grpc
 import numpy as np
 import pytest
-from support.behaviour import streaming
+from support.behaviour import Bench, streaming
+from support.servers import STAGES, Server
 from support.waiting import wait_until
 
 import stagewise
@@ -62,7 +63,7 @@ def test_chunks_are_what_infer_gives(served):
 
     stub = served.server.stub()
     ports = stub.Describe(pb.DescribeRequest(pipeline=pipeline.name)).outputs
-    assert [port.stream for port in ports] == [True, True, False]
+    assert [(port.stream, port.final) for port in ports[1:]] == [(True, False), (False, True)]
     messages = list(stub.InferChunks(request_for(pipeline, 300)))
     assert len(messages) < sum(len(message.replies) for message in messages) == 301
 
@@ -169,3 +170,41 @@ def test_an_open_stream_stays_on_the_old_version(served):
     # The signature that `pipeline` has seen is stale by now.
     assert [chunk["y"][0] for chunk in pipeline.stream({"x": 3})] == [True, False, True]
     assert [next(old)["y"][0] for _ in range(600)] == list(range(0, 1200, 2))
+
+
+def test_a_change_that_a_stream_holds_up_fails_and_harms_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr("stagewise.scheduler.machine.params._STREAM_WAIT_S", 0.2)
+    bench = Bench(tmp_path)
+    (tmp_path / "scale.py").write_text(STAGES)
+    scale = {**streaming("", "count.y", for_each=["x"]), "python": "scale.py:Scale"}
+    path = bench.write({"count": streaming("count"), "scale": scale}, params={"scale": "scale"})
+    with stagewise.Pipeline(path, mode="serial") as pipeline:
+        chunks = pipeline.stream({"x": -1})
+        next(chunks)
+        with pytest.raises(stagewise.OverloadedError, match="open streams held up"):
+            pipeline.set_params("scale", {"factor": 3})
+        assert column(next(chunks) for _ in range(40)) == list(range(2, 82, 2))
+        assert pipeline.infer({"x": 2})["y"] == [0, 2]
+        chunks.close()
+        pipeline.set_params("scale", {"factor": 3})
+        assert pipeline.infer({"x": 2})["y"] == [0, 3]
+
+
+def test_shutdown_lets_a_stream_finish_and_cancels_an_endless_one(tmp_path):
+    bench = Bench(tmp_path)
+    source = streaming("count", args={**bench.args, "size": MB // 8})
+    with Server(
+        bench.write({"count": source}, name="count", mode="serial"), "--grace", 3
+    ) as server:
+        pipeline = server.client().pipeline("count")
+        finite, endless = pipeline.stream({"x": 60}), pipeline.stream({"x": -1})
+        server.signal()
+        wait_until(lambda: server.health() == "NOT_SERVING")
+        with pytest.raises(stagewise.UnavailableError, match="shutting down"):
+            next(pipeline.stream({"x": 1}))
+        assert [chunk["y"][0] for chunk in finite] == list(range(60))
+        seen = []
+        with pytest.raises(stagewise.CancelledError):
+            seen.extend(chunk["y"][0] for chunk in endless)
+        assert seen == list(range(len(seen)))
+        assert (server.wait(), bench.lines("closed")) == (0, ["60", "-1"])

@@ -22,6 +22,7 @@ from ...proto import pipeline_executor_pb2 as pb
 from ...proto.wire import Buffer, joined_field, split_field
 from ...scheduler.describe import describe
 from ...scheduler.errors import InputError, StagewiseError
+from ...scheduler.graph import Graph, split_source
 from ...scheduler.machine.messages import ParamUpdate
 from ..catalog import Catalog
 from ..submission import Submission, leave_loop, result_of, run_anywhere
@@ -66,7 +67,7 @@ class _PipelineExecutor:
         graph = (await self._catalog.init(call.pipeline, reload=call.reload)).graph
         return pb.InitReply(
             inputs=encode_ports(graph.inputs),
-            outputs=encode_ports(graph.output_types),
+            outputs=_output_ports(graph),
             needs_session=graph.needs_session,
         )
 
@@ -127,7 +128,7 @@ class _PipelineExecutor:
         engine = self._catalog.engine(call.pipeline)
         return pb.DescribeReply(
             inputs=encode_ports(engine.graph.inputs),
-            outputs=encode_ports(engine.graph.output_types),
+            outputs=_output_ports(engine.graph),
             json=json.dumps(describe(engine.graph)),
             needs_session=engine.graph.needs_session,
         )
@@ -172,6 +173,24 @@ class _InferStream(Stream[_Entry]):
 
     def pack(self, replies: list[bytes]) -> list[bytes]:
         return [b"".join(replies)]
+
+
+def _output_ports(graph: Graph) -> list[pb.Port]:
+    ports = encode_ports(graph.output_types)
+    for port in ports:
+        port.final = _is_final(graph, port.name)
+    return ports
+
+
+def _is_final(graph: Graph, output: str) -> bool:
+    for name, port in map(split_source, graph.outputs[output]):
+        if (module := graph.modules.get(name)) is None or module.for_each:
+            return False
+        if not (
+            _is_final(module.body, port) if module.body else module.signature.outputs[port].final
+        ):
+            return False
+    return True
 
 
 def _read(
