@@ -17,9 +17,10 @@ def check_input_names(module: DraftModule, signature: Signature, report: Report)
     takes = f"{module.name!r} takes: {list_ports(signature.inputs)}"
     misnamed = 0
     for port in module.inputs:
-        subject = f"module {module.name!r} binds input {port!r}"
+        verb, key = ("has `state` for", "state") if port in module.state else ("binds", "inputs")
+        subject, at = f"module {module.name!r} {verb} input {port!r}", (*module.key_path, key, port)
         if reason := signature.refused.get(port):
-            report.error((*key_path, port), f"{subject}, which cannot be used", reason, key=True)
+            report.error(at, f"{subject}, which cannot be used", reason, key=True)
         elif port not in signature.inputs:
             guess = report.guess(port, unbound)
             if guess is None and len(unbound) == 1:
@@ -29,7 +30,7 @@ def check_input_names(module: DraftModule, signature: Signature, report: Report)
             else:
                 del unbound[guess]
             message = f"{subject}, which it does not have"
-            report.error((*key_path, port), message, takes, did_you_mean(guess), key=True)
+            report.error(at, message, takes, did_you_mean(guess), key=True)
     missing = [port for port in unbound if not signature.inputs[port].optional]
     # Inputs that are bound under a wrong name are not missing as well.
     for port in missing if len(missing) > misnamed else ():

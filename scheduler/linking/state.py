@@ -6,7 +6,7 @@ from math import prod
 from msgspec.structs import replace
 
 from ..graph import State
-from ..signature import ITEM_SIZES, Signature, TensorType
+from ..signature import ITEM_SIZES, Signature, TensorType, format_shape
 from ..values import Inline, TensorList, Texts, Value
 from .draft import DraftModule
 from .report import Report, did_you_mean
@@ -24,7 +24,11 @@ def link_state(
     for port, state in module.state.items():
         at, subject = (*module.key_path, "state", port), f"state {port!r} of module {module.name!r}"
         own, output = signature.inputs.get(port), signature.outputs.get(state.output)
-        if own is None:
+        for key, ports in (("for_each", module.for_each), ("iterate", module.iterate)):
+            if port in ports:
+                text = f"input {port!r} of module {module.name!r} is `state`, and is passed whole"
+                report.error((*module.key_path, key, ports.index(port)), text)
+        if own is None or report.is_damaged((*at, "from")):
             continue
         if output is None:
             outputs = signature.outputs
@@ -36,24 +40,28 @@ def link_state(
         initial = state.initial
         if output.stream or (signature.yields and state.output in streams):
             text = f"{subject} comes from {state.output!r}, which is a stream"
-            report.error(at, text, "declare that output `final: true`")
+            advice = "state must come from an output that is declared `final: true`"
+            if module.for_each:
+                advice += ", which a generator under `for_each` cannot have"
+            report.error(at, text, advice)
         elif reason := disagreement(output, own):
             report.error(at, f"{subject} takes {own}, but {state.output!r} is {output}", reason)
         elif state.axis and kind.shape is not None and state.axis >= len(kind.shape):
             report.error(at, f"{subject} ({kind}) has no axis {state.axis}")
+        elif state.axis and initial and state.axis >= len(shape := getattr(initial, "shape", ())):
+            text = f"the first value of {subject} has no axis {state.axis}"
+            report.error(at, text, f"its shape is {format_shape(shape)}")
         elif any(s.output == state.output and s.axis != state.axis for s in linked.values()):
             report.error(at, f"{subject} has another `axis` than other state from {state.output!r}")
         elif state.axis and (inner := next(_batched_inside(module), None)):
             text = f"{subject} has `axis: {state.axis}`, but {inner!r} inside is batched on axis 0"
             report.error(at, text, "put the `state` on the module that takes it")
         elif initial is None and not own.optional and report.is_sound(at):
-            initial = _zeros(kind, state.axis)
-            if initial is None:
-                report.error(
-                    at,
-                    f"{subject} has no first value, and none can be made from its type ({kind})",
-                    "give it `initial`, or the parameter a default, or declare a dtype and a shape",
-                )
+            if isinstance(zeros := _zeros(kind, state.axis), str):
+                text = f"{subject} has no first value, and none can be made from its type ({kind})"
+                report.error(at, text, zeros, "give it `initial`, or the parameter a default")
+            else:
+                initial = zeros
         linked[port] = replace(state, initial=initial, type=kind)
     return linked
 
@@ -65,17 +73,18 @@ def _batched_inside(module: DraftModule) -> Iterator[str]:
         yield from _batched_inside(inner)
 
 
-def _zeros(kind: TensorType, axis: int) -> Value | None:
+def _zeros(kind: TensorType, axis: int) -> Value | str:
+    """Or why there are none."""
     if kind.sequence:
         return TensorList([])
     if kind.dtype not in (*ITEM_SIZES, "string", "bytes") or kind.shape is None:
-        return None
+        return "zeros need a shape, and a dtype other than json"
     shape = tuple(
         int(size) if is_fixed(size) else int(at == axis) for at, size in enumerate(kind.shape)
     )
     size = prod(shape) * ITEM_SIZES.get(kind.dtype, 8)
     if size > _MOST_ZERO_BYTES:
-        return None
+        return f"zeros would take over {_MOST_ZERO_BYTES >> 20} MB"
     if kind.dtype in ITEM_SIZES:
         return Inline(kind.dtype, shape, bytes(size))
     return Texts(kind.dtype, shape, [b""] * prod(shape))

@@ -34,7 +34,7 @@ def check_module(
         elif module.for_each:
             advice = "put the module that iterates in a nested pipeline, and `for_each` on that"
             report.error(here, f"{subject} has both `iterate` and `for_each`", advice)
-        elif whole is None or port in module.state:
+        elif whole is None:
             if not report.is_damaged((*at, "inputs")):
                 text = f"{subject} iterates over {port!r}, which is not one of its bound inputs"
                 guess = did_you_mean(report.guess(port, wholes))

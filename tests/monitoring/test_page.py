@@ -8,7 +8,7 @@ from itertools import repeat, takewhile
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support.monitoring import ODD, http_port, write_chain
+from support.monitoring import ODD, http_port, write_chain, write_talk
 from support.servers import Server, write_pipeline
 
 # Playwright itself passes --no-sandbox and a new profile.
@@ -87,6 +87,23 @@ def test_it_draws_live_load_and_marks_the_bottleneck(browser, tmp_path):
         expect(page.locator(".stage h3")).to_have_text([ODD, "slow", "grumpy"])
         server.signal()
         expect(page.locator("#connection")).to_have_text("no answer")
+
+
+def test_it_shows_streams_and_sessions_while_there_are_any(browser, tmp_path):
+    with (
+        Server(write_talk(tmp_path), "--http-port", 0) as server,
+        open_page(browser, server) as page,
+    ):
+        expect(page.locator(".succeeded")).to_have_text("0")
+        expect(page.locator(".of-streams:visible, .of-sessions:visible")).to_have_count(0)
+        with server.client().pipeline("talk").session(ODD) as session:
+            stream = session.stream({"x": -1})
+            next(stream)
+            expect(page.locator(".streams:visible, .sessions:visible")).to_have_text(["1", "1"])
+            expect(page.locator(".first-chunk")).to_have_text(re.compile(r"\d [mµ]?s$"))
+            stream.close()
+        expect(page.locator(".streams")).to_have_text("0")
+        expect(page.locator(".sessions")).to_be_hidden()
 
 
 def test_it_asks_for_the_token(browser, tmp_path):

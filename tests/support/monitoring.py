@@ -2,10 +2,12 @@
 
 import http.client
 import re
+import shutil
 import ssl
 
 from prometheus_client.parser import text_string_to_metric_families
 
+from . import stream_stages
 from .servers import write_pipeline
 
 # As a name, it must stay text in a page, a metric's label, a trace and a log.
@@ -39,12 +41,30 @@ modules:
     worker: {{replicas: 2}}
 outputs: {{y: slow.y}}
 """
+_TALK = """
+mode: serial
+modules:
+  count: {python: streaming.py:count, inputs: {x: inputs.x}, outputs: [y]}
+  sum:
+    python: streaming.py:accumulate
+    inputs: {x: count.y}
+    for_each: [x]
+    state: {so_far: so_far}
+    outputs: [y, so_far]
+outputs: {y: sum.y}
+"""
 
 
 def write_chain(folder):
     """`chain` has the stages ODD, which is quick, and `slow`, on two replicas."""
     (folder / "steps.py").write_text(_STEPS)
     return write_pipeline(folder, "chain", _CHAIN)
+
+
+def write_talk(folder):
+    """`talk` streams a session's running total of 0, 1, ... up to x, or for ever if x is -1."""
+    shutil.copy(stream_stages.__file__, folder / "streaming.py")
+    return write_pipeline(folder, "talk", _TALK)
 
 
 def http_port(server):
