@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="how many turns each system gets (default: 5)")
     add("--seconds", type=float, default=1, help="the length of a turn under load (default: 1)")
     add("--cores", type=int, default=2, help="how many cores everything shares (default: 2)")
-    add("--client", choices=("lean", "grpcio"), default="lean", help="for unary gRPC calls")
+    add("--client", choices=("lean", "grpcio"), default="lean", help="for Open Inference calls")
     add("--results", type=Path, default=ROOT / "benchmarks/results.json", metavar="FILE")
     peers = environments.DEFAULT_FOLDER
     where = f"the peers' environments [STAGEWISE_BENCH_PEERS] (default: {peers})"

@@ -32,9 +32,14 @@ EMBED = Candidates(
     TWO_THREADS, TWO_INSTANCES, (Setup(instances=2, batch=4), Setup(threads=2, batch=8))
 )
 DIRECT = Setup(direct=True)
+# The reader's batches share its messages, and a second source can send while the first waits.
+STREAMS = Candidates(PLAIN, Setup(batch=64), (Setup(batch=16), Setup(instances=2, batch=64)))
+SESSIONS = one(
+    Setup(batch=64), Setup(batch=16), Setup(instances=2, batch=32), Setup(batch=64, direct=True)
+)
 
 CANDIDATES: dict[str, dict[str, Candidates]] = {
-    "triton": {"hop": HOP, "big": BIG, "embed": EMBED},
+    "triton": {"hop": HOP, "big": BIG, "embed": EMBED, "streams": STREAMS, "sessions": SESSIONS},
     "mosec": {"hop": HOP, "big": BIG, "embed": EMBED},
     "ray-serve": {
         "hop": one(DIRECT, PLAIN, Setup(direct=True, batch=16)),

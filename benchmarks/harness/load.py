@@ -7,9 +7,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from itertools import count
 from time import perf_counter
+from typing import Any
+
+from peers.stream_steps import ELEMENTS
 
 from .connections import CallFailed, Connection
 from .protocols import Script, Wire
+from .workloads import REQUESTS_A_SESSION
 
 MAX_REQUESTS = 2_000_000
 MAX_UNANSWERED = 120_000
@@ -39,6 +43,8 @@ class Flood:
 
 
 class Client:
+    round_size = 1
+
     def __init__(self, port: int, wire: Wire, script: Script) -> None:
         self._port, self._wire, self._script = port, wire, script
         self._numbers = count()
@@ -54,11 +60,17 @@ class Client:
                 connections.append(await self._wire.connection.open(self._port, self._wire.path))
                 stack.push_async_callback(connections[-1].close)
             # A new connection's first call pays for its handshake.
-            await asyncio.gather(*(self._call(connection) for connection in connections))
+            await asyncio.gather(*map(self._round, connections, count()))
             yield connections
 
     async def _call(self, connection: Connection) -> float:
-        index = next(self._numbers) % len(self._script.requests)
+        return await self._send(connection, next(self._numbers) % len(self._script.requests))
+
+    async def _round(self, connection: Connection, caller: int) -> list[float]:
+        """What a caller does without a break: the latency of each thing that counts in the rate."""
+        return [await self._call(connection)]
+
+    async def _send(self, connection: Connection, index: int) -> float:
         began = perf_counter()
         reply = await connection.call(self._script.requests[index])
         latency = perf_counter() - began
@@ -72,9 +84,9 @@ class Client:
         """
         latencies: list[float] = []
 
-        async def keep_calling(connection: Connection) -> None:
+        async def keep_calling(connection: Connection, caller: int) -> None:
             for _ in range(MAX_REQUESTS // concurrency):
-                latencies.append(await self._call(connection))
+                latencies.extend(await self._round(connection, caller))
                 if perf_counter() >= end:
                     return
 
@@ -82,9 +94,10 @@ class Client:
         async with self._connect(number, seconds) as connections:
             start = perf_counter()
             end = start + seconds
-            callers = (keep_calling(connections[at % number]) for at in range(concurrency))
+            callers = (keep_calling(connections[at % number], at) for at in range(concurrency))
             await asyncio.gather(*callers)
-            return Timings(latencies, len(latencies) / (perf_counter() - start), number)
+            rate = len(latencies) / (perf_counter() - start)
+            return Timings(latencies, rate, number * self.round_size)
 
     async def open_loop(self, rate: float, seconds: float) -> Flood:
         """Sends at `rate` whether or not replies come, and counts over the last `seconds`."""
@@ -121,3 +134,26 @@ class Client:
             elapsed = await send_for(seconds)
             after = sent, completed, refused
         return Flood(*((late - early) / elapsed for early, late in zip(before, after, strict=True)))
+
+
+class StreamClient(Client):
+    """The rate counts elements, and the latency is the time to the first."""
+
+    round_size = ELEMENTS
+
+    async def _round(self, connection: Any, caller: int) -> list[float]:
+        index = next(self._numbers) % len(self._script.requests)
+        began = perf_counter()
+        replies = await connection.gather(self._script.requests[index], ELEMENTS)
+        self._script.check(index, replies.messages)
+        return [replies.first_at - began] * ELEMENTS
+
+
+class SessionClient(Client):
+    """Each caller has a session, which it takes from start to end, again and again."""
+
+    round_size = REQUESTS_A_SESSION
+
+    async def _round(self, connection: Connection, caller: int) -> list[float]:
+        first = caller * REQUESTS_A_SESSION
+        return [await self._send(connection, first + turn) for turn in range(REQUESTS_A_SESSION)]

@@ -1,7 +1,8 @@
 """How each protocol spells a request, and where the answer is in its reply."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 from peers.workload import Array, Workload, WrongAnswer
@@ -10,6 +11,8 @@ from stagewise.proto import open_inference_pb2 as inference
 from stagewise.proto import pipeline_executor_pb2 as native
 
 from .connections import CallFailed, Connection, GrpcBursts, GrpcUnary, Http1
+from .streaming import GrpcChunks, GrpcStreams
+from .workloads import REQUESTS_A_SESSION
 
 
 @dataclass(frozen=True)
@@ -18,7 +21,9 @@ class Wire:
     path: str
     encode: Callable[[Workload, Array], bytes]
     # None for a server that only echoes.
-    decode: Callable[[bytes], Array] | None
+    decode: Callable[[Any], Array] | None
+    # From a session's number, and whether it starts or ends: fields to append to its request.
+    mark: Callable[[int, bool, bool], bytes] | None = None
 
 
 class Script:
@@ -27,10 +32,13 @@ class Script:
     def __init__(self, workload: Workload, wire: Wire) -> None:
         self._workload, self._decode, self._answers = workload, wire.decode, workload.answers()
         messages = [wire.encode(workload, request) for request in workload.requests()]
+        for index in range(len(messages)) if wire.mark else ():
+            session, turn = divmod(index, REQUESTS_A_SESSION)
+            messages[index] += wire.mark(session + 1, turn == 0, turn == REQUESTS_A_SESSION - 1)
         self.requests = [wire.connection.wrap(message, wire.path) for message in messages]
-        self._known_right: list[bytes | None] = [None if wire.decode else each for each in messages]
+        self._known_right: list[object] = [None if wire.decode else each for each in messages]
 
-    def check(self, index: int, reply: bytes) -> None:
+    def check(self, index: int, reply: bytes | list[bytes]) -> None:
         # Nearly every reply is, to the byte, one that was decoded and found right before.
         if reply != self._known_right[index]:
             if self._decode is None:
@@ -73,7 +81,22 @@ def decode_lines(raw: bytes) -> Array:
 
 
 def decode_inference(reply: bytes) -> Array:
-    message = inference.ModelInferResponse.FromString(reply)
+    return output_of(inference.ModelInferResponse.FromString(reply))
+
+
+def decode_streamed(reply: bytes) -> Array:
+    return output_of(inference.ModelStreamInferResponse.FromString(reply).infer_response)
+
+
+def mark_inference(session: int, starts: bool, ends: bool) -> bytes:
+    message = inference.ModelInferRequest()
+    message.parameters["sequence_id"].int64_param = session
+    message.parameters["sequence_start"].bool_param = starts
+    message.parameters["sequence_end"].bool_param = ends
+    return message.SerializeToString()
+
+
+def output_of(message: inference.ModelInferResponse) -> Array:
     if lines := [n for n, output in enumerate(message.outputs) if output.name == "text"]:
         return decode_lines(message.raw_output_contents[lines[0]])
     if [output.datatype for output in message.outputs] != ["FP32"]:
@@ -93,7 +116,20 @@ def encode_native(workload: Workload, request: Array) -> bytes:
 
 
 def decode_native(reply: bytes) -> Array:
-    message = native.OutputReply.FromString(reply)
+    return native_output_of(native.OutputReply.FromString(reply))
+
+
+def decode_chunks(replies: list[bytes]) -> Array:
+    bursts = map(native.StreamReplies.FromString, replies)
+    return np.array([native_output_of(reply) for burst in bursts for reply in burst.replies])
+
+
+def mark_native(session: int, starts: bool, ends: bool) -> bytes:
+    request = native.RunRequest(session=str(session), session_start=starts, session_end=ends)
+    return request.SerializeToString()
+
+
+def native_output_of(message: native.OutputReply) -> Array:
     if message.HasField("error"):
         raise CallFailed(message.error.message)
     (tensor,) = message.outputs
@@ -116,3 +152,23 @@ INFER_STREAM = Wire(
     GrpcBursts, "/stagewise.v1.PipelineExecutor/InferStream", encode_native, decode_native
 )
 HTTP = Wire(Http1, "/inference", encode_body, decode_body)
+
+MODEL_STREAM_INFER = replace(
+    OPEN_INFERENCE, connection=GrpcStreams, path="/inference.GRPCInferenceService/ModelStreamInfer"
+)
+ELEMENTS = replace(
+    MODEL_STREAM_INFER, decode=lambda replies: np.array([*map(decode_streamed, replies)])
+)
+SEQUENCES = replace(MODEL_STREAM_INFER, decode=decode_streamed, mark=mark_inference)
+CHUNKS = Wire(
+    GrpcChunks, "/stagewise.v1.PipelineExecutor/InferChunks", encode_native, decode_chunks
+)
+
+
+def wire_for(workload: Workload, usual: Wire) -> Wire:
+    """What takes the place of a system's usual protocol for streams and for sessions."""
+    if workload.kind == "streams":
+        return CHUNKS if usual is INFER_STREAM else ELEMENTS
+    if workload.kind == "sessions":
+        return replace(usual, mark=mark_native) if usual is INFER_STREAM else SEQUENCES
+    return usual

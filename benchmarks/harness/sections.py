@@ -47,7 +47,8 @@ class Bench:
 
     def usual_turns(self, workload: Workload) -> list[Turn]:
         loaded = Turn("loaded", workload.concurrency, self.seconds)
-        return [loaded] if workload.kind == "ocr" else [Turn("alone", 1, self.seconds / 2), loaded]
+        alone = Turn("alone", 1, self.seconds / 2)
+        return [loaded] if workload.kind in ("ocr", "sessions") else [alone, loaded]
 
     def record(self, section: str, entrants: list[Entrant]) -> None:
         for system in dict.fromkeys(entrant.system for entrant in entrants):
@@ -147,6 +148,8 @@ SECTIONS = {
     "big": Section(head_to_head, ("big",), (*SERVERS, "echo", *LIBRARIES)),
     "embed": Section(head_to_head, ("embed",), (*SERVERS, "api", "ray-graph", "plain", "batches")),
     "ocr": Section(head_to_head, ("ocr",), ("api", "rapidocr")),
+    "streams": Section(head_to_head, ("streams",), ("split", "stagewise", "triton", "stream")),
+    "sessions": Section(head_to_head, ("sessions",), ("stagewise", "triton", "stream")),
     "memory": Section(memory, ("embed",), ("stagewise", "triton", "mosec")),
     "overload": Section(overload, ("hop", "embed"), ("stagewise",)),
     "stages": Section(

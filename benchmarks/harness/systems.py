@@ -13,13 +13,16 @@ from peers.workload import Workload
 
 from . import protocols, triton
 from .connections import GrpcioUnary, GrpcUnary
-from .load import Client
+from .load import Client, SessionClient, StreamClient
 from .processes import Family, free_port
 from .protocols import Script, Wire
 from .running import Library, Running, Server
+from .streaming import GrpcioStreams, GrpcStreams
 from .workloads import PAGES, ROOT, pipeline_file
 
 KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
+STOCK = {GrpcUnary: GrpcioUnary, GrpcStreams: GrpcioStreams}
+CLIENTS = {"streams": StreamClient, "sessions": SessionClient}
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,12 @@ class Launch:
         return [self.python, "-m", name, *arguments]
 
     def server(self, command: list[object], wire: Wire) -> Server:
-        if self.site.stock_client and wire.connection is GrpcUnary:
-            wire = replace(wire, connection=GrpcioUnary)
-        client = Client(self.port, wire, Script(self.workload, wire))
+        wire = protocols.wire_for(self.workload, wire)
+        if self.site.stock_client and wire.connection in STOCK:
+            wire = replace(wire, connection=STOCK[wire.connection])
+        client = CLIENTS.get(self.workload.kind, Client)(
+            self.port, wire, Script(self.workload, wire)
+        )
         return Server(Family(command, self.variables, self.folder / "output.log"), client)
 
     def library(self, command: list[object], copies: int = 1) -> Library:

@@ -85,7 +85,7 @@ def targets(results: Results) -> str:
         outcome += "" if each.interleaved else " (separate runs)"
         target = f"{each.test} {each.bound:g}"
         rows.append([each.workload, each.measure, target, spread(each.values), outcome])
-    sections = ("hop", "big", "embed", "ocr", "memory", "overload")
+    sections = ("hop", "big", "embed", "ocr", "streams", "sessions", "memory", "overload")
     notes = "".join(
         f"\n\n{name}: {text}" for name in sections if (text := caveats(results, name).strip())
     )
@@ -141,6 +141,17 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "targets": targets,
     **{name: partial(by_system, name, SPEED, COSTS) for name in ("hop", "big", "embed")},
     "ocr": partial(by_system, "ocr", [("Pages a second", "loaded", "rate")], [IDLE]),
+    "streams": partial(
+        by_system,
+        "streams",
+        [("First element alone, ms", "alone", "p50_ms"), ("Elements/s loaded", "loaded", "rate")],
+        [
+            ("Elements/s alone", "alone", "rate"),
+            ("CPU µs an element", "loaded", "cpu_us"),
+            *COSTS[2:],
+        ],
+    ),
+    "sessions": partial(by_system, "sessions", SPEED[1:], COSTS),
     "memory": partial(by_system, "memory", [("PSS, MB", "loaded", "pss_mb")], []),
     "overload": overload,
     "stages": partial(by_system, "stages", [(str(n), str(n), "rate") for n in STAGE_COUNTS], []),

@@ -72,11 +72,20 @@ def verdicts(results: Results) -> Iterator[Verdict]:
          "big", "api-split", graph, P50),
         (shipped, "PSS / Triton's with two instances", "at most", 0.7,
          "memory", "stagewise", triton, PSS),
+        *(
+            (f"{section}, {protocol}", measure, test, bound, section, ours, triton, key)
+            for section, measure, test, bound, key in [
+                ("streams", "elements a second / Triton's", "at least", 1.5, RATE),
+                ("streams", "time to the first / Triton's", "at most", 1, P50),
+                ("sessions", "throughput / Triton's", "at least", 1, RATE),
+            ]
+            for protocol, ours in [("ModelStreamInfer", "stagewise"), ("own protocol", "stream")]
+        ),
     ]:  # fmt: skip
         yield Verdict(workload, measure, test, bound, *ratios(results, *sides))
     idle = [
         value
-        for section in ("hop", "big", "embed", "ocr")
+        for section in ("hop", "big", "embed", "ocr", "streams", "sessions")
         for system in ("stagewise", "split", "stream", "api", "api-split")
         for value in rounds_of(results, section, system, "idle", "cpu_percent")
     ]

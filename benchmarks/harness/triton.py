@@ -1,4 +1,4 @@
-"""A Triton ensemble of a workload's steps."""
+"""A workload as a Triton model repository."""
 
 from pathlib import Path
 
@@ -6,21 +6,68 @@ from peers.setups import Setup
 from peers.steps import Ports, Step, steps_of
 from peers.workload import Workload
 
+from .workloads import SESSIONS
+
 # Triton does not pass PYTHONPATH on.
 MODEL = f"""\
 import sys
 sys.path.append({str(Path(__file__).parents[1])!r})
-from peers.triton_model import TritonPythonModel
+from peers.%s import %s as TritonPythonModel
 """
+X_TO_Y = """
+input { name: "x" data_type: TYPE_FP32 dims: 16 }
+output { name: "y" data_type: TYPE_FP32 dims: 16 }
+"""
+DECOUPLED = "model_transaction_policy { decoupled: true }"
 
 
 def write_repository(workload: Workload, setup: Setup, repository: Path) -> None:
+    if workload.kind == "streams":
+        write_streams(setup, repository)
+    elif workload.kind == "sessions":
+        write_sessions(setup, repository)
+    else:
+        write_ensemble(workload, setup, repository)
+
+
+def write_streams(setup: Setup, repository: Path) -> None:
+    """The reader has one instance, since with more its elements would overtake each other."""
+    batching = "dynamic_batching {}" if setup.batch > 1 else ""
+    write_class(repository / "count", "Count", Setup(instances=setup.instances), DECOUPLED)
+    write_class(repository / "double", "Double", Setup(batch=setup.batch), batching)
+    schedule = [
+        f'step {{ model_name: "{name}" model_version: -1 input_map {{ key: "x" value: "{x}" }} '
+        f'output_map {{ key: "y" value: "{y}" }} }}'
+        for name, x, y in (("count", "x", "counted"), ("double", "counted", "y"))
+    ]
+    config = ['platform: "ensemble" max_batch_size: 1', X_TO_Y, "ensemble_scheduling {"]
+    write_model(repository / "streams", [*config, *schedule, "}"])
+
+
+def write_sessions(setup: Setup, repository: Path) -> None:
+    oldest = f"oldest {{ max_candidate_sequences: {SESSIONS // setup.instances} }}"
+    strategy = "direct {}" if setup.direct else oldest
+    batching = f"sequence_batching {{ max_sequence_idle_microseconds: 600000000 {strategy} }}"
+    write_class(repository / "sessions", "Accumulate", setup, batching)
+
+
+def write_class(folder: Path, name: str, setup: Setup, scheduling: str) -> None:
+    config = [
+        f'backend: "python" max_batch_size: {setup.batch}',
+        X_TO_Y,
+        f"instance_group {{ count: {setup.instances} kind: KIND_CPU }}",
+        scheduling,
+    ]
+    (write_model(folder, config) / "model.py").write_text(MODEL % ("triton_streams", name))
+
+
+def write_ensemble(workload: Workload, setup: Setup, repository: Path) -> None:
     steps = steps_of(workload, setup)
     # By port name, the ensemble's tensor that holds its newest value.
     tensors, schedule = {workload.input: workload.input}, []
     for index, step in enumerate(steps):
         model = write_model(repository / f"step{index}", step_config(step))
-        (model / "model.py").write_text(MODEL)
+        (model / "model.py").write_text(MODEL % ("triton_model", "TritonPythonModel"))
         maps = [f'input_map {{ key: "{name}" value: "{tensors[name]}" }}' for name in step.inputs]
         for name in step.outputs:
             tensors[name] = workload.output if step is steps[-1] else f"{name}{index}"

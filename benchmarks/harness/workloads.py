@@ -11,12 +11,15 @@ from typing import Any
 
 import numpy as np
 import yaml
+from peers import stream_steps
 
 ROOT = Path(__file__).resolve().parents[2]
 sys.path.append(str(ROOT / "tests"))
 
 SENTENCES = 256
 PAGES = 10
+SESSIONS = 64
+REQUESTS_A_SESSION = 50
 WORDS = """
     the a of to and in that it was for on with as at by from but they we you after before while
     morning train harbour kitchen letter market river season station village weather window garden
@@ -27,12 +30,16 @@ WORDS = """
 
 
 def write_workload(name: str, folder: Path) -> None:
-    """`name` is hop, big, embed, ocr, or chainN for hop with N models."""
+    """`name` is hop, big, embed, ocr, streams, sessions, or chainN for hop with N models."""
     folder.mkdir(parents=True)
     if name == "embed":
         facts = write_embed(folder)
     elif name == "ocr":
         facts = write_ocr(folder)
+    elif name == "streams":
+        facts = write_streams(folder)
+    elif name == "sessions":
+        facts = write_sessions(folder)
     elif name == "big":
         facts = write_chain(folder, 3, width=1 << 20, requests=5) | {"concurrency": 4}
     else:
@@ -80,6 +87,39 @@ def write_chain(folder: Path, length: int, *, width: int, requests: int) -> dict
     np.save(folder / "requests.npy", rows)
     np.save(folder / "answers.npy", rows + length * (length + 1) // 2)
     return {"kind": "chain", "input": "x", "output": "y", "files": files}
+
+
+def write_streams(folder: Path) -> dict[str, Any]:
+    modules = {
+        "count": {"inputs": {"x": "inputs.x"}, "outputs": ["y"]},
+        "double": {"inputs": {"x": "count.y"}, "for_each": ["x"], "outputs": ["y"]},
+    }
+    rows = np.random.default_rng(0).integers(0, 1 << 20, (61, 1, 16))
+    answers = (rows[:, None] + np.arange(stream_steps.ELEMENTS)[:, None, None]) * 2
+    return write_steps(folder, modules, rows, answers)
+
+
+def write_sessions(folder: Path) -> dict[str, Any]:
+    """The requests are in order, one session after another."""
+    module = {"inputs": {"x": "inputs.x"}, "state": {"so_far": "so_far"}}
+    modules = {"accumulate": module | {"outputs": ["y", "so_far"]}}
+    rows = np.random.default_rng(0).integers(0, 1 << 16, (SESSIONS, REQUESTS_A_SESSION, 16))
+    cases = rows.reshape(-1, 1, 16), rows.cumsum(1).reshape(-1, 1, 16)
+    return write_steps(folder, modules, *cases) | {"concurrency": SESSIONS}
+
+
+def write_steps(folder: Path, modules: dict[str, Any], rows: Any, answers: Any) -> dict[str, Any]:
+    for name, module in modules.items():
+        module["python"] = f"{stream_steps.__file__}:{name}"
+    document = {
+        "inputs": {"x": {"dtype": "float32", "shape": ["n", 16]}},
+        "modules": modules,
+        "outputs": {"y": f"{list(modules)[-1]}.y"},
+    }
+    (folder / "pipeline.yaml").write_text(yaml.safe_dump(document, sort_keys=False))
+    np.save(folder / "requests.npy", rows.astype(np.float32))
+    np.save(folder / "answers.npy", answers.astype(np.float32))
+    return {"kind": folder.name, "input": "x", "output": "y", "files": {}}
 
 
 def write_embed(folder: Path) -> dict[str, Any]:

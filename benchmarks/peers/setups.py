@@ -13,7 +13,8 @@ class Setup:
     batch: int = 1
     # Tells glibc to keep large blocks instead of returning them to the kernel.
     keep_heap: bool = False
-    # Ray Serve only: the client calls the first replica, and not the proxy.
+    # Ray Serve: the client calls the first replica, and not the proxy.
+    # Triton: the sequence batcher's direct strategy, and not the oldest first.
     direct: bool = False
     # Ray Serve only: a stage's response goes to the next stage without being awaited.
     by_reference: bool = False

@@ -29,7 +29,7 @@ class Workload:
         self._facts = facts
 
     def requests(self) -> list[Array]:
-        if self.kind == "chain":
+        if self.kind in ("chain", "streams", "sessions"):
             return list(np.load(self.folder / "requests.npy"))
         if self.kind == "embed":
             return [np.array([text], object) for text in self._facts["texts"]]
