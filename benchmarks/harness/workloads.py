@@ -19,7 +19,7 @@ sys.path.append(str(ROOT / "tests"))
 SENTENCES = 256
 PAGES = 10
 SESSIONS = 64
-REQUESTS_A_SESSION = 50
+REQUESTS_A_SESSION = 32
 WORDS = """
     the a of to and in that it was for on with as at by from but they we you after before while
     morning train harbour kitchen letter market river season station village weather window garden

@@ -15,15 +15,19 @@ def harness_on_path(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
 
 
-def test_a_tiny_run_records_every_round(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "systems"),
+    [("hop", "stagewise,stream,api"), ("streams", "stagewise"), ("sessions", "stagewise")],
+)
+def test_a_tiny_run_records_every_round(tmp_path, name, systems):
     path = tmp_path / "results.json"
-    flags = ["--only", "hop", "--systems", "stagewise,stream,api", "--rounds", "2"]
+    flags = ["--only", name, "--systems", systems, "--rounds", "2"]
     command = [sys.executable, ROOT / "benchmarks/compare.py", *flags, "--seconds", "0.05"]
     done = subprocess.run([*command, "--results", path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    section = json.loads(path.read_text())["sections"]["hop"]
+    section = json.loads(path.read_text())["sections"][name]
     rounds = {system: len(entry["figures"]["loaded"]["rate"]) for system, entry in section.items()}
-    assert rounds == {"stagewise": 2, "stream": 2, "api": 2}
+    assert rounds == dict.fromkeys(systems.split(","), 2)
 
 
 def test_another_requests_answer_is_wrong_even_after_a_right_one(tmp_path):
