@@ -252,3 +252,20 @@ def test_python_state_is_cut_along_its_axis_where_axis_0_would_fit_too(bench, in
         for x, ticket in sent.items():
             assert pipeline.get_output(ticket)["y"].tolist() == [[turn * x], [turn * x * 10]]
     assert pipeline.stats()["stages"]["sum"]["tasks"] == 2
+
+
+def test_padding_never_becomes_part_of_a_state(bench):
+    kind = {"dtype": "int64", "shape": ["length", "n"]}
+    module = streaming(
+        "lengthen",
+        state={"so_far": {"from": "so_far", "axis": 1}},
+        outputs={"so_far": kind},
+        batch={"max_size": 2, "max_wait_ms": 30_000, "pad": {"so_far": 0}},
+    )
+    pipeline = bench.start({"grow": module}, {"y": "grow.so_far"})
+    sessions = {x: pipeline.session() for x in (1, 2, 3)}
+    turns = dict.fromkeys(sessions, 0)
+    for pair in ((1, 2), (3, 1), (1, 2)):
+        for x, ticket in [(x, sessions[x].run({"x": [x]})) for x in pair]:
+            turns[x] += 1
+            assert pipeline.get_output(ticket)["y"].tolist() == [[x]] * turns[x]

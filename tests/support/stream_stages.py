@@ -170,6 +170,10 @@ def accumulate_layers(x, layers=0):
     return layers + np.stack([x, x * 10])
 
 
+def lengthen(x, so_far):
+    return np.concatenate([so_far, x[None]])
+
+
 def accumulate_large(x, so_far):
     so_far = so_far + x
     return {"y": so_far.sum(), "so_far": so_far}
