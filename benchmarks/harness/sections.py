@@ -148,7 +148,7 @@ SECTIONS = {
     "big": Section(head_to_head, ("big",), (*SERVERS, "echo", *LIBRARIES)),
     "embed": Section(head_to_head, ("embed",), (*SERVERS, "api", "ray-graph", "plain", "batches")),
     "ocr": Section(head_to_head, ("ocr",), ("api", "rapidocr")),
-    "streams": Section(head_to_head, ("streams",), ("split", "stagewise", "triton", "stream")),
+    "streams": Section(head_to_head, ("streams",), ("split", "stagewise", "triton", "chunks")),
     "sessions": Section(head_to_head, ("sessions",), ("stagewise", "triton", "stream")),
     "memory": Section(memory, ("embed",), ("stagewise", "triton", "mosec")),
     "overload": Section(overload, ("hop", "embed"), ("stagewise",)),

@@ -173,6 +173,9 @@ SYSTEMS = {
     "stream": System(
         "Stagewise, InferStream", partial(start_stagewise, wire=protocols.INFER_STREAM)
     ),
+    "chunks": System(
+        "Stagewise, InferChunks", partial(start_stagewise, wire=protocols.INFER_STREAM)
+    ),
     "stream-split": System(
         "Stagewise, InferStream, a process per module",
         partial(start_stagewise, wire=protocols.INFER_STREAM, split=True),

@@ -73,20 +73,23 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         (shipped, "PSS / Triton's with two instances", "at most", 0.7,
          "memory", "stagewise", triton, PSS),
         *(
-            (f"{section}, {protocol}", measure, test, bound, section, ours, triton, key)
-            for section, measure, test, bound, key in [
-                ("streams", "elements a second / Triton's", "at least", 1.5, RATE),
-                ("streams", "time to the first / Triton's", "at most", 1, P50),
-                ("sessions", "throughput / Triton's", "at least", 1, RATE),
+            (f"streams, {method}", measure, test, bound, "streams", ours, triton, key)
+            for method, ours in [("ModelStreamInfer", "stagewise"), ("InferChunks", "chunks")]
+            for measure, test, bound, key in [
+                ("elements a second / Triton's", "at least", 1.5, RATE),
+                ("time to the first / Triton's", "at most", 1, P50),
             ]
-            for protocol, ours in [("ModelStreamInfer", "stagewise"), ("own protocol", "stream")]
         ),
+        ("sessions, ModelStreamInfer", "throughput / Triton's", "at least", 1,
+         "sessions", "stagewise", triton, RATE),
+        ("sessions, InferStream", "throughput / Triton's", "at least", 1,
+         "sessions", "stream", triton, RATE),
     ]:  # fmt: skip
         yield Verdict(workload, measure, test, bound, *ratios(results, *sides))
     idle = [
         value
         for section in ("hop", "big", "embed", "ocr", "streams", "sessions")
-        for system in ("stagewise", "split", "stream", "api", "api-split")
+        for system in ("stagewise", "split", "stream", "chunks", "api", "api-split")
         for value in rounds_of(results, section, system, "idle", "cpu_percent")
     ]
     yield Verdict("the worst of all", "% of a core when idle", "under", 1, sorted(idle)[-1:])
