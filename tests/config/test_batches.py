@@ -35,6 +35,14 @@ PICK = """
     m = Mul(r, two) i = Add(m, at) f = Reshape(x, rest) y = Gather(f, i)
 """
 POSITIVES = "c = Greater(x, nought) f = Reshape(c, rest) y = Compress(x, f)"
+# The proof does not know the value of `k`, which is -1.
+IF_MINUS_ONE = """
+    k = Sign(low) c = Equal(k, rest)
+    y = If(c) <
+        then_branch = a () => (p) { p = Softmax<axis = 0>(x) },
+        else_branch = b () => (q) { q = Neg(x) }
+    >
+"""
 
 
 @pytest.mark.parametrize(
@@ -49,6 +57,12 @@ POSITIVES = "c = Greater(x, nought) f = Reshape(c, rest) y = Compress(x, f)"
         ("t = Transpose(x) s = Shape(x) y = Reshape(t, s)", "no axis is the batch"),
         ("a = ReduceMax<keepdims = 0>(x, rest) at = Cast<to = 7>(a)" + PICK, "into another row"),
         ("y = Reshape(x, rest)", "it has several rows for each"),
+        (IF_MINUS_ONE, "Softmax node 'p' works across the rows"),
+        (
+            "s = Shape<end = 1>(x) "
+            'y = Resize<axes = [1], keep_aspect_ratio_policy = "not_larger">(x, , , s)',
+            "computes with the number of rows",
+        ),
     ],
 )
 def test_an_output_that_does_not_follow_the_rows_is_a_mistake(project, body, reason):

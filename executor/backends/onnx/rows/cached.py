@@ -11,7 +11,7 @@ from ..model_file import SMALL_MODEL_BYTES, ModelFile
 from ..settings import read_settings
 
 # Raise it when a rule for following rows changes.
-_FORMAT = 3
+_FORMAT = 4
 
 
 def row_proof(spec: ModuleSpec, file: ModelFile, compiler: Compiler) -> RowProof | None:

@@ -66,12 +66,13 @@ def _remainder(a: Size, b: Size) -> Size:
     return _opaque("%", a, b) if quotient(a, b) is None else 0
 
 
-def _equal(a: Size, b: Size) -> Size:
-    numbers = [size for size in (a, b) if isinstance(size, int)]
-    # Exporters compare a shape with -1, which no size is.
-    if a == b or len(numbers) == 2 or (numbers and numbers[0] < 0):
+def _equal(are_shapes: bool, a: Size, b: Size) -> Size:
+    if a == b or (isinstance(a, int) and isinstance(b, int)):
         return a == b
-    return _opaque("=", a, b)
+    number, other = (a, b) if isinstance(a, int) else (b, a)
+    # Exporters compare a shape with -1, which no size is. A lone value may be a caller's setting.
+    is_size = isinstance(other, Product) and other.factor > 0 and (are_shapes or counts_rows(other))
+    return False if is_size and isinstance(number, int) and number < 0 else _opaque("=", a, b)
 
 
 def _on_integers(operation: Callable[[Size, Size], Size], node: Node, a: Any, b: Any) -> Any:
@@ -122,7 +123,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Mul": partial(_on_integers, lambda a, b: a * b),
     "Div": partial(_on_integers, _divide),
     "Mod": partial(_on_integers, _remainder),
-    "Equal": partial(_on_integers, _equal),
+    "Equal": lambda node, a, b: _on_integers(partial(_equal, a.size > 1), node, a, b),
     "Not": lambda _, x: x.astype(int) == 0,
     "Where": lambda _, which, a, b: np.where(which.astype(int), a, b),
     "Cast": _cast,

@@ -157,6 +157,8 @@ def _resize(node: Node) -> list[Fact]:
     axes = [index(axis, x.rank) for axis in node.attribute("axes", range(x.rank))]
     crops = node.attribute("coordinate_transformation_mode") == b"tf_crop_and_resize"
     if crops or node.attribute("keep_aspect_ratio_policy", b"stretch") != b"stretch":
+        if any(fact.holds_row_count for fact in node.given):
+            raise Unproved("computes with the number of rows")
         return resized_along(node, axes)
     if not (sizes := node.setting("sizes", 3)):
         scales = node.setting("scales", 1 if node.opset < 11 else 2)
