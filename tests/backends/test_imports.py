@@ -217,6 +217,27 @@ def test_code_from_another_folder_gets_its_own_names(tmp_path, monkeypatch, load
     assert call(str(repository)) == call(str(repository)) == [7, 7]
 
 
+@pytest.mark.parametrize("early", ["", "import scaling"])
+def test_subfolders_that_two_modules_add_to_the_path_stay_apart(
+    tmp_path, monkeypatch, loaded, early
+):
+    source = f"""
+        import os, sys
+        sys.path.insert(0, os.path.join(os.path.dirname(__file__), "lib"))
+        {early}
+        def f(x):
+            from scaling import FACTOR
+            return FACTOR
+    """
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    files = [{"ops": source, "lib/scaling": f"FACTOR = {factor}"} for factor in (3, 5)]
+    calls = [loaded(write(tmp_path / str(at), files=f), "ops.py:f") for at, f in enumerate(files)]
+    try:
+        assert [call() for call in calls * 2] == [3, 5, 3, 5]
+    finally:
+        sys.modules.pop("scaling", None)
+
+
 def test_a_file_may_wrap_a_library_of_its_name(tmp_path, monkeypatch, loaded, host_imports):
     wrapper = """
         from __future__ import annotations

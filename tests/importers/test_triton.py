@@ -116,11 +116,13 @@ def test_adapted_models_keep_their_neighbours_apart_and_are_finalized(tmp_path):
         open(pb_utils.get_model_dir() + "/finalized", "w").close()
     """
     body = """
-    import helpers
+    import for_all_versions, helpers
+    assert for_all_versions.FACTOR == helpers.FACTOR
     return {name: read("x") * helpers.FACTOR for name in request.requested_output_names()}
     """
     for name, factor in (("inputs", 3), ("no", 5)):
         files = {"1/model.py": python_model(body, methods), "1/helpers.py": f"FACTOR = {factor}"}
+        files["for_all_versions.py"] = files["1/helpers.py"]
         write_model(tmp_path / "models", name, "", files)
     steps = step("inputs", {"x": "x"}, {"y": "$t"}), step("no", {"x": "$t"}, {"y": "y"})
     write_model(tmp_path / "models", "both", PORTS + schedule(*steps))

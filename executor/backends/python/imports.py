@@ -69,6 +69,9 @@ class Folder(Owner):
         # Kept, since a replica may go from one folder to another at every call.
         self._modules: tuple[int, dict[str, ModuleType]] = -1, {}
         self._changes = 0
+        # Folders above this one that are on `sys.path` for its sake.
+        self.added_paths: list[str] = []
+        self._clashes: dict[str, Folder | None] = {}
         spec = ModuleSpec(self.package, None, is_package=True)
         spec.submodule_search_locations = [path]
         sys.modules[self.package] = importlib.util.module_from_spec(spec)
@@ -232,7 +235,27 @@ class Folder(Owner):
         self._elsewhere.add(name)
         return _Neighbour(other, hides)
 
+    def _clashing(self, name: str) -> "Folder | None":
+        """Its own part of `sys.path` that has this name, if an import would give another's file."""
+        if name not in self._clashes:
+            entries = map(os.path.realpath, inherited_path())
+            inside = [e for e in entries if e.startswith(self.path + os.sep) and not is_library(e)]
+            own, folder = (*inside, *self.added_paths), None
+            if path := next((e for e in own if _has_code(PathFinder.find_spec(name, [e]))), None):
+                module = table.displaced.get(name) or sys.modules.get(name)
+                other = getattr(module, "__spec__", None) or _find_elsewhere(name, self.path)
+                place = _places_of(other)[0] if other and _has_code(other) else ""
+                parent = os.path.realpath(os.path.dirname(place))
+                if place and not is_library(place) and parent not in own:
+                    folder = Folder.at(path)
+                    folder.acquire()
+            self._clashes[name] = folder
+        return self._clashes[name]
+
     def _forget(self) -> None:
+        for folder in filter(None, self._clashes.values()):
+            folder.release()
+        self._clashes.clear()
         _by_package.pop(self.package, None)
         if _by_path.get(self.path) is self:
             del _by_path[self.path]
@@ -277,6 +300,8 @@ class Folder(Owner):
         if neighbour and neighbour.other and spec and spec.name == private != spec.parent:
             neighbour = None
         if neighbour is None:
+            if not level and (folder := self._clashing(top)):
+                return folder._import(name, globals, locals, fromlist)
             if not level and top in table.shown and not table.is_foreign(top):
                 with self:
                     if top in table.shown:
@@ -292,6 +317,10 @@ def public_text(text: str) -> str:
     for package in list(_by_package):
         text = text.replace(f"{package}.", "")
     return text
+
+
+def _has_code(spec: ModuleSpec | None) -> bool:
+    return spec is not None and spec.has_location
 
 
 def _places_of(spec: ModuleSpec) -> list[str]:

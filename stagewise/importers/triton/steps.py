@@ -28,10 +28,11 @@ class ModelCode:
         config = ModelConfig(home.name, read_config(home), strict=strict)
         sys.modules[UTILS_MODULE] = backend_utils
         backend_utils.model_folder.set(str(version))
+        self.folder = Folder.at(str(version))
         # Triton lets a model import from its own folder as well as from its version's.
         if any(home.glob("*.py")) or any(home.glob("*/__init__.py")):
             sys.path.append(str(home))
-        self.folder = Folder.at(str(version))
+            self.folder.added_paths = [str(home.resolve())]
         self.folder.acquire()
         self.cls = self.folder.import_file(path.name).TritonPythonModel
         if hasattr(self.cls, "auto_complete_config"):
