@@ -72,7 +72,6 @@ def test_a_class_is_built_at_load_only_and_closed(tmp_path):
         ("def f(x): ...", {"args": {"x": 1}, "files": {"x": "/"}}, "both `args` and `files`"),
         ("def f(x): ...", {"options": {"a": 1}}, "takes `args`"),
         ("def f(x, /): ...", {}, "only by position"),
-        ("def f(x): yield x", {}, "generator"),
         ("class f: ...", {}, "no __call__"),
         ("class f:\n def __init__(s, k): ...\n def __call__(s): ...", {}, "needs 'k'"),
         ("class f:\n def __init__(s): 1/0\n def __call__(s): ...", {}, r"stages.py:2: ZeroDiv"),
@@ -145,6 +144,18 @@ def test_results_get_names(tmp_path, result, outputs, expected):
         with pytest.raises(ModuleError, match=expected) as caught:
             loaded()
         assert caught.value.module == "m"
+
+
+def test_final_outputs_in_a_named_tuple_get_its_names(tmp_path):
+    source = """
+        import collections
+        def f():
+            yield 0
+            return collections.namedtuple("Totals", "b a")(b=2, a=1)
+    """
+    final = TensorType(final=True)
+    loaded = module(tmp_path, source, {"y": TensorType(), "a": final, "b": final})
+    assert list(loaded.instance.run({}, None)) == [{"y": 0}, {"a": 1, "b": 2}]
 
 
 def test_each_folder_has_its_own_neighbours(tmp_path):

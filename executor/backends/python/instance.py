@@ -1,6 +1,6 @@
 """Calls a user's function or object, and gives names to what it returns."""
 
-from collections.abc import AsyncIterator, Callable, Generator, Mapping
+from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import TYPE_CHECKING, Any
 
@@ -87,6 +87,8 @@ class PythonInstance(Instance):
     def _returned_finals(self, result: Any) -> Mapping[str, Any]:
         if isinstance(result, Mapping) and self._finals:
             return self._only_finals(result)
+        if isinstance(result, tuple) and (fields := self._named_fields(result, self._finals)):
+            return self._only_finals(fields)
         values = result if isinstance(result, tuple) else (result,)
         if len(values) != len(self._finals):
             finals = ", ".join(self._finals) or "none"
@@ -103,7 +105,7 @@ class PythonInstance(Instance):
             return {}
         if isinstance(result, Mapping):
             return self._from_mapping(result, call, "a dict")
-        if isinstance(result, tuple) and (fields := self._named_fields(result)):
+        if isinstance(result, tuple) and (fields := self._named_fields(result, names)):
             return self._from_mapping(fields, call, "a named tuple")
         if len(names) > 1:
             return self._from_tuple(result)
@@ -159,13 +161,13 @@ class PythonInstance(Instance):
                 raise self._error(f"{text}; is {guess!r} misspelt?" if guess else text)
         return outputs
 
-    def _named_fields(self, result: tuple[Any, ...]) -> dict[str, Any] | None:
+    def _named_fields(self, result: tuple[Any, ...], names: Sequence[str]) -> dict[str, Any] | None:
         """A named tuple by its fields, unless they say nothing against taking it by position."""
         # Those made in C, such as torch's, have only `__match_args__`.
         fields = getattr(result, "_fields", None) or getattr(result, "__match_args__", ())
         places = [(at, field) for at, field in enumerate(fields) if field in self._outputs]
-        is_in_order = len(result) == len(self._names) > len(places) and all(
-            self._names[at] == field for at, field in places
+        is_in_order = len(result) == len(names) > len(places) and all(
+            names[at] == field for at, field in places
         )
         return dict(zip(fields, result, strict=False)) if places and not is_in_order else None
 
