@@ -1,5 +1,6 @@
 """Tensors as the Open Inference Protocol carries them, for the server and for remote modules."""
 
+import re
 import struct
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
@@ -54,6 +55,7 @@ _CONTENTS_FIELDS = {
     "bytes": "bytes_contents",
 }
 _LENGTH = struct.Struct("<I")
+_NUMBER = re.compile("[1-9][0-9]{0,18}")
 _ANY = TensorType()
 
 Tensor = pb.ModelInferRequest.InferInputTensor | pb.ModelInferResponse.InferOutputTensor
@@ -66,6 +68,11 @@ def why_not_carried(port: TensorType) -> str | None:
     if port.dtype is not None and port.dtype not in DATATYPES:
         return f"is {port.dtype}, which the Open Inference Protocol cannot carry"
     return None
+
+
+def sequence_id_of(session: str) -> int | str:
+    """A number, if the session's id is the text of one that the protocol can carry."""
+    return int(session) if _NUMBER.fullmatch(session) and int(session) < 1 << 63 else session
 
 
 def encode_tensors(tensors: Mapping[str, Data], raw_field: int, what: str) -> list[Piece]:

@@ -43,7 +43,10 @@ def check_module(
             report.error(here, f"{subject} iterates over {port!r}, which is a scalar ({whole})")
     if module.batch and not module.batch_from and (reason := why_not_batched(module, signature)):
         report.error((*at, "batch"), f"{subject} cannot be batched: {reason}", key=True)
-    for name, output in module.spec.outputs.items():
+    # A remote generator's outputs need not be declared.
+    for name, output in (
+        (signature.outputs if signature.yields else {}) | module.spec.outputs
+    ).items():
         here = (*at, "outputs", name)
         if output.final and not signature.yields:
             report.error(here, f"output {name!r} is `final`, but {subject} is no generator")

@@ -68,6 +68,7 @@ class Recovery:
         shared, flow = self._shared, self._flow
         new = Request(old.ticket, old.route, old.inputs, old.deadline, old.is_warmup, old.number)
         new.restarts, new.session = old.restarts + 1, old.session
+        new.ends_session = old.ends_session
         shared.pool.retain({b for value in old.inputs.values() for b in buffers_of(value)})
         for lane in old.lanes.values():
             _restore_order(lane, old)

@@ -284,3 +284,49 @@ def test_the_real_triton(tmp_path):
                 pipeline.infer({"x": X.T})
             with pytest.raises(stagewise.ModuleError, match="negative"):
                 pipeline.infer({"x": -X})
+
+
+def streams_caller(folder, server, model, **keys):
+    return stagewise.Pipeline(caller(folder, {"target": server.target, "model": model}, **keys))
+
+
+def test_a_decoupled_model_is_a_generator(streams_server, tmp_path):
+    outputs = ("y", "square", "total")
+    with streams_caller(tmp_path, streams_server, "totals", outputs=outputs) as pipeline:
+        elements = [{"y": y, "square": y * y} for y in range(3)]
+        assert list(pipeline.stream({"x": [3]})) == [*elements, {"total": 3}]
+        assert pipeline.infer({"x": [3]}, outputs=["square"]) == {"square": [0, 1, 4]}
+    with streams_caller(tmp_path, streams_server, "spoilt") as pipeline:
+        chunks = pipeline.stream({"x": [-2]})
+        assert [next(chunks), next(chunks)] == [{"y": 0}, {"y": 1}]
+        with pytest.raises(stagewise.ModuleError, match="ValueError: no 2"):
+            next(chunks)
+
+
+def test_a_remote_source_waits_for_its_reader_and_is_closed_with_it(streams_server, tmp_path):
+    log, closed = (streams_server.folder / name for name in ("log", "closed"))
+    log.write_text("")
+    closed.unlink(missing_ok=True)
+    with streams_caller(tmp_path, streams_server, "large", top={"mode": "parallel"}) as pipeline:
+        chunks = pipeline.stream({"x": [-1]})
+        wait_until(lambda: len(log.read_text().split()) >= 32)
+        for y in range(100):
+            assert next(chunks)["y"][0] == y
+            # Two windows, and what gRPC's flow control lets through.
+            assert len(log.read_text().split()) < y + 100
+        chunks.close()
+        wait_until(closed.exists)
+
+
+def test_a_session_is_passed_on_only_by_a_module_that_says_so(streams_server, tmp_path):
+    with streams_caller(tmp_path, streams_server, "sum", stateful="session") as pipeline:
+        with pipeline.session() as a, pipeline.session("12") as b:
+            turns = (a, 1), (b, 10), (a, 2), (b, 20)
+            assert [session.infer({"x": [x]})["y"] for session, x in turns] == [1, 10, 3, 30]
+        with pipeline.session("12") as again:
+            assert again.infer({"x": [5]})["y"] == 5
+    with (
+        streams_caller(tmp_path, streams_server, "sum") as pipeline,
+        pytest.raises(stagewise.ModuleError, match="a request needs one"),
+    ):
+        pipeline.session().infer({"x": [1]})

@@ -103,17 +103,19 @@ def test_endless_streams_hold_up_no_other_request(streams_server):
 
 
 def test_unread_replies_suspend_the_source_and_a_hang_up_closes_it(streams_server, client):
-    log = streams_server.folder / "log"
+    log, closed = (streams_server.folder / name for name in ("log", "closed"))
+    log.write_text("")
+    closed.unlink(missing_ok=True)
     with raw_stream(streams_server) as (send, call):
         send(raw_request("large", -1))
-        wait_until(lambda: log.exists() and len(log.read_text().split()) >= 16)
+        wait_until(lambda: len(log.read_text().split()) >= 16)
         for x in range(50):
             client.infer("double", number(x))
         assert len(log.read_text().split()) < 32
         for y in range(50):
             (raw,) = next(call).infer_response.raw_output_contents
             assert np.array_equal(np.frombuffer(raw, np.int64), np.full(131072, y))
-    wait_until((streams_server.folder / "closed").exists)
+    wait_until(closed.exists)
 
 
 @pytest.mark.parametrize("name", [7, "camera-7"])

@@ -1,7 +1,7 @@
 """Calls a remote model from a thread that sleeps while the server works."""
 
-from collections.abc import Mapping
-from contextlib import closing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from functools import lru_cache
 
 import msgspec
@@ -13,8 +13,15 @@ from ....proto.wire import split_field
 from ....scheduler.errors import ConfigError, InputError
 from ....scheduler.graph import ModuleSpec
 from ....scheduler.signature import JSON, Signature
-from ...rpc.open_inference import decode_tensors, encode_tensors
+from ...rpc.open_inference import (
+    EMPTY_FINAL_PARAMETER,
+    FINAL_PARAMETER,
+    decode_tensors,
+    encode_tensors,
+    sequence_id_of,
+)
 from ...tensors.arrays import Data
+from ...tensors.raw import Piece
 from ..base import Backend, Call, Instance, Resources
 from .connection import Connection, RemoteFailure
 from .ports import find_signature
@@ -22,6 +29,11 @@ from .settings import read_settings, with_local_files
 
 _RAW_INPUTS = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
 _RAW_OUTPUTS = pb.ModelInferResponse.RAW_OUTPUT_CONTENTS_FIELD_NUMBER
+_WANTS_FINAL = pb.ModelInferRequest(
+    parameters={EMPTY_FINAL_PARAMETER: pb.InferParameter(bool_param=True)}
+).SerializeToString()
+# The key, in a session's state, of the mark that the server has started its sequence.
+_STARTED = "started"
 
 
 class RemoteBackend(Backend):
@@ -59,21 +71,57 @@ class _RemoteModel(Instance):
             if port.dtype == JSON and port.shape
         }
 
-    def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Data]:
+    def run(
+        self, inputs: Mapping[str, Data], call: Call
+    ) -> Mapping[str, Data] | Iterator[Mapping[str, Data]]:
         settings = self._connection.settings
-        head = _request_head(settings.model, settings.version, call.outputs)
+        head = _request_head(settings.model, settings.version, call.outputs) + _sequence_of(call)
         for name, shape in self._json_shapes.items():
             if isinstance(text := inputs.get(name), ndarray):
                 inputs = {**inputs, name: text.reshape(shape)}
-        request = b"".join([head, *encode_tensors(inputs, _RAW_INPUTS, "input")])
-        data = self._connection.infer(request, call, retry=not self._side_effects)
-        try:
+        pieces = [head, *encode_tensors(inputs, _RAW_INPUTS, "input")]
+        if self._signature.yields:
+            return self._elements(b"".join([_WANTS_FINAL, *pieces]), call)
+        data = self._connection.infer(b"".join(pieces), call, retry=not self._side_effects)
+        _note_answer(call)
+        with self._reading():
             rest, views = split_field(data, _RAW_OUTPUTS)
-            reply = pb.ModelInferResponse.FromString(rest)
-            raws = views or reply.raw_output_contents[:]
-            return decode_tensors(reply.outputs, raws, self._signature.outputs, "output")
+            return self._outputs_of(pb.ModelInferResponse.FromString(rest), views)
+
+    def _elements(self, request: bytes, call: Call) -> Iterator[Mapping[str, Data]]:
+        connection, ports = self._connection, self._signature.outputs
+        finals: dict[str, Data] = {}
+        with closing(connection.stream(request, call, retry=not self._side_effects)) as replies:
+            for data in replies:
+                with self._reading():
+                    message = pb.ModelStreamInferResponse.FromString(data)
+                    reply = message.infer_response
+                    outputs = self._outputs_of(reply, ())
+                if text := message.error_message:
+                    raise RemoteFailure(f"{connection.settings!r} gave: {connection.redact(text)}")
+                _note_answer(call)
+                outputs = {name: outputs[name] for name in ports if name in outputs}
+                finals |= {name: outputs.pop(name) for name in list(outputs) if ports[name].final}
+                if outputs:
+                    yield outputs
+                if reply.parameters[FINAL_PARAMETER].bool_param:
+                    break
+            else:
+                raise RemoteFailure(f"{connection.settings!r} ended before its final reply")
+        if finals:
+            yield finals
+
+    def _outputs_of(self, reply: pb.ModelInferResponse, views: Sequence[Piece]) -> dict[str, Data]:
+        raws = views or reply.raw_output_contents[:]
+        return decode_tensors(reply.outputs, raws, self._signature.outputs, "output")
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
         except (DecodeError, InputError) as error:
-            raise RemoteFailure(f"{settings!r} gave a reply that cannot be read: {error}") from None
+            text = f"{self._connection.settings!r} gave a reply that cannot be read: {error}"
+            raise RemoteFailure(text) from None
 
     def close(self) -> None:
         self._connection.close()
@@ -85,3 +133,23 @@ def _request_head(model: str, version: str, outputs: tuple[str, ...]) -> bytes:
     for name in outputs:
         request.outputs.add(name=name)
     return request.SerializeToString()
+
+
+def _sequence_of(call: Call) -> bytes:
+    """The part of a request that passes a `stateful: session` module's session on."""
+    if call.session is None:
+        return b""
+    request = pb.ModelInferRequest()
+    parameters = request.parameters
+    if isinstance(name := sequence_id_of(call.session.id), int):
+        parameters["sequence_id"].int64_param = name
+    else:
+        parameters["sequence_id"].string_param = name
+    parameters["sequence_start"].bool_param = _STARTED not in call.session.state
+    parameters["sequence_end"].bool_param = call.ends_session
+    return request.SerializeToString()
+
+
+def _note_answer(call: Call) -> None:
+    if call.session:
+        call.session.state[_STARTED] = True

@@ -2,7 +2,10 @@
 
 import random
 import threading
+from collections.abc import Callable, Generator
+from functools import partial
 from time import monotonic
+from typing import Any, TypeVar
 
 import grpc
 from grpc import StatusCode
@@ -12,6 +15,8 @@ from ...rpc.channels import bearer_metadata, channel_credentials, open_channel
 from ...rpc.open_inference import SERVICE_NAME
 from ..base import Call
 from .settings import Settings
+
+T = TypeVar("T")
 
 _FIRST_PAUSE_S = 0.05
 _LONGEST_PAUSE_S = 1.0
@@ -45,6 +50,10 @@ class Connection:
             settings.target, credentials, max_message_mb=settings.max_message_mb, options=_OPTIONS
         )
         self._infer = self._method("ModelInfer")
+        # With one request it is the same on the wire, and needs no thread to send that.
+        self._stream: grpc.UnaryStreamMultiCallable[bytes, bytes] = self._channel.unary_stream(
+            f"/{SERVICE_NAME}/ModelStreamInfer"
+        )
 
     def ask(self, method: str, request: bytes, timeout: float) -> bytes:
         """One attempt."""
@@ -55,13 +64,36 @@ class Connection:
 
     def infer(self, request: bytes, call: Call, *, retry: bool) -> bytes:
         """Sleeps until the reply, the call's deadline or its cancel."""
+        return self._retry(partial(self._attempt, request), call, retry)
+
+    def stream(self, request: bytes, call: Call, *, retry: bool) -> Generator[bytes, None, None]:
+        """Each reply is read when it is asked for. Closing this cancels the remote request."""
+        reply, replies = self._retry(partial(self._open, request), call, retry)
+        try:
+            while reply is not None:
+                yield reply
+                reply = next(replies, None)
+        except grpc.RpcError as error:
+            raise self._failure(error) from None
+        finally:
+            replies.cancel()
+
+    def redact(self, text: str) -> str:
+        """Some servers quote the header that they refuse."""
+        return text.replace(self._token, "[token]") if self._token else text
+
+    def _retry(
+        self, attempt: Callable[[float | None, "_Interrupt"], T], call: Call, retry: bool
+    ) -> T:
         interrupt = _Interrupt()
         call.on_cancel(interrupt.trigger)
         give_up_at, pause, attempts = None, _FIRST_PAUSE_S, 0
         while True:
             attempts += 1
             try:
-                return self._attempt(request, call.deadline, interrupt)
+                if interrupt.is_set():
+                    raise grpc.FutureCancelledError
+                return attempt(_seconds_until(call.deadline), interrupt)
             except grpc.FutureCancelledError:
                 raise CancelledError("the call was cancelled") from None
             except grpc.RpcError as error:
@@ -79,22 +111,24 @@ class Connection:
     def close(self) -> None:
         self._channel.close()
 
-    def _attempt(self, request: bytes, deadline: float | None, interrupt: "_Interrupt") -> bytes:
-        if interrupt.is_set():
-            raise grpc.FutureCancelledError
-        timeout = None if deadline is None else min(deadline - monotonic(), _LONGEST_TIMEOUT_S)
+    def _attempt(self, request: bytes, timeout: float | None, interrupt: "_Interrupt") -> bytes:
         reply = self._infer.future(request, timeout=timeout, metadata=self._metadata)
         interrupt.set_target(reply)
         return reply.result()
+
+    def _open(
+        self, request: bytes, timeout: float | None, interrupt: "_Interrupt"
+    ) -> tuple[bytes | None, Any]:
+        """The first reply, and an iterator of the others."""
+        replies: Any = self._stream(request, timeout=timeout, metadata=self._metadata)
+        interrupt.set_target(replies)
+        return next(replies, None), replies
 
     def _method(self, name: str) -> "grpc.UnaryUnaryMultiCallable[bytes, bytes]":
         return self._channel.unary_unary(f"/{SERVICE_NAME}/{name}")
 
     def _failure(self, error: grpc.RpcError, attempts: int = 1) -> RemoteFailure:
-        details = error.details() or ""
-        if self._token:
-            # Some servers quote the header that they refuse.
-            details = details.replace(self._token, "[token]")
+        details = self.redact(error.details() or "")
         tries = f" after {attempts} attempts" if attempts > 1 else ""
         text = f"{self.settings!r} gave {error.code().name}{tries}: {details}"
         return RemoteFailure(text, error.code())
@@ -114,6 +148,10 @@ class _Interrupt(threading.Event):
         self.set()
         if self._attempt is not None:
             self._attempt.cancel()
+
+
+def _seconds_until(deadline: float | None) -> float | None:
+    return None if deadline is None else min(deadline - monotonic(), _LONGEST_TIMEOUT_S)
 
 
 def _is_retryable(error: grpc.RpcError) -> bool:

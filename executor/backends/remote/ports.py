@@ -38,6 +38,8 @@ def find_signature(spec: ModuleSpec, connection: Connection) -> Signature:
         raise ConfigError(f"{connection.settings!r} lists no outputs; declare the module's own")
     inputs = theirs.inputs or dict.fromkeys(spec.inputs, _TENSOR)
     outputs = {name: _output(name, spec, theirs) for name in spec.outputs} or theirs.outputs
+    if yields := theirs.yields or connection.settings.decoupled:
+        outputs = _in_replies(outputs)
     refused = {
         name: f"it {reason}"
         for name, port in (*inputs.items(), *outputs.items())
@@ -45,9 +47,23 @@ def find_signature(spec: ModuleSpec, connection: Connection) -> Signature:
     }
     return Signature(
         {name: _input(port) for name, port in inputs.items()},
-        {name: filled(port, _TENSOR) for name, port in outputs.items() if name not in refused},
+        {
+            name: replace(filled(port, _TENSOR), final=port.final)
+            for name, port in outputs.items()
+            if name not in refused
+        },
         refused,
+        yields=yields,
     )
+
+
+def _in_replies(outputs: dict[str, TensorType]) -> dict[str, TensorType]:
+    """Each reply of a decoupled model may hold any of its streams."""
+    are_several = sum(not port.final for port in outputs.values()) > 1
+    return {
+        name: replace(port, optional=True) if are_several and not port.final else port
+        for name, port in outputs.items()
+    }
 
 
 def _ask_server(connection: Connection) -> Signature:
@@ -61,12 +77,25 @@ def _ask_server(connection: Connection) -> Signature:
     with suppress(RemoteFailure):
         reply = connection.ask("ModelConfig", data, _ANSWER_S)
         config = pb.ModelConfigResponse.FromString(reply).config
+    yields = config.model_transaction_policy.decoupled
     if SIGNATURE_PARAMETER in config.parameters:
         with suppress(msgspec.DecodeError):
             text = config.parameters[SIGNATURE_PARAMETER].string_value
-            return msgspec.json.decode(text, type=Signature)
+            signature = msgspec.json.decode(text, type=Signature)
+            return _as_generator(signature) if yields else signature
     optional = {port.name for port in config.input if port.optional}
-    return Signature(_read_ports(metadata.inputs, optional), _read_ports(metadata.outputs, set()))
+    inputs, outputs = _read_ports(metadata.inputs, optional), _read_ports(metadata.outputs, set())
+    return Signature(inputs, outputs, yields=yields)
+
+
+def _as_generator(pipeline: Signature) -> Signature:
+    outputs = {
+        name: replace(port, sequence=False, stream=False)
+        if port.stream
+        else replace(port, final=True)
+        for name, port in pipeline.outputs.items()
+    }
+    return Signature(pipeline.inputs, outputs, yields=True)
 
 
 def _read_ports(
@@ -100,4 +129,5 @@ def _output(name: str, spec: ModuleSpec, theirs: Signature) -> TensorType:
         port = replace(port, dtype=declared.dtype)
     if disagreement(port, declared):
         raise ConfigError(f"output {name!r} is declared {declared}, but the model's is {port}")
-    return replace(filled(declared, port), optional=declared.optional or port.optional)
+    optional, final = declared.optional or port.optional, declared.final or port.final
+    return replace(filled(declared, port), optional=optional, final=final)

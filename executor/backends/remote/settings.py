@@ -22,6 +22,8 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     target: str
     model: Annotated[str, Meta(min_length=1)]
     version: str = ""
+    # For when the server cannot be asked at load.
+    decoupled: bool = False
     token: str | None = None
     token_file: str | None = None
     tls: bool = False

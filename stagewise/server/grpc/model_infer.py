@@ -189,7 +189,7 @@ def _read_session(parameters: Mapping[str, pb.InferParameter], graph: Graph) -> 
 
 
 def _has_state(graph: Graph) -> bool:
-    return any(module.state or module.stateful for module in graph.walk())
+    return any(module.needs_session or module.stateful for module in graph.walk())
 
 
 def _flag(parameters: Mapping[str, pb.InferParameter], name: str) -> bool:
