@@ -71,5 +71,5 @@ def _finish(draft: "Draft", args: argparse.Namespace) -> None:
     draft.write(args.output, force=args.force)
     if draft.losses:
         print("not carried over:", *draft.losses, sep="\n  - ", file=sys.stderr)
-    for name in sorted(draft.files):
+    for name in sorted([*draft.files, *draft.binary_files]):
         print(f"wrote {args.output / name}")

@@ -11,6 +11,7 @@ from ..output_folder import staged
 class Draft:
     # Text by path, relative to the output folder.
     files: dict[str, str] = field(default_factory=dict)
+    binary_files: dict[str, bytes] = field(default_factory=dict)
     losses: list[str] = field(default_factory=list)
     # What was read or is referred to, and so must not be written over.
     sources: list[Path] = field(default_factory=list)
@@ -27,6 +28,7 @@ class Draft:
 
     def write(self, folder: Path, *, force: bool = False) -> None:
         with staged(folder, force=force, sources=self.sources) as stage:
-            for name, text in self.files.items():
+            texts = {name: text.encode() for name, text in self.files.items()}
+            for name, content in (texts | self.binary_files).items():
                 (stage / name).parent.mkdir(exist_ok=True)
-                (stage / name).write_text(text, encoding="utf-8")
+                (stage / name).write_bytes(content)

@@ -86,8 +86,8 @@ def test_whatever_is_not_carried_over_is_listed(tmp_path, capsys):
     ("config", "body", "reason"),
     [
         ('platform: "tensorrt_plan"', "pass", "its backend is tensorrt"),
-        ("sequence_batching {}", "pass", "it uses sequence_batching"),
-        ("model_transaction_policy { decoupled: True }", "pass", "it is decoupled"),
+        ("sequence_batching { iterative_sequence: true }", "pass", "it uses iterative_sequence"),
+        ("", "request.get_response_sender()", "the adapter lacks get_response_sender"),
         ('input { name: "r" allow_ragged_batch: true }', "pass", "it takes ragged batches"),
         ("", "pb_utils.InferenceRequest()", "the adapter lacks InferenceRequest"),
         ("", "request.parameters().to_dlpack()", "the adapter lacks parameters, to_dlpack"),

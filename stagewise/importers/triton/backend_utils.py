@@ -10,10 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from ...executor.backends.current import cancelled
 from ...executor.tensors.arrays import NUMPY_DTYPES, Array
 from .ports import DTYPES
 
 __all__ = [
+    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_END",
+    "TRITONSERVER_REQUEST_FLAG_SEQUENCE_START",
+    "TRITONSERVER_RESPONSE_COMPLETE_FINAL",
     "InferenceResponse",
     "Logger",
     "Tensor",
@@ -27,6 +31,10 @@ __all__ = [
     "triton_string_to_numpy",
     "using_decoupled_model_transaction_policy",
 ]
+
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = 1
+TRITONSERVER_REQUEST_FLAG_SEQUENCE_END = 2
+TRITONSERVER_RESPONSE_COMPLETE_FINAL = 1
 
 # The version folder of the model whose code is running. Several can share a process.
 model_folder: ContextVar[str] = ContextVar("model_folder")
@@ -72,8 +80,13 @@ class Tensor:
 class Request:
     """Not `InferenceRequest`: a model that builds one of those calls other models."""
 
-    def __init__(self, inputs: list[Tensor], outputs: Iterable[str]) -> None:
+    def __init__(
+        self, inputs: list[Tensor], outputs: Iterable[str], sequence: int | str = 0, flags: int = 0
+    ) -> None:
         self._inputs, self._outputs = inputs, outputs
+        self._sequence, self._flags = sequence, flags
+        # Only a decoupled model's request has one.
+        self.sender: Any = None
 
     def inputs(self) -> list[Tensor]:
         return self._inputs
@@ -85,7 +98,18 @@ class Request:
         return ""
 
     def is_cancelled(self) -> bool:
-        return False
+        return bool(self.sender.is_cancelled()) if self.sender else cancelled()
+
+    def correlation_id(self) -> int | str:
+        return self._sequence
+
+    def flags(self) -> int:
+        return self._flags
+
+    def get_response_sender(self) -> Any:
+        if self.sender is None:
+            raise TritonModelException("only a decoupled model has a response sender")
+        return self.sender
 
 
 class InferenceResponse:

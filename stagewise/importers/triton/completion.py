@@ -17,8 +17,10 @@ from ...executor.backends.onnx import protos
 from ...executor.backends.onnx.annotations import shape_of
 from ...scheduler.errors import ConfigError
 from ..draft import Draft
+from .backend_utils import using_decoupled_model_transaction_policy
 from .ports import DTYPES, Port, read_ports
 from .repository import Model
+from .sequence_batching import hidden_ports
 from .steps import ModelCode
 
 # Triton's `default-max-batch-size`.
@@ -61,6 +63,7 @@ def _complete_python(model: Model, path: Path) -> None:
     model.max_batch_size = config["max_batch_size"]
     model.inputs, model.outputs = read_ports(config, "input"), read_ports(config, "output")
     model.batches_dynamically = "dynamic_batching" in config
+    model.is_decoupled = using_decoupled_model_transaction_policy(config)
 
 
 def _complete_onnx(model: Model, path: Path, draft: Draft) -> None:
@@ -74,10 +77,13 @@ def _complete_onnx(model: Model, path: Path, draft: Draft) -> None:
     if not is_stated:
         with suppress(onnx.shape_inference.InferenceError):
             proto = onnx.shape_inference.infer_shapes(proto)
-    weights = {tensor.name for tensor in proto.graph.initializer}
-    inputs = {each.name: _port(each) for each in proto.graph.input if each.name not in weights}
+    hidden = {tensor.name for tensor in proto.graph.initializer}
+    hidden |= hidden_ports(model)
+    inputs = {each.name: _port(each) for each in proto.graph.input if each.name not in hidden}
     outputs = {each.name: _port(each) for each in proto.graph.output}
-    if not is_stated:
+    if not model.outputs:
+        outputs = {name: port for name, port in outputs.items() if name not in hidden_ports(model)}
+    if not is_stated and "sequence_batching" not in model.config:
         _complete_batching(model, [*inputs.values(), *outputs.values()], draft)
     model.inputs = _complete_ports(model.inputs, inputs, model.max_batch_size > 0)
     model.outputs = _complete_ports(model.outputs, outputs, model.max_batch_size > 0)

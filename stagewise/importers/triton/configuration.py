@@ -10,6 +10,7 @@ from .pbtxt import Message, parse
 CONFIG_FILE = "config.pbtxt"
 # Without a schema, text format does not tell a list of one from a single value.
 _REPEATED = {"input", "output", "dims", "shape", "instance_group", "gpus", "preferred_batch_size"}
+_REPEATED |= {"control_input", "control", "state", "initial_state"}
 _NO_TYPE = "TYPE_INVALID"
 _ANY_PORT = {"data_type": _NO_TYPE, "dims": [], "is_shape_tensor": False}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -46,7 +47,7 @@ class ModelConfig:
             "instance_group": [{"name": name}],
             "parameters": {},
         }
-        self._fields |= _to_json(config)
+        self._fields |= to_json(config)
         for key, defaults in _DEFAULTS.items():
             self._fields[key] = [defaults | entry for entry in self._fields[key]]
 
@@ -84,10 +85,10 @@ class ModelConfig:
                 )
 
 
-def _to_json(message: Message) -> dict[str, Any]:
+def to_json(message: Message) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, values in message.fields.items():
-        items: list[Any] = [_to_json(v) if isinstance(v, Message) else v for v in values]
+        items: list[Any] = [to_json(v) if isinstance(v, Message) else v for v in values]
         if name == "parameters":
             fields[name] = {pair.get("key", ""): pair.get("value", {}) for pair in items}
         else:

@@ -78,3 +78,12 @@ def convert(
         items = [bytes(x) if isinstance(x, bytes) else str(x).encode() for x in value.flat]
         return np.array(items, object).reshape(value.shape)
     return value
+
+
+class Join:
+    """Under `for_each`, it puts the elements of several streams into one chunk."""
+
+    inputs_are_optional = True
+
+    def __call__(self, /, **values: Array | None) -> dict[str, Array | None]:
+        return values

@@ -17,6 +17,8 @@ from .modules import Choices, Template, make_template
 from .ports import Port
 from .repository import Model, Repository
 from .schedule import Step, ordered_steps
+from .sequence_batching import idle_seconds, read_sequence_batching
+from .sequences import Controls
 
 _NESTED_FOLDER = "ensembles"
 
@@ -25,9 +27,13 @@ def import_triton(repository: Path, name: str, folder: Path, choices: Choices) -
     """A model that is no ensemble becomes a pipeline of one step."""
     job = _Import(repository, folder, choices)
     root = _Pipeline(job, job.repository.find(name), folder, ())
+    models = job.repository.models.values()
+    if idle := [idle_seconds(model) for model in models if "sequence_batching" in model.config]:
+        # A sequence is of no use once any step has forgotten it.
+        root.limits["session_ttl_s"] = min(idle)
     for version in job.repository.find(name).served_versions()[:-1]:
         job.draft.lose(f"{name}: version {version}; a pipeline has one version, here the newest")
-    for model in job.repository.models.values():
+    for model in models:
         for field in model.config.unread():
             job.draft.lose(f"{model.name}: {field}")
     job.draft.files[PIPELINE_FILE] = root.text(job.draft.header(f"the Triton model {name}"))
@@ -42,24 +48,20 @@ class _Import:
         self.draft = Draft()
         self.repository = Repository(repository, partial(complete, draft=self.draft))
         self._nested: dict[str, str] = {}
-        self._straying: dict[str, set[str]] = {}
+        self._pipelines: dict[str, _Pipeline] = {}
 
-    def nested(self, model: Model, parents: tuple[str, ...]) -> tuple[Path, set[str]]:
-        """The ensemble's file, and those of its outputs that can stray."""
+    def nested(self, model: Model, parents: tuple[str, ...]) -> "tuple[Path, _Pipeline]":
+        """The ensemble's file, and what is in it."""
         if model.name in parents:
             raise ConfigError(f"an ensemble contains itself: {' > '.join([*parents, model.name])}")
         if model.name not in self._nested:
             pipeline = _Pipeline(self, model, self.folder / _NESTED_FOLDER, parents)
             self._nested[model.name] = unique(model.name, self._nested.values())
-            self._straying[model.name] = {
-                name
-                for name, tensor in pipeline.outputs.items()
-                if tensor.can_stray or tensor.port.optional
-            }
+            self._pipelines[model.name] = pipeline
             text = pipeline.text([f"Imported from the Triton model {model.name}."])
             self.draft.files[f"{_NESTED_FOLDER}/{self._nested[model.name]}.yaml"] = text
         path = self.folder / _NESTED_FOLDER / f"{self._nested[model.name]}.yaml"
-        return path, self._straying[model.name]
+        return path, self._pipelines[model.name]
 
 
 class _Pipeline:
@@ -73,6 +75,8 @@ class _Pipeline:
         self._notes: dict[str, list[str]] = {}
         self._workers: dict[str, dict[str, Any]] = {}
         self._first_module: dict[str, str] = {}
+        self.limits: dict[str, float] = {}
+        self.has_sequences = False
         if not model.inputs or not model.outputs:
             because = f", since {model.why_incomplete}" if model.why_incomplete else ""
             raise ConfigError(
@@ -92,6 +96,7 @@ class _Pipeline:
         document: dict[str, Any] = {"name": self._model.name, INPUTS: inputs}
         if (version := self._model.served_versions()[-1]) != 1:
             document["model_version"] = version
+        document |= {"limits": self.limits} if self.limits else {}
         document |= {"workers": self._workers} if self._workers else {}
         document |= {"modules": self._modules, "outputs": outputs}
         return format_pipeline(document, header=header, notes=self._notes)
@@ -108,7 +113,8 @@ class _Pipeline:
         for name, port in self._model.outputs.items():
             tensor = links.match_batching(name, tensors[name], port.inside)
             outputs[name] = links.convert(f"{name}_reshape", tensor, port.inside, port)
-        return outputs
+        subject = f"{self._model.config.location}: the outputs of {self._model.name!r}"
+        return links.join(outputs) if _stream_of(outputs.values(), subject) else outputs
 
     def _add_step(self, step: Step, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Returns the tensors that the step writes."""
@@ -117,6 +123,14 @@ class _Pipeline:
         # Holds the name while the modules that feed it are added.
         self._modules[name] = module = dict(template.keys)
         module[INPUTS], request = {}, None
+        subject = f"{step.location}: the inputs of {model.name!r}"
+        stream = _stream_of((tensors[mapped] for mapped in step.inputs.values()), subject)
+        if stream and template.has_sequences:
+            raise ConfigError(
+                f"{subject} come from the decoupled step {stream!r}, and it uses "
+                "sequence_batching; which of them start and end a sequence cannot be carried over"
+            )
+        self.has_sequences |= template.has_sequences
         for key, mapped in step.inputs.items():
             port, stem = model.inputs.get(key, Port()), f"{name}_{key}"
             tensor = self._links.match_batching(stem, tensors[mapped], port)
@@ -129,27 +143,74 @@ class _Pipeline:
             module[INPUTS][key] = tensor.source
         outputs = {key: model.outputs.get(key, Port()) for key in step.outputs}
         module |= _output_keys(outputs, model, template)
+        if stream:
+            module["for_each"] = list(step.inputs)
+            if template.kind == "python":
+                module["args"] = module.get("args", {}) | {"reads_stream": True}
+        if template.has_sequences and template.kind in ("python", "onnx"):
+            self._add_sequence_keys(name, model, template)
         if template.worker is not None:
             # Steps of one model share its instances.
             module["worker"] = self._first_module.setdefault(model.name, name)
             self._workers[module["worker"]] = template.worker
         # Now in its place, after what it reads.
         self._modules[name], self._notes[name] = self._modules.pop(name), template.notes
-        written = {}
+        written, stream = {}, name if template.is_decoupled else stream
         for key, port in outputs.items():
             can_stray = model.backend == "python" or key in template.straying
-            tensor = Tensor(source_of(name, key), port, can_stray, request)
+            tensor = Tensor(
+                source_of(name, key), port, can_stray, None if stream else request, stream
+            )
             seen = _as_seen(port, template)
             written[step.outputs[key]] = self._links.convert(f"{name}_{key}", tensor, seen, port)
         return written
 
+    def _add_sequence_keys(self, name: str, model: Model, template: Template) -> None:
+        module, job = self._modules[name], self._job
+        batching = read_sequence_batching(model, job.folder, self._folder, job.draft)
+        if batching.state and model.is_decoupled:
+            text = "is decoupled and has implicit state; leave it on Triton with --python remote"
+            raise ConfigError(f"{model.config.location}: {model.name!r} {text}")
+        if batching.state:
+            module["state"] = batching.state
+        if template.kind == "python":
+            # The adapter makes its own control inputs.
+            declared = {key: port.declaration() for key, port in batching.outputs.items()}
+            module["outputs"] = declared | module["outputs"]
+        elif controls := batching.controls:
+            for control in controls.values():
+                control["dtype"] = "string" if control["dtype"] == "bytes" else control["dtype"]
+            source = unique(f"{name}_controls", [INPUTS, *self._modules])
+            self._modules[source] = {
+                "python": f"{Controls.__module__}:{Controls.__name__}",
+                "args": {"controls": controls, "batched": model.max_batch_size > 0},
+                "stateful": "session",
+                "outputs": {key: {"dtype": each["dtype"]} for key, each in controls.items()},
+            }
+            module[INPUTS] |= {key: source_of(source, key) for key in controls}
+
     def _template(self, step: Step) -> Template:
         job, model = self._job, step.model
         if model.backend == "ensemble":
-            path, straying = job.nested(model, self._parents)
-            keys = {"pipeline": path_from(self._folder, path)}
-            return Template("pipeline", keys, straying=straying)
+            path, inner = job.nested(model, self._parents)
+            outputs = inner.outputs.items()
+            return Template(
+                "pipeline",
+                {"pipeline": path_from(self._folder, path)},
+                straying={name for name, each in outputs if each.can_stray or each.port.optional},
+                is_decoupled=any(each.stream for _, each in outputs),
+                has_sequences=inner.has_sequences,
+            )
         return make_template(model, step.version, self._folder, job.choices, job.draft)
+
+
+def _stream_of(tensors: Iterable[Tensor], subject: str) -> str | None:
+    """Like Triton, it refuses tensors that do not all follow the same decoupled step, or none."""
+    streams = {tensor.stream for tensor in tensors}
+    if len(streams) > 1:
+        origins = sorted(repr(stream) if stream else "none" for stream in streams)
+        raise ConfigError(f"{subject} follow different decoupled steps: {' and '.join(origins)}")
+    return next(iter(streams), None)
 
 
 def _as_seen(port: Port, template: Template) -> Port:

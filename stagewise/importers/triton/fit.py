@@ -7,12 +7,12 @@ from pathlib import Path
 from . import backend_utils
 from .steps import UTILS_MODULE
 
-# Methods of Triton's requests, tensors and configuration that the adapter's lack.
+# Methods of Triton's requests, tensors and configuration that the adapter's lack, or have
+# only for a decoupled or a sequence model.
 _MISSING_METHODS = {
     "correlation_id",
     "from_dlpack",
     "get_response_sender",
-    "set_model_transaction_policy",
     "set_release_flags",
     "to_dlpack",
     "triton_dtype",
@@ -21,7 +21,7 @@ _MISSING_METHODS = {
 _MISSING_ON_REQUESTS = {"flags", "parameters", "timeout", "trace"}
 
 
-def missing_features(model_file: Path) -> list[str]:
+def missing_features(model_file: Path, *, decoupled: bool, sequence: bool) -> list[str]:
     """What the model, or a file that it could import, uses and the adapter lacks."""
     version = model_file.parent
     found: set[str] = set()
@@ -33,6 +33,8 @@ def missing_features(model_file: Path) -> list[str]:
             found.update(_missing_in(ast.parse(source)))
         except (SyntaxError, ValueError):
             found.add(f"syntax that this Python cannot read, in {path.name}")
+    found -= {"get_response_sender"} if decoupled else set()
+    found -= {"correlation_id", "flags"} if sequence else set()
     return sorted(found)
 
 

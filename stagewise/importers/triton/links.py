@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...scheduler.graph import INPUTS, source_of
+from ...scheduler.graph import INPUTS, source_of, split_source
 from . import edges
 from .ports import Port
 
@@ -20,6 +20,8 @@ class Tensor:
     can_stray: bool = False
     # An input of its writer, which shows how many rows that was given.
     request: str | None = None
+    # For a stream, the decoupled step whose responses it follows.
+    stream: str | None = None
 
 
 class Links:
@@ -53,9 +55,30 @@ class Links:
             return self.convert(stem, tensor, before, after)
         args = {"label": label, "expect": before.dtype, "shape": before.shape}
         args = {key: value for key, value in args.items() if value is not None}
-        flags = {"optional": True} if before.optional else {}
+        # A decoupled step's response may have nothing for this reader.
+        flags = {"optional": True} if before.optional or tensor.stream else {}
         all_args = args | flags | _conversion(before, after)
-        return self._add(stem, edges.admit, all_args, Tensor(tensor.source, after))
+        port = replace(after, optional=bool(flags))
+        return self._add(
+            stem, edges.admit, all_args, Tensor(tensor.source, port, stream=tensor.stream)
+        )
+
+    def join(self, streams: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Triton gives one response for the nth elements of all streams, whoever wrote them."""
+        if len({split_source(tensor.source)[0] for tensor in streams.values()}) == 1:
+            return streams
+        name = unique("response", [INPUTS, *self._modules])
+        self._modules[name] = {
+            "python": f"{edges.__name__}:{edges.Join.__name__}",
+            INPUTS: {port: tensor.source for port, tensor in streams.items()},
+            "for_each": list(streams),
+            "outputs": {port: tensor.port.declaration() for port, tensor in streams.items()},
+            "check_outputs": False,
+        }
+        return {
+            port: replace(tensor, source=source_of(name, port), can_stray=True)
+            for port, tensor in streams.items()
+        }
 
     def _add(
         self,
@@ -75,6 +98,8 @@ class Links:
             INPUTS: {"value": result.source} | (inputs or {}),
             "outputs": {"value": replace(result.port, optional=optional).declaration()},
         } | ({"check_outputs": False} if result.can_stray else {})
+        if result.stream:
+            self._modules[name]["for_each"] = ["value"]
         return replace(result, source=source_of(name, "value"))
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...executor.config.writer import Verbatim
 from ...output_folder import path_from
+from ...scheduler.graph import Limits
 from ..draft import Draft
 from . import steps
 from .fit import missing_features
@@ -14,7 +15,10 @@ from .repository import Model
 
 ADDRESS_VARIABLE = "TRITON_ADDRESS"
 ADAPTER = f"{steps.__name__}:{steps.PythonStep.__name__}"
+DECOUPLED_ADAPTER = f"{steps.__name__}:{steps.DecoupledStep.__name__}"
 _MICROSECONDS_PER_MS = 1000
+# Calls of a decoupled model only wait for its responses, so every admitted request may have one.
+_WAITING_CALLS = Limits().max_requests
 
 
 @dataclass
@@ -28,6 +32,9 @@ class Template:
     notes: list[str] = field(default_factory=list)
     # The outputs of a nested ensemble that may be absent, or have another type than it declares.
     straying: set[str] = field(default_factory=set)
+    # Its outputs are streams; it, or a model inside it, uses sequence batching.
+    is_decoupled: bool = False
+    has_sequences: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,13 +49,27 @@ def make_template(
 ) -> Template:
     """`wanted` is the step's `model_version`, and `folder` holds the pipeline file."""
     if reason := _why_remote(model, wanted, choices):
-        return _remote(model, wanted, reason, choices, draft)
+        template = _remote(model, wanted, reason, choices, draft)
+    else:
+        template = _local(model, wanted, folder, draft)
+    template.is_decoupled = model.is_decoupled
+    template.has_sequences = "sequence_batching" in model.config
+    if template.has_sequences and template.kind != "onnx":
+        template.keys["stateful"] = "session"
+    return template
+
+
+def _local(model: Model, wanted: int, folder: Path, draft: Draft) -> Template:
+    if "sequence_batching" in model.config and model.max_batch_size > 1:
+        draft.lose(f"{model.name}: batches across sequences; a call has one request")
     path = model.file(model.version(wanted))
     draft.sources.append(path)
     worker = _worker(model, draft)
     if model.backend == "python":
         _list_python_losses(model, draft)
-        keys = {"python": ADAPTER, "files": {"model": path_from(folder, path)}}
+        keys: dict[str, Any] = {"python": ADAPTER, "files": {"model": path_from(folder, path)}}
+        if model.is_decoupled:
+            keys |= {"python": DECOUPLED_ADAPTER, "concurrency": _WAITING_CALLS}
         # Triton gives each Python model processes of its own, and such code may rely on that.
         return Template("python", keys, worker or {})
     if threads := _threads(model, draft):
@@ -63,40 +84,34 @@ def _why_remote(model: Model, wanted: int, choices: Choices) -> str | None:
     ragged = any(port.get("allow_ragged_batch", False) for port in config.all("input", Message))
     if "batch_input" in config or "batch_output" in config or ragged:
         return "it takes ragged batches"
-    if "sequence_batching" in config:
-        return "it uses sequence_batching"
+    if config.child("sequence_batching").get("iterative_sequence", False):
+        return "it uses iterative_sequence"
     if "model_operations" in config:
         return "it has custom operators"
-    if _is_decoupled(model):
-        return "it is decoupled"
     if model.backend != "python":
-        return None
+        return "it is decoupled" if model.is_decoupled else None
     if choices.python_is_remote:
         return "--python remote was given"
     if "EXECUTION_ENV_PATH" in _parameters(model):
         return "it has a Python environment of its own"
     if any(group.get("kind", "") == "KIND_GPU" for group in config.all("instance_group", Message)):
         return "it is a Python model on a GPU"
-    missing = missing_features(model.file(model.version(wanted)))
+    missing = missing_features(
+        model.file(model.version(wanted)),
+        decoupled=model.is_decoupled,
+        sequence="sequence_batching" in config,
+    )
     return f"the adapter lacks {', '.join(missing)}" if missing else None
-
-
-def _is_decoupled(model: Model) -> bool:
-    return model.config.child("model_transaction_policy").get("decoupled", False)
 
 
 def _remote(model: Model, wanted: int, reason: str, choices: Choices, draft: Draft) -> Template:
     address = choices.address or Verbatim(f"${{{ADDRESS_VARIABLE}}}")
     draft.lose(f"{model.name}: stays on Triton, at {address}, because {reason}")
-    if "sequence_batching" in model.config:
-        draft.lose(
-            f"{model.name}: sequence ids and flags are not sent, so Triton will refuse calls"
-        )
-    if _is_decoupled(model):
-        draft.lose(f"{model.name}: a module gives one response, so Triton will refuse calls")
     # Triton goes on applying all of it.
     model.config.dismiss(*model.config.fields)
-    target = {"target": address, "model": model.name}
+    target: dict[str, Any] = {"target": address, "model": model.name}
+    if model.is_decoupled:
+        target["decoupled"] = True
     if wanted != -1:
         target["version"] = str(wanted)
     return Template("remote", {"remote": target}, notes=[f"REMOTE: {reason}."])
@@ -155,7 +170,16 @@ def _threads(model: Model, draft: Draft) -> int:
 def _list_python_losses(model: Model, draft: Draft) -> None:
     # The adapter hands these to the model.
     model.config.dismiss("parameters", "dynamic_batching")
-    if model.batches_dynamically:
+    if "sequence_batching" in model.config and "oldest" not in model.config.child(
+        "sequence_batching"
+    ):
+        draft.lose(
+            f"{model.name}: the direct strategy's fixed slots. Each live sequence has a model "
+            "object of its own, and these share global variables; `limits.max_sessions` bounds them"
+        )
+    if model.batches_dynamically and model.is_decoupled:
+        draft.lose(f"{model.name}: dynamic_batching; execute gets one request a call")
+    elif model.batches_dynamically:
         # Joining rows would break the many models that read row 0 of each request.
         draft.lose(
             f"{model.name}: dynamic_batching; execute gets one request a call. If it handles any "

@@ -23,6 +23,7 @@ class Model:
         config.dismiss("name", "version_policy")
         self.max_batch_size = config.get("max_batch_size", 0)
         self.batches_dynamically = "dynamic_batching" in config
+        self.is_decoupled = config.child("model_transaction_policy").get("decoupled", False)
         self.inputs, self.outputs = self._ports("input"), self._ports("output")
         # Why the model could not be asked for the rest of its configuration.
         self.why_incomplete = ""
