@@ -270,6 +270,7 @@ class RunRequest(_message.Message):
     SESSION_END_FIELD_NUMBER: _builtins.int
     SESSION_ONLY_FIELD_NUMBER: _builtins.int
     GATHER_FIELD_NUMBER: _builtins.int
+    CREDIT_FIELD_NUMBER: _builtins.int
     pipeline: _builtins.str
     deadline_s: _builtins.float
     """Seconds from acceptance, after which the request fails."""
@@ -289,6 +290,10 @@ class RunRequest(_message.Message):
     """It has no inputs and runs nothing: it only starts the session, or checks that it is live."""
     gather: _builtins.bool
     """For InferChunks: the only reply is what Infer would give."""
+    credit: _builtins.int
+    """For InferChunks: only this many chunks count as read, until Credit raises the number. Unset,
+    a chunk counts as read once it is written, and gRPC buffers very many small ones.
+    """
     @_builtins.property
     def inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Tensor]: ...
     @_builtins.property
@@ -309,17 +314,22 @@ class RunRequest(_message.Message):
         session_end: _builtins.bool = ...,
         session_only: _builtins.bool = ...,
         gather: _builtins.bool = ...,
+        credit: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "_session", b"_session", "deadline_s", b"deadline_s", "request_id", b"request_id", "session", b"session"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_credit", b"_credit", "_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "_session", b"_session", "credit", b"credit", "deadline_s", b"deadline_s", "request_id", b"request_id", "session", b"session"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "_session", b"_session", "deadline_s", b"deadline_s", "gather", b"gather", "inputs", b"inputs", "no_outputs", b"no_outputs", "outputs", b"outputs", "pipeline", b"pipeline", "request_id", b"request_id", "session", b"session", "session_end", b"session_end", "session_only", b"session_only", "session_start", b"session_start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_credit", b"_credit", "_deadline_s", b"_deadline_s", "_request_id", b"_request_id", "_session", b"_session", "credit", b"credit", "deadline_s", b"deadline_s", "gather", b"gather", "inputs", b"inputs", "no_outputs", b"no_outputs", "outputs", b"outputs", "pipeline", b"pipeline", "request_id", b"request_id", "session", b"session", "session_end", b"session_end", "session_only", b"session_only", "session_start", b"session_start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__credit: _TypeAlias = _typing.Literal["credit"]  # noqa: Y015
+    _WhichOneofArgType__credit: _TypeAlias = _typing.Literal["_credit", b"_credit"]  # noqa: Y015
     _WhichOneofReturnType__deadline_s: _TypeAlias = _typing.Literal["deadline_s"]  # noqa: Y015
     _WhichOneofArgType__deadline_s: _TypeAlias = _typing.Literal["_deadline_s", b"_deadline_s"]  # noqa: Y015
     _WhichOneofReturnType__request_id: _TypeAlias = _typing.Literal["request_id"]  # noqa: Y015
     _WhichOneofArgType__request_id: _TypeAlias = _typing.Literal["_request_id", b"_request_id"]  # noqa: Y015
     _WhichOneofReturnType__session: _TypeAlias = _typing.Literal["session"]  # noqa: Y015
     _WhichOneofArgType__session: _TypeAlias = _typing.Literal["_session", b"_session"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__credit) -> _WhichOneofReturnType__credit | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__deadline_s) -> _WhichOneofReturnType__deadline_s | None: ...
     @_typing.overload
@@ -447,6 +457,45 @@ class StreamReplies(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___StreamReplies: _TypeAlias = StreamReplies  # noqa: Y015
+
+@_typing.final
+class CreditRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_FIELD_NUMBER: _builtins.int
+    CREDIT_FIELD_NUMBER: _builtins.int
+    call: _builtins.str
+    """The value of the call's header `stagewise-accepted`."""
+    credit: _builtins.int
+    """Counted from the call's first chunk. A smaller number than before changes nothing."""
+    def __init__(
+        self,
+        *,
+        call: _builtins.str = ...,
+        credit: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call", b"call", "credit", b"credit"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreditRequest: _TypeAlias = CreditRequest  # noqa: Y015
+
+@_typing.final
+class CreditReply(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CreditReply: _TypeAlias = CreditReply  # noqa: Y015
 
 @_typing.final
 class StopRequest(_message.Message):

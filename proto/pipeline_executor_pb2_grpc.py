@@ -95,6 +95,11 @@ class PipelineExecutorStub:
                 request_serializer=stagewise_dot_proto_dot_pipeline__executor__pb2.RunRequest.SerializeToString,
                 response_deserializer=stagewise_dot_proto_dot_pipeline__executor__pb2.StreamReplies.FromString,
                 _registered_method=True)
+        self.Credit = channel.unary_unary(
+                '/stagewise.v1.PipelineExecutor/Credit',
+                request_serializer=stagewise_dot_proto_dot_pipeline__executor__pb2.CreditRequest.SerializeToString,
+                response_deserializer=stagewise_dot_proto_dot_pipeline__executor__pb2.CreditReply.FromString,
+                _registered_method=True)
 
 
 class PipelineExecutorServicer:
@@ -191,6 +196,13 @@ class PipelineExecutorServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Credit(self, request, context):
+        """Raises the `credit` of an InferChunks call. Does nothing to one that has ended.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_PipelineExecutorServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -253,6 +265,11 @@ def add_PipelineExecutorServicer_to_server(servicer, server):
                     servicer.InferChunks,
                     request_deserializer=stagewise_dot_proto_dot_pipeline__executor__pb2.RunRequest.FromString,
                     response_serializer=stagewise_dot_proto_dot_pipeline__executor__pb2.StreamReplies.SerializeToString,
+            ),
+            'Credit': grpc.unary_unary_rpc_method_handler(
+                    servicer.Credit,
+                    request_deserializer=stagewise_dot_proto_dot_pipeline__executor__pb2.CreditRequest.FromString,
+                    response_serializer=stagewise_dot_proto_dot_pipeline__executor__pb2.CreditReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -580,6 +597,33 @@ class PipelineExecutor:
             '/stagewise.v1.PipelineExecutor/InferChunks',
             stagewise_dot_proto_dot_pipeline__executor__pb2.RunRequest.SerializeToString,
             stagewise_dot_proto_dot_pipeline__executor__pb2.StreamReplies.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Credit(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stagewise.v1.PipelineExecutor/Credit',
+            stagewise_dot_proto_dot_pipeline__executor__pb2.CreditRequest.SerializeToString,
+            stagewise_dot_proto_dot_pipeline__executor__pb2.CreditReply.FromString,
             options,
             channel_credentials,
             insecure,

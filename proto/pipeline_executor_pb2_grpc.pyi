@@ -73,6 +73,8 @@ class PipelineExecutorStub:
     call's status, after the elements before it. A caller that stops reading suspends the source,
     and hanging up, or the call's deadline, cancels the request.
     """
+    Credit: _grpc.UnaryUnaryMultiCallable[_pipeline_executor_pb2.CreditRequest, _pipeline_executor_pb2.CreditReply]
+    """Raises the `credit` of an InferChunks call. Does nothing to one that has ended."""
 
 @_typing.type_check_only
 class PipelineExecutorAsyncStub(PipelineExecutorStub):
@@ -113,6 +115,8 @@ class PipelineExecutorAsyncStub(PipelineExecutorStub):
     call's status, after the elements before it. A caller that stops reading suspends the source,
     and hanging up, or the call's deadline, cancels the request.
     """
+    Credit: _aio.UnaryUnaryMultiCallable[_pipeline_executor_pb2.CreditRequest, _pipeline_executor_pb2.CreditReply]  # type: ignore[assignment]
+    """Raises the `credit` of an InferChunks call. Does nothing to one that has ended."""
 
 class PipelineExecutorServicer(metaclass=_abc_1.ABCMeta):
     """Init, Stop and SetParams are control calls: off loopback they need the admin token."""
@@ -222,5 +226,13 @@ class PipelineExecutorServicer(metaclass=_abc_1.ABCMeta):
         call's status, after the elements before it. A caller that stops reading suspends the source,
         and hanging up, or the call's deadline, cancels the request.
         """
+
+    @_abc_1.abstractmethod
+    def Credit(
+        self,
+        request: _pipeline_executor_pb2.CreditRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_pipeline_executor_pb2.CreditReply, _abc.Awaitable[_pipeline_executor_pb2.CreditReply]]:
+        """Raises the `credit` of an InferChunks call. Does nothing to one that has ended."""
 
 def add_PipelineExecutorServicer_to_server(servicer: PipelineExecutorServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

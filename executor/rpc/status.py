@@ -13,7 +13,7 @@ ERROR_TRAILER = "stagewise-error-bin"
 # A request header: how much error text the caller takes in the trailer.
 ERROR_BYTES_HEADER = "stagewise-error-bytes"
 MAX_ERROR_BYTES = 4 << 20
-# A response header of InferChunks: the request is accepted.
+# A response header of InferChunks: the request is accepted. Its value names the call.
 ACCEPTED_HEADER = "stagewise-accepted"
 # Percent-encoding can triple this, and most clients refuse trailers over 8 KB.
 _STATUS_TEXT_BYTES = 2200

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Iterable
 from contextlib import closing, suppress
-from typing import Any, Self
+from typing import Self
 
 from ..proto import pipeline_executor_pb2 as pb
 from ..scheduler.errors import InputError, NotFoundError, SessionError, StoppedError
@@ -149,8 +149,13 @@ class RemoteCaller:
         """`stream` for `async for`."""
         return self._in_background(self._options(outputs, deadline, request_id), inputs)
 
-    def _options(self, *arguments: Any) -> bytes:
-        return encode_options(self._signature.name, *arguments, session=self._session)
+    def _options(
+        self,
+        outputs: Iterable[str] | None = None,
+        deadline: float | None = None,
+        request_id: str | None = None,
+    ) -> bytes:
+        return encode_options(self._signature.name, outputs, deadline, request_id, self._session)
 
     def _wait_for_earlier(self) -> None:
         if settled := self._settled:

@@ -4,16 +4,24 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from queue import SimpleQueue
+from time import monotonic
 from typing import Any, Self
 
 import grpc
 
 from ..executor.engine.inbox import Mailbox
 from ..executor.rpc.status import ACCEPTED_HEADER
+from ..proto import pipeline_executor_pb2 as pb
 from ..proto.wire import Buffer
-from ..scheduler.errors import InputError
+from ..scheduler.errors import InputError, UnavailableError
 from .requests import Inputs, Outputs, decode_reply, split_replies
 from .signature import Signature, is_refusal
+
+# How many chunks count as read before they are. It grows while Credit calls are closer together
+# than this, so that a fast reader makes few of them and never waits for one.
+_LEAST_AHEAD, _MOST_AHEAD = 8, 512
+_CREDIT_GAP_S = 0.05
+_FIRST_CREDIT = pb.RunRequest(credit=_LEAST_AHEAD).SerializeToString()
 
 
 class ChunkCall:
@@ -21,10 +29,12 @@ class ChunkCall:
 
     def __init__(self, signature: Signature, options: bytes, inputs: Inputs) -> None:
         self._signature = signature
-        self._options = options
-        self._unsent = [signature.encode(options, inputs)]
+        self._options = options + _FIRST_CREDIT
+        self._unsent = [signature.encode(self._options, inputs)]
+        self._name = ""
+        self._ahead, self._credit_due, self._credited_at = _LEAST_AHEAD, _LEAST_AHEAD, monotonic()
+        self._crediting: Any = None
         self._call: Any = None
-        self._first: Sequence[Buffer] = ()
         self._is_cancelled = False
         self.refusal: Exception | None = None
         # Set once the server has accepted or refused the request, or it will never be sent.
@@ -46,15 +56,24 @@ class ChunkCall:
         """Waits for more chunks. Gives none at the end."""
         if self.refusal:
             raise self.refusal
-        if first := self._first:
-            self._first = ()
-            return first
         try:
             return () if self._is_cancelled else split_replies(next(self._call, b""))
         except (grpc.RpcError, ValueError) as failure:
             if self._is_cancelled:
                 return ()
             raise self._signature.connection.explain(failure) from None
+
+    def credit(self, read: int) -> None:
+        """The caller has read this many chunks, and asks for the next."""
+        if read < self._credit_due:
+            return
+        is_fast = (now := monotonic()) - self._credited_at < _CREDIT_GAP_S
+        ahead = self._ahead * 2 if is_fast else self._ahead // 2
+        self._ahead = min(max(ahead, _LEAST_AHEAD), _MOST_AHEAD)
+        self._credit_due, self._credited_at = read + self._ahead // 2, now
+        # A later call stands for the one before, whether or not that has arrived.
+        request = pb.CreditRequest(call=self._name, credit=read + self._ahead)
+        self._crediting = self._signature.connection.start("Credit", request)
 
     def cancel(self) -> None:
         self._is_cancelled = True
@@ -66,11 +85,12 @@ class ChunkCall:
         self._call = signature.connection.stream("InferChunks", sent.data)
         if self._is_cancelled:
             self._call.cancel()
-        if ACCEPTED_HEADER in dict(self._call.initial_metadata() or ()):
+        self._name = dict(self._call.initial_metadata() or ()).get(ACCEPTED_HEADER, "")
+        if self._name:
             return
         try:
-            # This raises the refusal, unless a proxy has only dropped the header.
-            self._first = self.read()
+            if self.read():
+                raise UnavailableError(f"a proxy has dropped the header {ACCEPTED_HEADER}")
         except InputError as error:
             is_stale = is_refusal(error) and signature.is_stale(sent.ports)
             if not (is_stale and sent.is_unchanged(self._options)):
@@ -85,6 +105,7 @@ class _Chunks:
         self._call = call
         self._ready: deque[Buffer] = deque()
         self._is_closed = False
+        self._read = 0
 
     def close(self) -> None:
         self._is_closed = True
@@ -94,9 +115,17 @@ class _Chunks:
     def __del__(self) -> None:
         self.close()
 
+    def _must_wait(self) -> bool:
+        """A chunk counts as read when the next is asked for."""
+        if self._is_closed:
+            return False
+        self._call.credit(self._read)
+        return not self._ready
+
     def _take(self, end: type[Exception]) -> Outputs:
         if self._is_closed or not self._ready:
             raise end
+        self._read += 1
         return decode_reply(self._ready.popleft())
 
 
@@ -108,7 +137,7 @@ class ChunkIterator(_Chunks):
 
     def __next__(self) -> Outputs:
         try:
-            if not (self._ready or self._is_closed):
+            if self._must_wait():
                 self._ready.extend(self._call.read())
             return self._take(StopIteration)
         except BaseException:
@@ -131,7 +160,7 @@ class AsyncChunkIterator(_Chunks):
 
     async def __anext__(self) -> Outputs:
         try:
-            if not (self._ready or self._is_closed):
+            if self._must_wait():
                 self._ready.extend(await self._mailbox.aget())
                 self._wanted.put(True)
             return self._take(StopAsyncIteration)

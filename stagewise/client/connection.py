@@ -81,6 +81,13 @@ class Connection:
             raise self.explain(failure) from None
         return reply
 
+    def start(self, method: str, request: Message) -> Any:
+        """The call's future, which cancels it if dropped. None if the client is closed."""
+        with suppress(ValueError):
+            data = request.SerializeToString()
+            return self._methods[method].future(data, metadata=self._metadata)
+        return None
+
     def stream(self, method: str, requests: bytes | Iterator[bytes]) -> Any:
         """The gRPC call, which iterates over serialized replies and can be cancelled."""
         try:

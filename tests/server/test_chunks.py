@@ -81,17 +81,17 @@ def test_the_first_chunk_does_not_wait_for_the_second(served):
 
 
 def test_an_error_comes_after_the_chunks_before_it_however_late_they_are_read(served):
-    pipeline = served.start(counting(served, fails_at=100))
+    pipeline = served.start(counting(served, fails_at=20))
     chunks, achunks = pipeline.stream({"x": 200}), pipeline.astream({"x": 200})
     wait_until_closed(served, pipeline, 2)
 
     async def read():
-        assert column([await anext(achunks) for _ in range(100)]) == list(range(100))
+        assert column([await anext(achunks) for _ in range(20)]) == list(range(20))
         await anext(achunks)
 
-    assert column(next(chunks) for _ in range(100)) == list(range(100))
+    assert column(next(chunks) for _ in range(20)) == list(range(20))
     for read_on in (lambda: next(chunks), lambda: asyncio.run(read())):
-        with pytest.raises(stagewise.ModuleError, match="no 100") as raised:
+        with pytest.raises(stagewise.ModuleError, match="no 20") as raised:
             read_on()
         assert raised.value.module == "count"
     assert list(chunks) == []
@@ -136,6 +136,29 @@ def test_a_stalled_reader_suspends_the_source_and_loses_nothing(served):
     assert count_once_suspended(served) < 100 + 16 + 100
     chunks.close()
     wait_until(lambda: not pipeline.stats()["memory"]["leased_bytes"])
+
+
+def test_small_chunks_are_held_back_by_their_number(served):
+    pipeline = served.start(counting(served))
+    chunks = pipeline.stream({"x": -1})
+    assert count_once_suspended(served) == 16 + 8
+    assert column(next(chunks) for _ in range(2000)) == list(range(2000))
+    assert count_once_suspended(served) <= 2000 + 16 + 512
+
+
+def test_a_sparse_stream_with_the_least_window_is_not_left_waiting_for_credit(served):
+    modules = {
+        "even": streaming("is_even"),
+        "keep": streaming("double", when="even.y"),
+    }
+    inner = served.write(modules, name="inner")
+    each = {"pipeline": str(inner), "inputs": {"x": "count.y"}, "for_each": ["x"]}
+    pipeline = served.start({**counting(served), "each": each}, limits={"stream_window": 1})
+
+    async def collect():
+        return [chunk async for chunk in pipeline.astream({"x": 100})]
+
+    assert column(asyncio.run(collect())) == list(range(0, 200, 4))
 
 
 def test_a_reader_that_stays_away_is_cancelled_and_holds_no_memory(served):

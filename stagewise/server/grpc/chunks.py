@@ -1,7 +1,7 @@
 """The server's end of InferChunks: writes one request's chunks as they come.
 
 A chunk counts as read once gRPC has taken it, which it does only while the caller's flow-control
-window is open. So a caller that stops reading suspends the source.
+window is open. That window is in bytes, so a caller may also limit the number, with `credit`.
 """
 
 import asyncio
@@ -11,7 +11,6 @@ from collections.abc import Callable
 from ...executor.engine.request import DONE, RUNNING, Outcome, Request
 from ...executor.rpc.status import ACCEPTED_HEADER
 from ...scheduler.errors import CancelledError
-from ..catalog import Catalog
 from ..submission import Submission, run_anywhere
 from .calls import Context
 from .stream import BURST_BYTES
@@ -20,69 +19,88 @@ from .stream import BURST_BYTES
 Encoder = Callable[[Request, Outcome], bytes]
 
 
-async def send_chunks(
-    catalog: Catalog, context: Context, submission: Submission, encode: Encoder
-) -> None:
-    """Submits the request. Raises its error after the chunks that came before that."""
-    engine, request = submission
-    ready: deque[Outcome] = deque()
-    changed = asyncio.Event()
+class ChunkWriter:
+    """One call, from its request's submission to its last chunk."""
 
-    def on_chunk(chunk: Outcome) -> None:
-        ready.append(chunk)
-        changed.set()
+    def __init__(
+        self, context: Context, submission: Submission, credit: float, encode: Encoder
+    ) -> None:
+        self._context = context
+        self._engine, self._request = submission
+        self._encode = encode
+        self.name = self._request.ticket
+        self._credit = credit
+        self._written = self._counted_as_read = 0
+        self._ready: deque[Outcome] = deque()
+        self._changed = asyncio.Event()
 
-    async def write(burst: list[bytes]) -> None:
-        # The engine has the same limit, but it ends with the request, and `ready` may not.
-        ttl_s = request.graph.limits.result_ttl_s
+    async def serve(self) -> None:
+        """Raises the request's error after the chunks that came before it."""
+        engine, request = self._engine, self._request
+        request.on_chunk, has_large_inputs = self._on_chunk, bool(request.unpacked)
         try:
-            async with asyncio.timeout(ttl_s):
-                await context.write(b"".join(burst))
-        except TimeoutError:
-            text = f"a chunk of the stream was left unread for limits.result_ttl_s of {ttl_s:g} s"
-            raise CancelledError(text) from None
-        engine.credit(request, len(burst))
+            self._request = request = engine.submit(request)
+            if has_large_inputs:
+                # Or the caller's next request could overtake this one while its inputs are copied.
+                await request.until(RUNNING)
+            await self._context.send_initial_metadata(((ACCEPTED_HEADER, self.name),))
+            request.watch(DONE, self._changed.set)
+            while self._ready or request.state != DONE:
+                await self._changed.wait()
+                self._changed.clear()
+                await self._write_ready()
+            outcome = engine.fetch(request)
+            if outcome.error or not (request.streams or request.is_empty):
+                self._ready.append(outcome)
+                await self._write_ready()
+        finally:
+            request.on_chunk = None
+            self._ready.clear()
+            engine.abandon(request)
+            if request.streams and request.state == DONE:
+                # Nobody can come back for it.
+                engine.fetch(request)
 
-    async def write_ready() -> None:
+    def raise_credit(self, credit: int) -> None:
+        self._credit = max(self._credit, credit)
+        self._count_read()
+
+    def _on_chunk(self, chunk: Outcome) -> None:
+        self._ready.append(chunk)
+        self._changed.set()
+
+    async def _write_ready(self) -> None:
         burst: list[bytes] = []
         size = 0
         # Not those that come meanwhile, which would keep the first waiting.
-        for _ in range(len(ready)):
+        for _ in range(len(self._ready)):
             try:
-                entry = await run_anywhere(encode, request, ready.popleft())
+                entry = await run_anywhere(self._encode, self._request, self._ready.popleft())
             except Exception:
-                if burst:
-                    await write(burst)
+                await self._write(burst)
                 raise
-            if burst and size + len(entry) > BURST_BYTES:
-                await write(burst)
+            if size + len(entry) > BURST_BYTES:
+                await self._write(burst)
                 burst, size = [], 0
             burst.append(entry)
             size += len(entry)
-        if burst:
-            await write(burst)
+        await self._write(burst)
 
-    request.on_chunk, has_large_inputs = on_chunk, bool(request.unpacked)
-    request = engine.submit(request)
-    catalog.streams += 1
-    try:
-        if has_large_inputs:
-            # Or the caller's next request could overtake this one while its inputs are copied.
-            await request.until(RUNNING)
-        await context.send_initial_metadata(((ACCEPTED_HEADER, "1"),))
-        request.watch(DONE, changed.set)
-        while ready or request.state != DONE:
-            await changed.wait()
-            changed.clear()
-            await write_ready()
-        outcome = engine.fetch(request)
-        if outcome.error or not (request.streams or request.is_empty):
-            ready.append(outcome)
-            await write_ready()
-    finally:
-        catalog.streams -= 1
-        ready.clear()
-        engine.abandon(request)
-        if request.streams and request.state == DONE:
-            # Nobody can come back for it.
-            engine.fetch(request)
+    async def _write(self, burst: list[bytes]) -> None:
+        if not burst:
+            return
+        # The engine has the same limit, but that ends with the request, and its chunks may not.
+        ttl_s = self._request.graph.limits.result_ttl_s
+        try:
+            async with asyncio.timeout(ttl_s):
+                await self._context.write(b"".join(burst))
+        except TimeoutError:
+            text = f"a chunk of the stream was left unread for limits.result_ttl_s of {ttl_s:g} s"
+            raise CancelledError(text) from None
+        self._written += len(burst)
+        self._count_read()
+
+    def _count_read(self) -> None:
+        if more := int(min(self._written, self._credit)) - self._counted_as_read:
+            self._counted_as_read += more
+            self._engine.credit(self._request, more)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from functools import partial
+from math import inf
 
 import grpc
 
@@ -27,7 +27,7 @@ from ...scheduler.machine.messages import ParamUpdate
 from ..catalog import Catalog
 from ..submission import Submission, leave_loop, result_of, run_anywhere
 from .calls import QUICK_BYTES, Context, Handlers, add_service, parse, read_message
-from .chunks import send_chunks
+from .chunks import ChunkWriter
 from .stream import Stream
 
 SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PipelineExecutor"].full_name
@@ -54,6 +54,7 @@ def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, make: Handl
         "Stats": make.unary(service.stats, pb.StatsRequest),
         "List": make.unary(service.list_pipelines, pb.ListRequest),
         "InferChunks": make.stream(service.infer_chunks),
+        "Credit": make.unary(service.credit, pb.CreditRequest, frees=True),
     }
     add_service(server, SERVICE_NAME, handlers)
     return SERVICE_NAME
@@ -62,6 +63,7 @@ def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, make: Handl
 class _PipelineExecutor:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
+        self._writers: dict[str, ChunkWriter] = {}
 
     async def init(self, call: pb.InitRequest, _: str | None) -> pb.InitReply:
         graph = (await self._catalog.init(call.pipeline, reload=call.reload)).graph
@@ -101,9 +103,20 @@ class _PipelineExecutor:
         await _InferStream(self._catalog, context, traceparent).serve()
 
     async def infer_chunks(self, context: Context, traceparent: str | None) -> None:
-        read = partial(_read, streams=True)
-        submission = await self._catalog.decode(read, await read_message(context), traceparent)
-        await send_chunks(self._catalog, context, submission, _encode_entry)
+        catalog = self._catalog
+        writer = await catalog.decode(_writer_of, await read_message(context), context, traceparent)
+        self._writers[writer.name] = writer
+        catalog.streams += 1
+        try:
+            await writer.serve()
+        finally:
+            catalog.streams -= 1
+            del self._writers[writer.name]
+
+    async def credit(self, call: pb.CreditRequest, _: str | None) -> pb.CreditReply:
+        if writer := self._writers.get(call.call):
+            writer.raise_credit(call.credit)
+        return pb.CreditReply()
 
     async def cancel(self, call: pb.CancelRequest, _: str | None) -> pb.CancelReply:
         engine, request = self._catalog.find(call.pipeline, call.ticket)
@@ -194,19 +207,27 @@ def _is_final(graph: Graph, output: str) -> bool:
 
 
 def _read(
-    catalog: Catalog,
-    data: Buffer,
-    traceparent: str | None,
-    received_at: float | None = None,
-    *,
-    streams: bool = False,
+    catalog: Catalog, data: Buffer, traceparent: str | None, received_at: float | None = None
 ) -> Submission:
+    return _submission(catalog, *_parse(catalog, data), traceparent, received_at)
+
+
+def _writer_of(
+    catalog: Catalog, data: bytes, context: Context, traceparent: str | None
+) -> ChunkWriter:
+    call, views = _parse(catalog, data)
+    submission = _submission(catalog, call, views, traceparent, None, streams=not call.gather)
+    credit = call.credit if call.HasField("credit") else inf
+    return ChunkWriter(context, submission, credit, _encode_entry)
+
+
+def _parse(catalog: Catalog, data: Buffer) -> tuple[pb.RunRequest, Sequence[memoryview | None]]:
     # The data of large tensors is left where it arrived.
     rest, views = split_tensors(data, pb.RunRequest.INPUTS_FIELD_NUMBER)
     call = parse(catalog, pb.RunRequest, rest)
     if len(data) > _QUICK_HASH_BYTES and call.HasField("request_id"):
         leave_loop()
-    return _submission(catalog, call, views, traceparent, received_at, streams and not call.gather)
+    return call, views
 
 
 def _submission(
