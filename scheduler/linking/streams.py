@@ -44,9 +44,7 @@ def check_module(
     if module.batch and not module.batch_from and (reason := why_not_batched(module, signature)):
         report.error((*at, "batch"), f"{subject} cannot be batched: {reason}", key=True)
     # A remote generator's outputs need not be declared.
-    for name, output in (
-        (signature.outputs if signature.yields else {}) | module.spec.outputs
-    ).items():
+    for name, output in (signature if signature.yields else module.spec).outputs.items():
         here = (*at, "outputs", name)
         if output.final and not signature.yields:
             report.error(here, f"output {name!r} is `final`, but {subject} is no generator")
