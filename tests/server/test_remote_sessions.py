@@ -127,3 +127,31 @@ def test_a_reload_loses_what_a_module_keeps_for_a_session_and_says_so(served):
             session.infer({"x": 1})
     assert unused.infer({"x": 5}) == {"y": 5}
     wait_until(lambda: served.lines("closed") == ["used"])
+
+
+def test_cancelling_a_task_reaches_the_module_and_the_session_goes_on(served):
+    pipeline = served.start(
+        {"sleep": streaming("sleep_until_cancelled", args=served.args, concurrency=2)}
+    )
+
+    async def talk(session):
+        running = asyncio.create_task(session.ainfer({"x": -1}))
+        await asyncio.to_thread(wait_until, served.lines)
+        running.cancel()
+        await asyncio.to_thread(wait_until, lambda: served.lines() == ["began", "ended"])
+        return await session.ainfer({"x": 1})
+
+    with pipeline.session() as session:
+        assert asyncio.run(talk(session)) == {"y": 1}
+
+
+def test_closing_the_client_ends_what_waits(served):
+    name = served.start({"count": streaming("count")}).name
+    with served.server.client() as client:
+        session = client.pipeline(name).session()
+        chunks = session.stream({"x": -1})
+    with pytest.raises(stagewise.StoppedError, match="client is closed"):
+        list(chunks)
+    with pytest.raises(stagewise.StoppedError, match="client is closed"):
+        asyncio.run(session.ainfer({"x": 1}))
+    session.close()
