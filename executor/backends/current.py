@@ -6,8 +6,6 @@ from ...scheduler.errors import StagewiseError
 from .base import Call, SessionState
 
 current_call: ContextVar[Call | None] = ContextVar("call", default=None)
-# The name of the asyncio task in which an async module's own code runs.
-MAIN_TASK = "stagewise-call"
 
 
 def cancelled() -> bool:

@@ -10,7 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from ...scheduler.machine.events import Received, Start
-from ...scheduler.machine.messages import Order, Ready, Reply, Revoke, RunTask
+from ...scheduler.machine.messages import Order, Ready, Reply, Resumed, Revoke, RunTask
 from ..worker.context import TaskContext
 from ..worker.runner import Job, Runner
 from ..worker.setup import Setup
@@ -36,6 +36,9 @@ class _Thread(Link, TaskContext):
         self._on_revoke[task] = callback
         if self.is_revoked(task):
             callback()
+
+    def announce(self, reply: Resumed) -> None:
+        self._reply(reply)
 
     def send(self, order: Order) -> None:
         if isinstance(order, Revoke):
@@ -74,8 +77,7 @@ class _Thread(Link, TaskContext):
             self._owner.post(self._end, cause)
 
     def _obey(self, order: Job) -> None:
-        if reply := self._runner.obey(order):
-            self._reply(reply)
+        self._reply(self._runner.obey(order))
         if isinstance(order, RunTask):
             self._wanted.discard(order.task)
             self._on_revoke.pop(order.task, None)

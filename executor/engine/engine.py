@@ -228,6 +228,9 @@ class Engine:
         if chunk.error:
             # No later chunk may follow the gap, and the request must not succeed.
             request.outcome = chunk
+            # It may yet finish, and so commit its state, before the cancel arrives.
+            if (session := request.shared_session) and request.graph.needs_session:
+                session.loss = session.loss or f"lost its state: {chunk.error}"
             request.dispatcher.post(request.dispatcher.handle, Cancel(ticket))
             return
         if not request.is_warmup:

@@ -118,15 +118,17 @@ class Sessions:
         if old and old is not dispatcher:
             when = "after an internal error" if old.crash else "in a reload"
             before = old.version.state_types
-            changed = (key for key in shared.state if key in types and types[key] != before[key])
+            changed = (key for key in shared.state if types.get(key) != before[key])
             if shared.replicas:
                 lost = f"module {next(iter(shared.replicas))!r} was loaded again {when}"
                 shared.loss = shared.loss or f"lost its state: {lost}"
             elif key := next(changed, None):
-                shared.loss = f"lost its state: {key[1]!r} of module {key[0]!r} changed type {when}"
+                what = "changed type" if key in types else "was removed"
+                shared.loss = f"lost its state: {key[1]!r} of module {key[0]!r} {what} {when}"
             if shared.replicas:
                 old.post(old.handle, EndSession(shared))
-            shared.state = {key: value for key, value in shared.state.items() if key in types}
+            if shared.loss:
+                shared.state = {}
         live.dispatcher = dispatcher
 
     def expire(self, ttl_s: float) -> float | None:

@@ -67,13 +67,13 @@ class RequestTable:
         """The earlier request with this `request_id`."""
         self.expire()
         earlier = self._by_id.get(identity[0])
-        if earlier and earlier.identity != identity:
-            raise InputError(f"request_id {identity[0][:200]!r} was used with other inputs")
         if earlier and earlier.streams:
             text = (
                 f"request_id {identity[0][:200]!r} is that of a stream, whose chunks are not kept"
             )
             raise InputError(text)
+        if earlier and earlier.identity != identity:
+            raise InputError(f"request_id {identity[0][:200]!r} was used with other inputs")
         return earlier
 
     def refusal(self, request: Request) -> OverloadedError | None:

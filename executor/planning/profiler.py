@@ -257,7 +257,7 @@ def _items_of(data: Data) -> list[Array]:
 
 
 def _iterator_of(elements: list[Any]) -> Feed:
-    feed = Feed(threading.Condition())
+    feed = Feed(threading.Condition(), lambda: None)
     feed.push(elements, ends=True)
     return feed
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ...scheduler.machine.messages import Resumed
 from ..tensors.arrays import Array
 
 
@@ -36,6 +37,10 @@ class TaskContext:
 
     def on_revoke(self, task: int, callback: Callable[[], object]) -> None:
         """Calls back, on any thread, if the task is revoked while it runs."""
+
+    def announce(self, reply: Resumed) -> None:
+        """Tells the dispatcher, from any thread, of something that happened between tasks."""
+        raise NotImplementedError
 
     def before_step(self, position: int) -> None:
         """Notes how far the task has come, for the case that the replica dies."""

@@ -8,22 +8,20 @@ from functools import partial
 from typing import Any, Self
 
 from ...scheduler.errors import CancelledError
-from ..backends.current import MAIN_TASK
 
 
 class Feed:
     """An iterator, plain and async, that waits until its open call is sent more elements."""
 
-    def __init__(self, changed: threading.Condition) -> None:
+    def __init__(self, changed: threading.Condition, on_wait: Callable[[], None]) -> None:
         self._changed = changed
+        self._on_wait = on_wait
         self._elements: deque[Any] = deque()
         self._has_ended = False
         self._is_closed = False
         self._waiters = 0
         self._wake_ups: list[Callable[[], object]] = []
         self.read = 0
-        # It is awaited beside other work, which may go on while it waits.
-        self.is_read_in_background = False
 
     # With the condition held.
 
@@ -51,7 +49,7 @@ class Feed:
         with self._changed:
             if not self._has_news():
                 self._waiters += 1
-                self._changed.notify_all()
+                self._on_wait()
                 self._changed.wait_for(self._has_news)
                 self._waiters -= 1
             return self._take(StopIteration)
@@ -59,21 +57,22 @@ class Feed:
     async def __anext__(self) -> Any:
         import asyncio  # Slow to import, and most workers never need it.
 
-        loop, task = asyncio.get_running_loop(), asyncio.current_task()
+        loop = asyncio.get_running_loop()
         while True:
             with self._changed:
                 if self._has_news():
                     return self._take(StopAsyncIteration)
                 news = asyncio.Event()
-                self._wake_ups.append(partial(loop.call_soon_threadsafe, news.set))
-                self.is_read_in_background = task is None or task.get_name() != MAIN_TASK
+                self._wake_ups.append(wake_up := partial(loop.call_soon_threadsafe, news.set))
                 self._waiters += 1
-                self._changed.notify_all()
+                self._on_wait()
             try:
                 await news.wait()
             finally:
                 with self._changed:
                     self._waiters -= 1
+                    if wake_up in self._wake_ups:
+                        self._wake_ups.remove(wake_up)
 
     def _has_news(self) -> bool:
         return bool(self._elements) or self._has_ended or self._is_closed

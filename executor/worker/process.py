@@ -16,14 +16,14 @@ from queue import SimpleQueue
 
 from ...scheduler.machine.messages import (
     ApplyParams,
-    CloseCall,
-    CloseSession,
     Exiting,
     Grant,
     NeedBuffer,
     Order,
     Ready,
     Reply,
+    Report,
+    Resumed,
     Revoke,
     RunTask,
     Unpin,
@@ -65,6 +65,9 @@ class _Process(TaskContext):
         self._is_fork = False
         # Held by whoever reads the channel: a module may ask from any thread if it is cancelled.
         self._reading = threading.Lock()
+        self._sending = threading.RLock()
+        # The buffers that the dispatcher has been told are pinned.
+        self._pinned: list[int] = []
         os.register_at_fork(after_in_child=self._disown)
 
     def serve(self, runner: Runner) -> None:
@@ -77,9 +80,16 @@ class _Process(TaskContext):
 
     def send(self, reply: Reply) -> None:
         try:
-            self._channel.sendall(frame(reply))
+            with self._sending:
+                self._channel.sendall(frame(reply))
+                if type(reply) is Report:
+                    self._pinned += reply.pinned
         except OSError:
             raise _Closed from None
+
+    def announce(self, reply: Resumed) -> None:
+        with suppress(_Closed):
+            self.send(reply)
 
     def read(self, buffer: int) -> Array:
         return self._arena.read(buffer)
@@ -136,14 +146,21 @@ class _Process(TaskContext):
         reply = runner.obey(order)
         if type(order) is RunTask:
             del self._wanted[order.task]
-        if reply:
-            self.send(reply)
+        self.send(reply)
         if runner.unpinned:
             self._unpin(runner.unpinned)
 
     def _unpin(self, buffers: deque[int]) -> None:
-        with suppress(IndexError):
-            self.send(Unpin([buffers.popleft() for _ in range(len(buffers))]))
+        """Another thread's report, which pins one of them, may still be on its way."""
+        with self._sending:
+            due = []
+            for buffer in [buffers.popleft() for _ in range(len(buffers))]:
+                if buffer in self._pinned:
+                    self._pinned.remove(buffer)
+                    due.append(buffer)
+                else:
+                    buffers.append(buffer)
+            self.send(Unpin(due))
 
     def _receive(self) -> int:
         """Returns how many bytes it read."""
@@ -161,7 +178,7 @@ class _Process(TaskContext):
                 self._revoke(order.task)
             elif isinstance(order, Grant):
                 self._grants.pop(order.task).put(order.buffer)
-            elif isinstance(order, ApplyParams | CloseCall | CloseSession):
+            elif isinstance(order, ApplyParams):
                 self._orders.append(order)
         return len(data)
 
@@ -177,17 +194,12 @@ class _ConcurrentProcess(_Process):
         super().__init__(channel, arena, progress)
         self._setup = setup
         self._on_revoke: dict[int, Callable[[], object]] = {}
-        self._sending = threading.Lock()
 
     def serve(self, runner: Runner) -> None:
         ordinary: SimpleQueue[Job | None] = SimpleQueue()
         threading.Thread(target=self._route, args=(runner, ordinary), daemon=True).start()
         while order := ordinary.get():
             self._obey(runner, order)
-
-    def send(self, reply: Reply) -> None:
-        with self._sending:
-            super().send(reply)
 
     def look_for_revoke(self, task: int) -> bool:
         return not self._wanted.get(task)

@@ -11,11 +11,10 @@ from ...scheduler import plan
 from ...scheduler.errors import InputError
 from ...scheduler.machine.messages import (
     ApplyParams,
-    CloseCall,
-    CloseSession,
     ParamsApplied,
     Ready,
     Report,
+    Resumed,
     Row,
     RunTask,
     StartFailed,
@@ -35,13 +34,13 @@ from .context import TaskContext
 from .failures import describe_failure
 from .guard import Copies, check_unchanged, copy_inputs
 from .joining import JoinedCalls, Joiner, NotSeparable
-from .open_call import OpenCall
 from .program import Instruction, Program, Result, compile_stage
+from .resumable import ResumableCall
 from .setup import Setup
 from .transfer import Transfer
 
 # The orders that a replica obeys one after another.
-Job = RunTask | ApplyParams | CloseCall | CloseSession
+Job = RunTask | ApplyParams
 
 # What a class's `set_params` raises when it is given the wrong thing.
 _REFUSALS = (InputError, LookupError, TypeError, ValueError)
@@ -61,9 +60,9 @@ class Runner:
         self._program = lru_cache(maxsize=max(256, 4 * len(setup.stages)))(self._compile)
         # Buffers that were reported as pinned, and that no module looks at any longer.
         self.unpinned: deque[int] = deque()
-        self._open_calls: dict[int, OpenCall] = {}
-        # By session and module.
-        self._sessions: dict[int, dict[str, SessionState]] = {}
+        self._open_calls: dict[int, ResumableCall] = {}
+        # By session and stage.
+        self._sessions: dict[tuple[int, int], SessionState] = {}
 
     def load(self) -> Ready | StartFailed:
         worker, name = self._setup.worker, ""
@@ -84,16 +83,8 @@ class Runner:
             return StartFailed(describe_failure(name, error, " while it loaded"))
         return Ready()
 
-    def obey(self, order: Job) -> Report | ParamsApplied | None:
-        if isinstance(order, RunTask):
-            return self.run(order)
-        if isinstance(order, ApplyParams):
-            return self.apply(order)
-        if isinstance(order, CloseCall):
-            self._close_call(order.call)
-        else:
-            self._close_session(order.key)
-        return None
+    def obey(self, order: Job) -> Report | ParamsApplied:
+        return self.run(order) if isinstance(order, RunTask) else self.apply(order)
 
     def apply(self, order: ApplyParams) -> ParamsApplied:
         try:
@@ -112,10 +103,14 @@ class Runner:
         transfer.may_be_interrupted = head.calls_at_once > 1 and not head.side_effects
         if task.session:
             key, name, transfer.ends_session = task.session
-            states = self._sessions.setdefault(key, {})
-            transfer.session = states.setdefault(head.name, SessionState(name, {}))
+            transfer.session = self._sessions.setdefault((key, task.stage), SessionState(name, {}))
         token = current_call.set(transfer)
-        self._execute(task, transfer, report)
+        if not task.closes:
+            self._execute(task, transfer, report)
+        elif task.step:
+            self._close_call(task.step.call)
+        elif task.session:
+            self._close_session(task.session[0], task.stage)
         current_call.reset(token)
         if transfer.views:
             transfer.close(self.unpinned.append)
@@ -126,7 +121,7 @@ class Runner:
         for number in list(self._open_calls):
             self._close_call(number)
         for key in list(self._sessions):
-            self._close_session(key)
+            self._close_session(*key)
         for number, instances in reversed(self._instances.items()):
             for step, instance in zip(self._setup.stages[number].steps, instances, strict=False):
                 _close(step.parts[0], instance.close)
@@ -135,11 +130,12 @@ class Runner:
         if call := self._open_calls.pop(number, None):
             _close(call.module, call.close)
 
-    def _close_session(self, key: int) -> None:
-        for module, session in self._sessions.pop(key, {}).items():
-            for value in {id(value): value for value in session.state.values()}.values():
-                if callable(getattr(value, "close", None)):
-                    _close(module, partial(self._by_module[module][1].close_state, value))
+    def _close_session(self, key: int, stage: int) -> None:
+        (instance,), module = self._instances[stage], self._setup.stages[stage].head.name
+        values = self._sessions.pop((key, stage)).state.values()
+        for value in {id(value): value for value in values}.values():
+            if callable(getattr(value, "close", None)):
+                _close(module, partial(instance.close_state, value))
 
     def _compile(self, stage: int, keep: tuple[int, ...]) -> Program:
         return compile_stage(self._setup.stages[stage], self._instances[stage], keep)
@@ -213,7 +209,10 @@ class Runner:
             inputs = _inputs_of(instruction, row)
             iterated = [instruction.reads[at][0] for at in step.iterated]
             copies = _prepare(instruction, inputs)
-            self._open_calls[step.call] = OpenCall(instruction, inputs, copies, iterated, transfer)
+            announce = partial(self._context.announce, Resumed(step.call))
+            self._open_calls[step.call] = ResumableCall(
+                instruction, inputs, copies, iterated, transfer, announce
+            )
             del inputs, copies
         # Steps are sent ahead, so some may follow the call's end.
         if (call := self._open_calls.get(step.call)) is None:

@@ -24,14 +24,12 @@ from .events import (
     Release,
     Reserve,
     Reserved,
-    Send,
     SetParams,
     Submit,
     Tick,
 )
 from .flow import Flow
 from .messages import (
-    CloseSession,
     Exiting,
     InputsFetched,
     InputsLost,
@@ -42,6 +40,7 @@ from .messages import (
     Ready,
     Receiving,
     Report,
+    Resumed,
     StartFailed,
     Unpin,
 )
@@ -100,7 +99,7 @@ class Machine:
             Release: lambda event: self.pool.release(event.buffers, shared.now),
             Submit: self._submit,
             Credit: self._credit,
-            EndSession: self._end_session,
+            EndSession: lambda event: self._tasks.end_session(event.session),
             Cancel: self._cancel,
             SetParams: self._set_params,
             Received: self._on_replies,
@@ -216,13 +215,6 @@ class Machine:
         if (request := self._flow.requests.get(event.ticket)) and request.chunks:
             request.chunks.credit(event.count)
 
-    def _end_session(self, event: EndSession) -> None:
-        session = event.session
-        for replica in dict.fromkeys(session.replicas.values()):
-            if replica.sessions.pop(session, True) is None and replica.phase is not Phase.KILLED:
-                self._shared.commands.append(Send(replica.id, CloseSession(session.key)))
-        session.replicas = {}
-
     def _cancel(self, event: Cancel) -> None:
         if request := self._flow.requests.get(event.ticket):
             self._flow.finish(request, event.error or CancelledError("the request was cancelled"))
@@ -271,6 +263,8 @@ class Machine:
             elif isinstance(reply, Receiving):
                 for task in replica.tasks.values():
                     self._tasks.timeouts.restart(task)
+            elif isinstance(reply, Resumed) and reply.call in replica.open_calls:
+                replica.open_calls[reply.call].on_resumed()
             elif isinstance(reply, Exiting):
                 replica.exit_reason = reply.reason
 

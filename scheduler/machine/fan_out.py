@@ -216,9 +216,10 @@ class FanOut(Run):
 
     def _may_stop(self, channel: Channel) -> bool:
         head = self._vertex.stage.head
-        # Every item must have its effect, unless the items are sources, which can be closed.
+        # Every item must have its effect, unless a reader's early stop reaches a source here.
         has_effects = head.side_effects or head.keeps_state
-        return not has_effects or (self._vertex.items_stream and channel.was_stopped)
+        is_source = self._vertex.items_stream or bool(self.cursors)
+        return not has_effects or (is_source and channel.was_stopped)
 
     def _stop(self) -> None:
         """Items that are under way end by themselves, since nobody reads their streams."""

@@ -27,7 +27,7 @@ from .messages import Row
 from .open_calls import OpenCall
 from .queues import Queues
 from .runs import Run
-from .state import FIRED, Call, Frame, Request, Route, Shared, Vertex
+from .state import FIRED, Call, Frame, Replica, Request, Route, Shared, Vertex
 from .streams import Cursor, Stream
 from .taps import Chunks, ClientReader
 
@@ -40,6 +40,9 @@ Action = tuple[Callable[[Any, Any], None], object, object]
 class Flow:
     """The running requests, and what each may do next."""
 
+    # Set by `Tasks`: has the replica close one of the call's attempts, by its id.
+    send_close: Callable[[Replica, Call, int], None]
+
     def __init__(self, shared: Shared) -> None:
         self._shared = shared
         self.new_id = count(1).__next__
@@ -51,7 +54,7 @@ class Flow:
         self.requests: dict[str, Request] = {}
         self.leases = Leases(shared)
         self.queues = Queues(shared, self.finish)
-        self._lanes = Lanes(self, shared, self._run)
+        self.lanes = Lanes(self, shared, self._run)
         self._frames = Frames(self)
         self._gathered_bytes = 0
 
@@ -74,7 +77,7 @@ class Flow:
     def begin(self, request: Request) -> None:
         self._shared.running[request] = None
         if request.route.ordered:
-            self._lanes.join(request)
+            self.lanes.join(request)
         if request.route.gives_early:
             request.chunks = Chunks(self, self._shared, request)
         reserved = tuple(request.leases)
@@ -93,7 +96,7 @@ class Flow:
     ) -> None:
         if request.finished:
             return
-        if request.state and not error and (error := self._lanes.commit(request)):
+        if request.state and not error and (error := self.lanes.commit(request)):
             outputs = None
         buffers: tuple[int, ...] = ()
         if request.leases:
@@ -121,7 +124,7 @@ class Flow:
         while request.open_calls:
             next(iter(request.open_calls)).close()
         if request.lanes:
-            self._lanes.leave_all(request)
+            self.lanes.leave_all(request)
 
     # Failures.
 
@@ -144,6 +147,7 @@ class Flow:
         request = frame.request
         if after_elements and request.chunks:
             request.failure = request.failure or error
+            self.pending.append((Flow.review, self, request))
         else:
             self.finish(request, error)
 
@@ -208,7 +212,7 @@ class Flow:
             _release_cursors(inputs)
             self.skip(frame, vertex)
         elif frame.parent is None and vertex.stage in request.lanes:
-            self._lanes.arrive(request, vertex, inputs)
+            self.lanes.arrive(request, vertex, inputs)
         else:
             self._run(frame, vertex, inputs)
 
@@ -222,7 +226,7 @@ class Flow:
             if source not in frame.values:
                 self._frames.have_read(frame, source)
         if frame.parent is None:
-            self._lanes.leave(frame.request, vertex.stage)
+            self.lanes.leave(frame.request, vertex.stage)
         self.end(frame, vertex, [None] * len(vertex.keep))
 
     def new_call(self, frame: Frame, vertex: Vertex, inputs: Row, owner: Run, item: int) -> Call:
@@ -232,7 +236,7 @@ class Flow:
     def issue(self, call: Call) -> None:
         vertex, head = call.vertex, call.vertex.stage.head
         if head.state:
-            self._lanes.fill_state(call)
+            self.lanes.fill_state(call)
         if vertex.body:
             self.pending.append((self._descend, call, vertex.body))
         elif vertex.stage.stays_open:
@@ -245,7 +249,7 @@ class Flow:
     def deliver(self, call: Call, results: Row) -> None:
         """A call has given its results, whose buffers the caller holds until this returns."""
         if call.vertex.state_columns:
-            self._lanes.take_state(call, results)
+            self.lanes.take_state(call, results)
         if type(call.owner) is FanOut:
             call.owner.deliver(call, results)
         else:
@@ -262,7 +266,7 @@ class Flow:
                 if source in frame.buffers:
                     self._frames.have_read(frame, source)
         if frame.parent is None and frame.request.lanes and not vertex.stage.head.keeps_state:
-            self._lanes.leave(frame.request, vertex.stage)
+            self.lanes.leave(frame.request, vertex.stage)
         self._count_down(frame)
 
     def end_gathered(self, frame: Frame, vertex: Vertex, gathering: Gathering) -> None:

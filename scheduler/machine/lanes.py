@@ -50,8 +50,10 @@ class Lanes:
             self._flow.pending.append((Lanes._advance, self, lane))
 
     def leave_all(self, request: Request) -> None:
-        for stage in list(request.lanes):
-            self.leave(request, stage)
+        """For a request that has finished."""
+        for stage, lane in list(request.lanes.items()):
+            if not (request.stateful_tasks and lane.active is request):
+                self.leave(request, stage)
 
     def fill_state(self, call: Call) -> None:
         request, head = call.frame.request, call.vertex.stage.head

@@ -34,8 +34,6 @@ class Progress(Struct, array_like=True, gc=False):
     wanted: list[int]
     # Of all its elements so far.
     digest: bytes
-    # It may get on while it waits, and should be looked at again soon.
-    polls: bool = False
 
 
 class RunTask(Message, tag=0):
@@ -53,6 +51,8 @@ class RunTask(Message, tag=0):
     step: Step | None = None
     # For `stateful: session`: the session's key and id, and whether the request is its last.
     session: tuple[int, str, bool] | None = None
+    # It only closes the open call of `step`, or else what its stage keeps for `session`.
+    closes: bool = False
 
 
 class Revoke(Message, tag=1):
@@ -87,17 +87,7 @@ class CheckAlive(Message, tag=4):
     task: int
 
 
-class CloseCall(Message, tag=5):
-    """No step of this open call is under way, and none will follow."""
-
-    call: int
-
-
-class CloseSession(Message, tag=6):
-    key: int
-
-
-Order = RunTask | Revoke | Grant | ApplyParams | CheckAlive | CloseCall | CloseSession
+Order = RunTask | Revoke | Grant | ApplyParams | CheckAlive
 
 
 class Ready(Message, tag=10):
@@ -187,6 +177,12 @@ class Receiving(Message, tag=21):
     """From the driver: the replica has taken more of an order too large for one write."""
 
 
+class Resumed(Message, tag=22):
+    """An open call that was waiting for elements has got on without them, and needs a step."""
+
+    call: int
+
+
 Reply = (
     Ready
     | Report
@@ -200,4 +196,5 @@ Reply = (
     | Loading
     | Exiting
     | Receiving
+    | Resumed
 )

@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..errors import ModuleError, StagewiseError
 from ..values import Value, count_items
-from .events import Send
-from .messages import CloseCall, Progress, Row, Step
+from .messages import Progress, Row, Step
 from .runs import Run
 from .state import Call, Phase, Replica, Shared
 from .streams import Channel, Cursor, Items, Next, Waiter
@@ -27,7 +26,6 @@ MAX_ATTEMPTS = 3
 REPLAY_BYTES = 64 << 20
 # Steps that may be under way at once, which hides the time that dispatch takes.
 _STEPS_AHEAD = 8
-_POLL_S = 0.02
 
 
 class _Feed:
@@ -65,11 +63,10 @@ class OpenCall(Run):
                 )
         if head.signature.yields:
             self.channel = Channel(flow, self, call.vertex.window)
-        self._log_bytes: int | None = None if head.side_effects else 0
+        self._keeps_log, self._log_bytes = not head.side_effects, 0
         # The elements that have been committed, and their digest.
         self._given, self._digest = 0, b""
-        self._deaths = self._timer = 0
-        self._is_poll_due = False
+        self._deaths = 0
         self._steps: dict[Call, None] = {}
         self._reset()
         self.request.open_calls[self] = None
@@ -78,6 +75,7 @@ class OpenCall(Run):
         self._id = self._flow.new_id()
         self.replica: Replica | None = None
         self._is_opening = True
+        self._has_returned = self._has_resumed = False
         self._at_replica = self._made = 0
         self._wanted: list[_Feed] = []
         for feed in self._feeds.values():
@@ -85,7 +83,7 @@ class OpenCall(Run):
 
     def on_sent(self, replica: Replica) -> None:
         self.replica = replica
-        replica.open_calls[self] = None
+        replica.open_calls[self._id] = self
         self._at_replica += 1
 
     def on_retired(self) -> None:
@@ -93,6 +91,10 @@ class OpenCall(Run):
         self._at_replica -= 1
         if self not in self.request.open_calls:
             self._close_at_replica()
+
+    def on_resumed(self) -> None:
+        self._has_resumed = True
+        self.wake()
 
     def on_progress(self, step: Call, results: Row, progress: Progress) -> None:
         del self._steps[step]
@@ -103,12 +105,11 @@ class OpenCall(Run):
                 feed.committed += 1
                 feed.source.commit()
         is_replaying = any(feed.sent < feed.taken for feed in feeds)
-        if self._log_bytes and self._log_bytes > REPLAY_BYTES and not is_replaying:
+        is_too_much = self._shared.replay_bytes > self._shared.max_bytes // 2
+        if self._log_bytes and (self._log_bytes > REPLAY_BYTES or is_too_much) and not is_replaying:
             self._drop_log()
         self._wanted = [feeds[at] for at in progress.wanted]
-        self._is_poll_due = False
-        if progress.polls:
-            self._timer = self._shared.timers.add(self._shared.now + _POLL_S, self._poll)
+        self._has_returned = progress.has_ended
         if progress.has_ended and self._made < self._given:
             self.fail(self._mismatch(f"it ended after {self._made} elements"))
         elif progress.has_ended:
@@ -125,8 +126,11 @@ class OpenCall(Run):
             return
         if self._head.side_effects and has_begun:
             reason = "it has side effects, so the call is not tried again"
-        elif self._log_bytes is None and any(feed.taken for feed in self._feeds.values()):
-            reason = f"it had read over {REPLAY_BYTES >> 20} MB, which is not kept for a retry"
+        elif not self._keeps_log and any(feed.taken for feed in self._feeds.values()):
+            reason = (
+                f"it had read more than is kept for a retry ({REPLAY_BYTES >> 20} MB for a call, "
+                "and half of limits.max_memory_mb for all)"
+            )
         elif self._deaths >= MAX_ATTEMPTS:
             reason = f"the call was tried {MAX_ATTEMPTS} times"
         else:
@@ -144,7 +148,8 @@ class OpenCall(Run):
         super().fail(error)
 
     def close(self) -> None:
-        if self.request.open_calls.pop(self, True) is None:
+        if self in self.request.open_calls:
+            del self.request.open_calls[self]
             self._withdraw_steps()
             self._drop_log()
             self._close_at_replica()
@@ -153,7 +158,7 @@ class OpenCall(Run):
         replica, feeds = self.replica, self._feeds.values()
         is_in_order = replica and not (feeds or replica.node or replica.worker.concurrency > 1)
         while len(self._steps) < (_STEPS_AHEAD if is_in_order else 1):
-            if self._wanted and not (self._has_news() or self._is_poll_due):
+            if self._wanted and not (self._has_news() or self._has_resumed):
                 return
             is_replay = self._made + len(self._steps) < self._given
             if self.channel and not is_replay and self.channel.credit(len(self._steps)) <= 0:
@@ -161,10 +166,6 @@ class OpenCall(Run):
             self._issue_step()
             if self.error or self.request.finished:
                 return
-
-    def _poll(self) -> None:
-        self._is_poll_due = True
-        self.wake()
 
     def _has_news(self) -> bool:
         found = [feed.look() for feed in self._wanted]
@@ -178,7 +179,7 @@ class OpenCall(Run):
     def _issue_step(self) -> None:
         if self.error:
             return
-        self._shared.timers.cancel(self._timer)
+        self._has_resumed = False
         call, step = self._call, Step(self._id, self._is_opening)
         inputs: Row = []
         if self._is_opening:
@@ -211,13 +212,15 @@ class OpenCall(Run):
         return elements
 
     def _keep(self, feed: _Feed, element: Value | None) -> None:
-        if self._log_bytes is not None:
+        if self._keeps_log:
             feed.log.append(element)
             self._flow.leases.hold_all(self.request, [element])
-            self._log_bytes += self._flow.leases.cost_of([element])
+            self._log_bytes += (size := self._flow.leases.cost_of([element]))
+            self._shared.replay_bytes += size
 
     def _drop_log(self) -> None:
-        self._log_bytes = None
+        self._shared.replay_bytes -= self._log_bytes
+        self._keeps_log, self._log_bytes = False, 0
         for feed in self._feeds.values():
             self._flow.leases.drop_all(self.request, feed.log)
             feed.log = []
@@ -250,7 +253,7 @@ class OpenCall(Run):
             super()._report(error)
 
     def _may_stop(self, channel: Channel) -> bool:
-        return channel.was_stopped or not (self._head.side_effects or self._call.vertex.has_finals)
+        return channel.was_stopped or not (self._head.side_effects or self._call.vertex.runs_to_end)
 
     def _stop(self) -> None:
         self._end([None] * len(self._call.vertex.keep))
@@ -265,7 +268,6 @@ class OpenCall(Run):
         return self.channel.lagging_readers() if self.channel else ()
 
     def _withdraw_steps(self) -> None:
-        self._shared.timers.cancel(self._timer)
         steps, self._steps = self._steps, {}
         self._flow.queues.withdraw(steps)
 
@@ -273,6 +275,6 @@ class OpenCall(Run):
         replica = self.replica
         if replica and not self._at_replica:
             self.replica = None
-            del replica.open_calls[self]
-            if replica.phase is not Phase.KILLED:
-                self._shared.commands.append(Send(replica.id, CloseCall(self._id)))
+            del replica.open_calls[self._id]
+            if replica.phase is not Phase.KILLED and not self._has_returned:
+                self._flow.send_close(replica, self._call, self._id)

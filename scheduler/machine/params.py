@@ -56,7 +56,7 @@ class ParamChanges:
 
     def _check_wait(self, change: ParamChange) -> None:
         """A stream may never end, and later requests must not wait for ever."""
-        if any(request.open_calls for request in self._earlier_readers(change)):
+        if any(each.open_calls or each.blocked for each in self._earlier_readers(change)):
             text = f"open streams held up the change of module {change.event.module!r}"
             self._conclude(change, OverloadedError(f"{text} for {_STREAM_WAIT_S:g} s"))
         else:

@@ -144,7 +144,10 @@ class Replicas:
         for stage in worker.stages:
             if stage.head.stateful:
                 self._report_lost_state(
-                    stage, cause, [t for t in tasks if t.stage is stage], replica.open_calls
+                    stage,
+                    cause,
+                    [t for t in tasks if t.stage is stage],
+                    replica.open_calls.values(),
                 )
         # With no concurrency, the task for which a replica is replaced has been dealt with.
         running = tasks[: worker.concurrency] if by_itself or worker.concurrency > 1 else []
@@ -153,7 +156,7 @@ class Replicas:
                 self._blame(task, cause, death.step, counts=by_itself)
             for call in reversed(task.calls) if not task.open_call else ():
                 self._flow.queues.enqueue(call, first=True)
-        for open_call in list(replica.open_calls):
+        for open_call in list(replica.open_calls.values()):
             own = [task for task in tasks if task.open_call is open_call]
             is_running = any(task in running for task in own)
             steps = [each.step for task in own for each in task.calls if each.step]

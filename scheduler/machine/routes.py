@@ -162,7 +162,7 @@ class _Builder:
             streams=streams,
             flat=flat,
             items_stream=bool(flat or head.signature.yields),
-            has_finals=len(streams) < len(kept) or head.keeps_state,
+            runs_to_end=len(streams) < len(kept) or head.keeps_state,
             window=window,
             state_columns=tuple(
                 (port, sources.index(source_of(head.name, each.output)))

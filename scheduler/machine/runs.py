@@ -26,6 +26,8 @@ class Run(ABC):
     is_over = False
     _is_due = False
     _has_reported = False
+    # It ends because no reader is left, though none of them stopped early.
+    _is_unwanted = False
 
     def __init__(self, flow: "Flow", frame: Frame) -> None:
         self._flow = flow
@@ -95,7 +97,7 @@ class Run(ABC):
             if not self.error:
                 self.channel.close()
         for cursor in self.cursors:
-            cursor.release(stopped=True)
+            cursor.release(stopped=not self._is_unwanted)
 
     def _error_is_awaited(self, channel: Channel) -> bool:
         return not channel.cursors or any(channel.is_awaited_by(c.reader) for c in channel.cursors)
@@ -106,6 +108,7 @@ class Run(ABC):
         if request.finished or self.is_over:
             return
         if channel and not channel.cursors and self._may_stop(channel):
+            self._is_unwanted = not channel.was_stopped
             self._stop()
         elif not self.error:
             self._work()

@@ -19,3 +19,5 @@ class Session(Struct, eq=False):
     replicas: dict[str, Any] = {}
     # Why its state is lost.
     loss: str | None = None
+    # Its objects are to be closed, once no replica has a task of its own.
+    is_ending: bool = False

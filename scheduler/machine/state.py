@@ -126,7 +126,7 @@ class Vertex(Struct, eq=False):
     flat: tuple[int, ...]
     items_stream: bool
     # Something needs it to run to its end, even if nothing reads its streams.
-    has_finals: bool
+    runs_to_end: bool
     # How far its streams may run ahead of a reader.
     window: int
     # Each input that is state, and the output that gives its next value.
@@ -185,6 +185,8 @@ class Request(Struct, eq=False):
     # How often it has started over, having lost a value with a node.
     restarts: int = 0
     lanes: dict[StageState, Lane] = field(default_factory=dict)
+    # Its tasks at stateful modules. Until they end it keeps its lanes, even if it has finished.
+    stateful_tasks: int = 0
     # What its calls have made of the session's state, by module and input.
     state: dict[tuple[str, str], Value] = field(default_factory=dict)
     # Only if its caller streams.
@@ -264,6 +266,8 @@ class Task(Struct, eq=False):
     # Held until the report or the replica's death, whatever becomes of the requests.
     leases: list[int]
     open_call: "OpenCall | None" = None
+    # The requests for which it may change a stateful module's objects.
+    changes_for: list[Request] = field(default_factory=list)
     timer: int = 0
     # A request has been failed for its taking too long.
     timed_out: bool = False
@@ -304,9 +308,9 @@ class Replica(Struct, eq=False):
     # While it drains: what to do once it has no task.
     on_idle: Callable[[], None] | None = None
     exit_reason: str = ""
-    open_calls: "dict[OpenCall, None]" = field(default_factory=dict)
-    # Those that have state in it.
-    sessions: dict[Session, None] = field(default_factory=dict)
+    open_calls: "dict[int, OpenCall]" = field(default_factory=dict)
+    # Those that have state in it, with the number of their tasks that may touch that.
+    sessions: dict[Session, int] = field(default_factory=dict)
     # In a worker with concurrency: its tasks by stage, or under None for those that have none.
     running: dict[StageState | None, int] = field(default_factory=dict)
     # A task that is retried after a death, and runs with no other.
@@ -379,6 +383,8 @@ class Shared(Struct, eq=False):
     # The dispatcher can write to the buffers that replicas read.
     shares_memory: bool = False
     now: float = 0.0
+    # What open calls have read, and keep for a retry.
+    replay_bytes: int = 0
     # The requests that have begun and not finished, oldest first.
     running: OrderedDict[Request, None] = field(default_factory=OrderedDict)
     # By module, oldest first.

@@ -6,12 +6,14 @@ The rules:
 - Past the memory limit, only the oldest request may make more large tensors. It can always go on,
   so there is no deadlock.
 - A batch that fails is run again call by call, unless it has side effects.
+- Closing a generator or a session's objects runs users' code, so it is a task too.
 - Calls that a replica leaves out of a batch go back to the head of the queue.
 """
 
 from collections.abc import Callable
 from functools import partial
 from itertools import count
+from typing import Any
 
 from ..errors import module_error
 from ..values import Inline, buffers_of, inline_size_of
@@ -19,10 +21,11 @@ from .batching import choose
 from .events import Kill, Record, Send
 from .flow import Flow
 from .locality import nearest
-from .messages import Failure, Grant, NeedBuffer, Report, RunTask
+from .messages import Failure, Grant, NeedBuffer, Report, RunTask, Step
 from .open_calls import OpenCall
 from .prefetch import may_prefetch
-from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
+from .sessions import Session
+from .state import Call, Phase, Replica, Request, Shared, StageState, Task, WorkerState
 from .timeouts import Timeouts
 
 # An output near the limit is large now and then, and asking for a buffer costs a round trip.
@@ -36,6 +39,7 @@ class Tasks:
         self._shared = shared
         self._flow = flow
         self.timeouts = Timeouts(shared, self.mark_for_restart, self._fail)
+        flow.send_close = self._close_call
         self._keep_records = keep_records
         self._ids = count(1)
         # Workers that wait for memory, which any event may free.
@@ -144,7 +148,7 @@ class Tasks:
             order.step, task.open_call = call.step, call.owner
             call.owner.on_sent(replica)
         if stage.head.side_effects:
-            self._note_effects(calls, replica, order)
+            self._note_effects(task, order)
         if stage.head.timeout_s is not None and len(replica.tasks) <= worker.concurrency:
             self.timeouts.start(task)
         if request.deadline is not None:
@@ -153,15 +157,59 @@ class Tasks:
             order.lone_threads = worker.lone_threads
         shared.commands.append(Send(replica.id, order))
 
-    def _note_effects(self, calls: list[Call], replica: Replica, order: RunTask) -> None:
-        head = calls[0].vertex.stage.head
-        for call in calls:
+    def _note_effects(self, task: Task, order: RunTask) -> None:
+        head = task.stage.head
+        for call in task.calls:
             request = call.frame.request
             request.acted_on_by[head.name] = request.acted_on_by.get(head.name, 0) + 1
-            if (session := request.session) and (head.stateful or head.per_session):
-                session.replicas[head.name], replica.sessions[session] = replica, None
-                if head.per_session:
-                    order.session = session.key, session.id, request.ends_session
+            self._hold_state(request, task)
+            if head.per_session and (session := request.session):
+                order.session = session.key, session.id, request.ends_session
+
+    def _hold_state(self, request: Request, task: Task) -> None:
+        head, replica = task.stage.head, task.replica
+        if head.stateful or head.per_session:
+            task.changes_for.append(request)
+            request.stateful_tasks += 1
+            if session := request.session:
+                session.replicas[head.name] = replica
+                replica.sessions[session] = replica.sessions.get(session, 0) + 1
+
+    def _release_state(self, request: Request, replica: Replica) -> None:
+        request.stateful_tasks -= 1
+        if request.finished:
+            self._flow.lanes.leave_all(request)
+        if session := request.session:
+            replica.sessions[session] -= 1
+            if session.is_ending:
+                self.end_session(session)
+
+    def end_session(self, session: Session) -> None:
+        session.is_ending = True
+        if any(replica.sessions[session] for replica in session.replicas.values()):
+            return
+        replicas, session.replicas = session.replicas, {}
+        for module, replica in replicas.items():
+            replica.sessions.pop(session, None)
+            (stage,) = (stage for stage in replica.worker.stages if stage.head.name == module)
+            if stage.head.per_session and replica.phase is not Phase.KILLED:
+                self._send_close(stage, replica, session=(session.key, session.id, True))
+
+    def _close_call(self, replica: Replica, call: Call, number: int) -> None:
+        task = self._send_close(call.vertex.stage, replica, step=Step(number, opens=False))
+        self._hold_state(call.frame.request, task)
+
+    def _send_close(self, stage: StageState, replica: Replica, **what: Any) -> Task:
+        number, worker = next(self._ids), replica.worker
+        task = replica.tasks[number] = Task(number, stage, [], replica, self._shared.now, [])
+        task.sent_bytes = replica.sent_bytes
+        if worker.concurrency > 1:
+            replica.running[_group(stage)] = _load(replica, stage) + 1
+        if len(replica.tasks) <= worker.concurrency:
+            self.timeouts.start(task)
+        order = RunTask(number, stage.number, (), [], {}, closes=True, **what)
+        self._shared.commands.append(Send(replica.id, order))
+        return task
 
     def _seconds_left(self, calls: list[Call]) -> float | None:
         latest = 0.0
@@ -261,6 +309,8 @@ class Tasks:
                 replica.alone = 0
         if task.open_call:
             task.open_call.on_retired()
+        for request in task.changes_for:
+            self._release_state(request, replica)
         # Without this cycle, requests are freed without the garbage collector.
         task.calls = []
 

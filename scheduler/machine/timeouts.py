@@ -86,7 +86,9 @@ class Timeouts:
         else:
             self._mark_for_restart(replica)
         text = f"module {name!r} took longer than its timeout_ms of {_limit_s(task) * 1000:g}"
-        if task.stage.head.stateful or task.stage.head.per_session:
+        if replica.phase is Phase.KILLED and (
+            task.stage.head.stateful or task.stage.head.per_session
+        ):
             text += ", and its state is lost"
         task.timed_out = any(not call.is_withdrawn for call in task.calls)
         task.stage.counters.failed += 1

@@ -11,6 +11,8 @@ from support.models import text_model
 from support.waiting import wait_until
 
 import stagewise
+from stagewise.executor.engine.inbox import call
+from stagewise.executor.engine.version import Version
 
 
 def accumulating(x="inputs.x", **keys):
@@ -160,6 +162,51 @@ def test_objects_stay_in_their_replica_and_are_closed_once(bench, mode):
     wait_until(lambda: bench.lines("closed") == ["a"])
     pipeline.stop()
     assert sorted(bench.lines("closed")) == list("abcd")
+
+
+@in_both_modes
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_cancelled_call_ends_before_its_session_goes_on(bench, mode, concurrency):
+    talk = streaming("talk", args=bench.args, stateful="session", concurrency=concurrency)
+    pipeline = bench.start({"talk": talk}, mode=mode)
+    tickets = {}
+    for name, later in (("goes on", [1]), ("ends", [])):
+        (bench.folder / "gate").unlink(missing_ok=True)
+        with pipeline.session(name) as session:
+            pipeline.cancel(bench.hold(session))
+            tickets[name] = [session.run({"x": x}) for x in later]
+        bench.open_gate()
+        wait_until(lambda name=name: name in bench.lines("closed"))
+    assert pipeline.get_output(*tickets["goes on"])["y"] == [0, 1]
+    cancelled = ["began -1", "ended -1"]
+    assert bench.lines("closed") == [
+        *cancelled,
+        "began 1",
+        "ended 1",
+        "goes on",
+        *cancelled,
+        "ends",
+    ]
+
+
+def test_an_early_stop_passes_through_a_module_with_state(bench):
+    modules = {
+        "count": streaming("count"),
+        "sum": accumulating("count.y", for_each=["x"]),
+        "first": streaming("first_three", "sum.y", iterate=["x"]),
+    }
+    with bench.start(modules, mode="serial").session() as session:
+        assert session.infer({"x": -1})["y"].tolist() == [0, 1, 3]
+
+
+def test_a_reload_that_renames_a_module_does_not_reset_its_state_unnoticed(bench):
+    pipeline = bench.start({"old": accumulating()}, mode="serial")
+    with pipeline.session() as session:
+        session.infer({"x": 1})
+        renamed = Version(bench.write({"new": accumulating()}), mode="serial", optimize=True)
+        call(pipeline._engine.reload, renamed)
+        with pytest.raises(stagewise.SessionError, match="'old' was removed in a reload"):
+            session.infer({"x": 1})
 
 
 @pytest.mark.local_only

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -201,6 +202,63 @@ def test_an_error_comes_after_the_elements_before_it(bench, mode):
     with pytest.raises(stagewise.ModuleError, match="no 5"):
         pipeline.infer({"x": 9})
     assert both_ways(pipeline, 3) == [0, 2, 6]
+
+
+def test_a_reader_that_fails_after_its_source_has_ended_fails_the_stream(bench):
+    source = streaming("count", args=bench.args, worker={})
+    reader = iterating("fails_late", "count.y", args=bench.args, worker={})
+    chunks = bench.start({"count": source, "late": reader}).stream({"x": 3})
+    assert "too late" in str(until_error(chunks, stagewise.ModuleError)[1])
+
+
+def test_a_reader_that_is_skipped_is_no_early_stop(bench):
+    outputs = {"y": {}, "square": {}, "total": {"final": True}}
+    modules = {
+        "count": streaming("count_with_total", outputs=outputs),
+        "double": each("double", "count.y"),
+        "even": streaming("is_even"),
+        "first": iterating("first_three", "double.y", when="even.y"),
+    }
+    pipeline = bench.start(modules, {"y": "first.y", "total": "count.total"}, mode="serial")
+    assert pipeline.infer({"x": 101}) == {"total": 5050}
+    assert list(pipeline.infer({"x": 100})) == ["y"]
+
+
+@in_both_modes
+def test_a_reader_can_yield_while_its_input_is_silent(bench, mode):
+    source = streaming("count", args={**bench.args, "pauses_at": 1}, concurrency=2)
+    pipeline = bench.start(
+        {"count": source, "flush": iterating("flush_on_silence", "count.y")}, mode=mode
+    )
+    chunks = pipeline.stream({"x": 2})
+    assert [next(chunks)["y"], next(chunks)["y"]] == [0, -1]
+
+
+def test_a_generators_own_timeout_fires_while_it_is_suspended(bench):
+    chunks = bench.start({"count": streaming("count_for_a_while")}).stream({"x": 0})
+    next(chunks)
+    time.sleep(0.4)
+    assert column(chunks)[-1] == -1
+
+
+def test_a_generator_that_is_slow_to_close_fails_no_other_request(bench):
+    pipeline = bench.start({"slow": streaming("slow_to_close", timeout_ms=1000)})
+    with closing(pipeline.stream({"x": 100})) as chunks:
+        next(chunks)
+    assert pipeline.infer({"x": 2})["y"] == [0, 1]
+
+
+@pytest.mark.local_only
+def test_what_readers_keep_for_a_retry_stays_within_the_memory_limit(bench):
+    modules = {
+        "count": streaming("count", args={"size": 1 << 17}),
+        "running": iterating("running_total", "count.y"),
+    }
+    pipeline = bench.start(modules, limits={"max_memory_mb": 32, "stream_window": 1})
+    streams = [pipeline.stream({"x": -1}) for _ in range(3)]
+    for chunks in streams:
+        assert [next(chunks)["y"][0] for _ in range(30)] == list(np.cumsum(range(30)))
+    assert pipeline.stats()["memory"]["leased_bytes"] < 40 << 20
 
 
 def test_an_element_of_the_wrong_type_names_its_output(bench):

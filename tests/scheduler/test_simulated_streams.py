@@ -116,7 +116,7 @@ class Scenario:
                 states[session] = state
             elif isinstance(error, CancelledError):
                 assert ticket in self.cancelled, error
-            elif isinstance(error, TooLargeError):
+            elif isinstance(error, TooLargeError) or "kept for a retry" in str(error):
                 assert self.max_bytes < 1 << 40
             else:
                 assert expected is None if "poison" in str(error) else "tried 3" in str(error), (
@@ -128,6 +128,7 @@ class Scenario:
         self.world.settle()
         machine = self.world.machine
         assert not machine.pool.leases and not machine._flow._gathered_bytes
+        assert not machine._shared.replay_bytes
         assert not any(replica.runner._open_calls for replica in self.world.replicas.values())
         for worker in machine.workers.values():
             assert not worker.pinned and not any(r.open_calls for r in worker.replicas)

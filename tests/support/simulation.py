@@ -47,6 +47,9 @@ class SimulatedReplica(TaskContext):
     def is_revoked(self, task):
         return task in self.revoked
 
+    def announce(self, reply):
+        raise AssertionError("no simulated module gets on between its steps")
+
     def ask_for_buffer(self, task, output, size):
         self.granted = None
         self.unsent.append(messages.NeedBuffer(task, output, size))
@@ -71,8 +74,7 @@ class SimulatedReplica(TaskContext):
                 reply.compute_s = self.world.random.choice(self.world.durations)
                 reply.ended_at = reply.started_at + reply.compute_s
             self.orders.popleft()
-            if reply:
-                self.unsent.append(reply)
+            self.unsent.append(reply)
 
     def buffers_in_use(self):
         for order in self.orders:

@@ -30,6 +30,10 @@ def check(x, size, salt):
     return row(number(x), size)
 
 
+def check_all(x, size, salt):
+    return fold((check(each, size, salt) for each in x if each is not None), size, salt)
+
+
 def mix(a, b, size, salt):
     return row(number(a) * salt + number(b), size)
 

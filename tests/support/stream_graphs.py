@@ -111,7 +111,11 @@ class StreamPipeline:
         self._each("shift", {"x": self._stream()}, ["x"], **keys)
 
     def _check(self):
-        self._must_read.append(self._each("check", {"x": self._stream()}, ["x"]))
+        if self.random.random() < 0.5:
+            self._must_read.append(self._each("check", {"x": self._stream()}, ["x"]))
+        else:
+            self._iterate("check_all", {"x": self._stream()}, None)
+            self._must_read.append(self.tensors[-1])
 
     def _zip(self):
         a = self._stream()
@@ -167,7 +171,9 @@ class StreamPipeline:
             return state[key]
 
         plain = (lambda state, x: [once(state, e) for e in x]) if is_stream else once
-        self._add(self._module("accumulate", {"x": x}, args, **keys), plain, is_stream and x)
+        y = self._add(self._module("accumulate", {"x": x}, args, **keys), plain, is_stream and x)
+        # An early stop after it would leave its state wherever it had got to.
+        self._must_read.append(y)
 
     def _inner(self, modules, x, **keys):
         name = f"inner{len(self.modules)}.yaml"

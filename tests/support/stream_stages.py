@@ -112,6 +112,39 @@ async def running_total_async(x):
         yield so_far
 
 
+def fails_late(x, folder):
+    next(x)
+    while not Path(folder, "closed").exists():
+        time.sleep(0.005)
+    raise ValueError("too late")
+
+
+async def flush_on_silence(x):
+    yield await anext(x)
+    try:
+        async with asyncio.timeout(0.05):
+            await anext(x)
+    except TimeoutError:
+        yield -1
+
+
+async def count_for_a_while(x):
+    try:
+        async with asyncio.timeout(0.2):
+            for number in count_up():
+                yield number
+                await asyncio.sleep(0)
+    except TimeoutError:
+        yield -1
+
+
+def slow_to_close(x):
+    try:
+        yield from range(x)
+    finally:
+        time.sleep(600 if x > 50 else 0)
+
+
 def first_three(x):
     return [int(next(x)) for _ in range(3)]
 
@@ -204,6 +237,20 @@ def tally(x, folder):
         state["tally"] = Tally(folder)
     state["tally"].total += x
     return {"y": state["tally"].total, "pid": os.getpid()}
+
+
+def talk(x, folder):
+    """A negative number waits for the gate, however it is cancelled."""
+    stagewise.current_session().state.setdefault("tally", Tally(folder))
+    note(folder, f"began {x}", "closed")
+    try:
+        yield 0
+        if x < 0:
+            note(folder, "waiting")
+            wait_for_gate(folder)
+        yield 1
+    finally:
+        note(folder, f"ended {x}", "closed")
 
 
 class Counter:

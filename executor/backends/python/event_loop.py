@@ -7,7 +7,6 @@ from queue import SimpleQueue
 from typing import Any
 
 from ..base import Call
-from ..current import MAIN_TASK
 
 _Outcome = tuple[Any, BaseException | None]
 
@@ -34,11 +33,22 @@ class ModuleLoop:
         goes_on: asyncio.Queue[bool] = asyncio.Queue()
 
         async def drive() -> None:
+            cancel: asyncio.CancelledError | None = None
             try:
-                async for element in generator:
+                while True:
+                    element = await (generator.athrow(cancel) if cancel else anext(generator))
                     outcomes.put(([element], None))
-                    if not await goes_on.get():
-                        break
+                    cancel, is_wanted = None, None
+                    while is_wanted is None:
+                        try:
+                            is_wanted = await goes_on.get()
+                        except asyncio.CancelledError as error:
+                            # A timeout of the generator's own, which it must get to see.
+                            cancel = error
+                    if not is_wanted:
+                        return
+            except StopAsyncIteration:
+                return
             finally:
                 await generator.aclose()
 
@@ -65,7 +75,6 @@ class ModuleLoop:
         async def guarded() -> None:
             task = asyncio.current_task()
             assert task is not None
-            task.set_name(MAIN_TASK)
             if call and call.may_be_interrupted:
                 call.on_cancel(lambda: self._loop.call_soon_threadsafe(task.cancel))
             try:

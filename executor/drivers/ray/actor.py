@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
+from queue import SimpleQueue
 from time import monotonic
 from typing import Any
 
@@ -16,10 +17,12 @@ from msgspec import msgpack
 from ray.exceptions import ObjectLostError
 
 from ....scheduler.machine.messages import (
+    ApplyParams,
     Exiting,
     Failure,
     InputsLost,
     Report,
+    Resumed,
     RunTask,
     StartFailed,
 )
@@ -28,7 +31,7 @@ from ...system.logs import configure_logging
 from ...tensors.arrays import Array
 from ...worker.context import TaskContext
 from ...worker.failures import describe_exit
-from ...worker.runner import Job, Runner
+from ...worker.runner import Runner
 from ...worker.setup import Setup
 from .file_cache import FileCache
 from .objects import Ref
@@ -57,6 +60,7 @@ class _ActorContext(TaskContext):
 
     def __init__(self) -> None:
         self.buffers = _Buffers()
+        self.announcements: SimpleQueue[Resumed] = SimpleQueue()
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._revoked: set[int] = set()
@@ -90,6 +94,9 @@ class _ActorContext(TaskContext):
                 return
         callback()
 
+    def announce(self, reply: Resumed) -> None:
+        self.announcements.put(reply)
+
     def after_step(self) -> None:
         # A module's fork that returns must not go on to report on the task.
         if os.getpid() != self._pid:
@@ -121,9 +128,9 @@ class StagewiseReplica:
     def introduce(self) -> tuple[str, int, str]:
         return ray.get_runtime_context().get_node_id(), os.getpid(), version("stagewise")
 
-    def watch(self) -> None:
-        """Never returns, so the call fails when the actor dies, even while it is idle."""
-        threading.Event().wait()
+    def watch(self) -> bytes:
+        """Waits for an announcement. So the call fails when the actor dies, even while idle."""
+        return msgpack.encode(self._context.announcements.get())
 
     def answer(self) -> None:
         """Shows that the actor, and its node, are alive."""
@@ -153,10 +160,8 @@ class StagewiseReplica:
         gc.freeze()
         return msgpack.encode(outcome)
 
-    def obey(self, message: bytes) -> bytes:
-        """For an order that is no task. Empty if it has no reply."""
-        reply = self._runner.obey(msgpack.decode(message, type=Job))
-        return msgpack.encode(reply) if reply else b""
+    def apply(self, message: bytes) -> bytes:
+        return msgpack.encode(self._runner.apply(msgpack.decode(message, type=ApplyParams)))
 
     def fetch(self, inputs: dict[int, Ref]) -> None:
         """Brings the next task's inputs to this node, so that its timeout need not cover that."""

@@ -109,7 +109,7 @@ class ActorLink(Link):
         elif isinstance(order, Revoke):
             self._post(self._revoke, order.task, min(list(self._open), default=order.task))
         else:
-            self._post(self._call, "obey", self._on_reply, msgpack.encode(order))
+            self._post(self._call, "apply", self._on_reply, msgpack.encode(order))
 
     def shut_down(self) -> None:
         if self._is_loaded:
@@ -126,8 +126,7 @@ class ActorLink(Link):
         try:
             outcome = self._launcher.launch(lambda: self._owner.post(self._deliver, Loading()))
             if isinstance(outcome, Ready):
-                watch = self._launcher.actor.watch.options(concurrency_group=CONTROL)
-                self._expect(watch.remote(), lambda _: None)
+                self._watch()
                 self._is_loaded, self.pid = True, self._launcher.pid
         except (Abandoned, RayActorError) as error:
             self._owner.post(self._on_actor_error, error)
@@ -150,9 +149,8 @@ class ActorLink(Link):
             action(*args)
         except Exception as error:
             # A task that is never reported on would hang; a death is recovered from.
-            self._owner.post(
-                self._on_actor_error, error, args[0] if isinstance(args[0], _Task) else None
-            )
+            task = next((each for each in args if isinstance(each, _Task)), None)
+            self._owner.post(self._on_actor_error, error, task)
 
     def _run(self, task: _Task, inputs: dict[int, Held]) -> None:
         keep = task.order.keep
@@ -170,6 +168,10 @@ class ActorLink(Link):
 
     def _revoke(self, task: int, oldest_open: int) -> None:
         self._launcher.actor.revoke.options(concurrency_group=CONTROL).remote(task, oldest_open)
+
+    def _watch(self) -> None:
+        watch = self._launcher.actor.watch.options(concurrency_group=CONTROL)
+        self._expect(watch.remote(), self._on_announcement)
 
     def _check_alive(self, task: int) -> None:
         answer = self._launcher.actor.answer.options(concurrency_group=CONTROL).remote()
@@ -201,8 +203,11 @@ class ActorLink(Link):
         self._owner.handle(Received(self._replica, [reply]))
 
     def _on_reply(self, message: bytes) -> None:
-        if message:
-            self._deliver(_decode_reply(message))
+        self._deliver(_decode_reply(message))
+
+    def _on_announcement(self, message: bytes) -> None:
+        self._post(self._watch)
+        self._on_reply(message)
 
     def _on_task_reply(self, task: _Task, message: bytes) -> None:
         reply = _decode_reply(message)

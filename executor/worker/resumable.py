@@ -24,7 +24,7 @@ _Outcome = tuple[Results, bool] | BaseException | None
 _CLOSE_S = 5.0
 
 
-class OpenCall(Call):
+class ResumableCall(Call):
     """It is also the `Call` that its backend gets. A reader needs a thread, to wait on."""
 
     def __init__(
@@ -34,6 +34,7 @@ class OpenCall(Call):
         copies: Copies,
         iterated: list[str],
         first: Call,
+        announce: Callable[[], object],
     ) -> None:
         super().__init__(instruction.ports, first.deadline)
         module = instruction.step.module
@@ -45,7 +46,7 @@ class OpenCall(Call):
         self._step: Call | None = first
         self._on_cancel: Callable[[], object] | None = None
         self._changed = threading.Condition()
-        self._feeds = [Feed(self._changed) for _ in iterated]
+        self._feeds = [Feed(self._changed, self._on_change) for _ in iterated]
         inputs |= dict(zip(iterated, self._feeds, strict=True))
         self._elements = self._produce(instruction, inputs, copies)
         # Its own, so that the context variables of two streams do not mix.
@@ -53,7 +54,9 @@ class OpenCall(Call):
         self._context.run(current_call.set, self)
         self._thread: threading.Thread | None = None
         self._outcome: _Outcome = None
-        self._wanted: tuple[list[int], bool] = [], False
+        self._announce = announce
+        # What it waited for when its last step ended, until it has announced a change.
+        self._wanted: list[int] = []
         self._is_running = self._is_closed = False
         self._digest = None if module.side_effects else hashlib.sha256()
 
@@ -74,16 +77,16 @@ class OpenCall(Call):
         try:
             if self._on_cancel:
                 step.on_cancel(self._on_cancel)
-            outcome = (
-                self._advance_on_thread(feeds) if self._feeds else self._context.run(self._next)
-            )
+            if self._feeds:
+                outcome, wanted = self._advance_on_thread(feeds)
+            else:
+                outcome, wanted = self._context.run(self._next), []
         finally:
             self._step = None
         if isinstance(outcome, BaseException):
             raise outcome
-        progress = Progress(False, [feed.read for feed in self._feeds], [], b"")
+        progress = Progress(False, [feed.read for feed in self._feeds], wanted, b"")
         if outcome is None:
-            progress.wanted, progress.polls = self._wanted
             return None, progress
         results, progress.has_ended = outcome
         return results, progress
@@ -103,7 +106,7 @@ class OpenCall(Call):
 
     def close(self) -> None:
         with self._changed:
-            self._is_closed = True
+            self._is_closed, self._wanted = True, []
             for feed in self._feeds:
                 feed.push((), closes=True)
             self._changed.notify_all()
@@ -145,23 +148,33 @@ class OpenCall(Call):
         except BaseException as error:
             return error
 
-    def _advance_on_thread(self, feeds: list[tuple[list[Any], bool]]) -> _Outcome:
+    def _advance_on_thread(self, feeds: list[tuple[list[Any], bool]]) -> tuple[_Outcome, list[int]]:
         if self._thread is None:
             self._thread = threading.Thread(
                 target=self._context.run, args=(self._serve,), daemon=True
             )
             self._thread.start()
         with self._changed:
+            self._wanted = []
             for feed, (elements, ends) in zip(self._feeds, feeds, strict=True):
                 feed.push(elements, ends=ends)
             # A reader in the background may have yielded since the last step.
             self._is_running = self._outcome is None
             self._changed.notify_all()
             self._changed.wait_for(lambda: self._outcome or any(f.is_starved for f in self._feeds))
-            wanted = [at for at, feed in enumerate(self._feeds) if feed.is_starved]
-            self._wanted = wanted, any(self._feeds[at].is_read_in_background for at in wanted)
             outcome, self._outcome = self._outcome, None
-            return outcome
+            self._wanted = [] if outcome else self._starved()
+            return outcome, self._wanted
+
+    def _starved(self) -> list[int]:
+        return [at for at, feed in enumerate(self._feeds) if feed.is_starved]
+
+    def _on_change(self) -> None:
+        """A reader may get on between steps: on a timeout, or in another task or thread."""
+        self._changed.notify_all()
+        if self._wanted and (self._outcome or not set(self._starved()) <= set(self._wanted)):
+            self._wanted = []
+            self._announce()
 
     def _serve(self) -> None:
         while True:
@@ -172,6 +185,6 @@ class OpenCall(Call):
             outcome = self._next()
             with self._changed:
                 self._outcome, self._is_running = outcome, False
-                self._changed.notify_all()
+                self._on_change()
             del outcome
         self._elements.close()
