@@ -27,6 +27,7 @@ from .scheduler.errors import (
     SessionError,
     StagewiseError,
     StoppedError,
+    TooLargeError,
     UnavailableError,
     WaitTimeout,
 )
@@ -52,6 +53,7 @@ __all__ = [
     "SessionError",
     "StagewiseError",
     "StoppedError",
+    "TooLargeError",
     "UnavailableError",
     "WaitTimeout",
     "cancelled",

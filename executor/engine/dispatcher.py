@@ -15,7 +15,7 @@ from math import inf
 from time import monotonic
 from typing import Any, Protocol
 
-from ...scheduler.errors import ConfigError, UnavailableError
+from ...scheduler.errors import CancelledError, ConfigError, UnavailableError
 from ...scheduler.machine.core import Machine
 from ...scheduler.machine.events import (
     Begin,
@@ -163,8 +163,8 @@ class Dispatcher:
         else:
             self._copied(request, leases, None)
 
-    def cancel(self, request: Request) -> None:
-        self.handle(Cancel(request.ticket))
+    def cancel(self, request: Request, error: CancelledError | None = None) -> None:
+        self.handle(Cancel(request.ticket, error))
 
     @property
     def problem(self) -> str | None:

@@ -24,7 +24,7 @@ from ...scheduler.errors import (
     WaitTimeout,
 )
 from ...scheduler.graph import Graph
-from ...scheduler.machine.events import Cancel, Credit, ParamsSet, Record
+from ...scheduler.machine.events import Credit, ParamsSet, Record
 from ...scheduler.machine.messages import ParamUpdate
 from ...scheduler.plan import Plan
 from ...scheduler.values import size_of
@@ -40,6 +40,7 @@ from .versions import Versions
 
 # How long `stop` lets streams run, since they may never end.
 STREAM_GRACE_S = 20.0
+_FOR_STOP = ", since the pipeline is stopping"
 
 
 class Engine:
@@ -172,14 +173,14 @@ class Engine:
         if request.state == RUNNING:
             request.dispatcher.handle(Credit(request.ticket, chunks))
 
-    def cancel(self, request: Request) -> None:
-        error = CancelledError("the request was cancelled")
+    def cancel(self, request: Request, why: str = "") -> None:
+        error = CancelledError(f"the request was cancelled{why}")
         if request.state == WAITING:
             self._turn_away(request, error)
         elif request.state == ADMITTED:
             self.on_finish(request.ticket, Outcome(error=error))
         elif request.state == RUNNING:
-            request.dispatcher.cancel(request)
+            request.dispatcher.cancel(request, error)
 
     def abandon(self, request: Request) -> None:
         """Its caller has gone. One who names a request means to come back, unless it streams."""
@@ -231,7 +232,7 @@ class Engine:
             # It may yet finish, and so commit its state, before the cancel arrives.
             if (session := request.shared_session) and request.graph.needs_session:
                 session.loss = session.loss or f"lost its state: {chunk.error}"
-            request.dispatcher.post(request.dispatcher.handle, Cancel(ticket))
+            request.dispatcher.post(request.dispatcher.cancel, request)
             return
         if not request.is_warmup:
             self._streams["chunks"] += 1
@@ -420,7 +421,7 @@ class Engine:
             timer.cancel()
             # Newest first, so that no queued call moves up to where a cancelled one was.
             for request in reversed(self._open_requests()):
-                self.cancel(request)
+                self.cancel(request, _FOR_STOP)
             self._changes.fail_all(StoppedError("the pipeline stopped"))
             self._sessions.end_all("ended when the pipeline stopped")
             self._table.state_bytes = 0
@@ -430,7 +431,7 @@ class Engine:
     def _cancel_streams(self) -> None:
         for request in reversed(self._open_requests()):
             if request.dispatcher and request.dispatcher.version.has_streams:
-                self.cancel(request)
+                self.cancel(request, _FOR_STOP)
 
 
 def wait_timeout(seconds: float | None) -> WaitTimeout:

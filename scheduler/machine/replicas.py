@@ -28,6 +28,7 @@ _START_LIMIT_FACTOR = 10
 # A replica that dies this soon, never having had a task, is taken to have failed its start.
 _EARLY_DEATH_S = 2.0
 _MOST_EARLY_DEATHS = 5
+_ENDED_BY_US = "was ended, after a timeout or a `set_params` that failed"
 
 
 def load_limit_s(worker: WorkerState) -> float:
@@ -112,7 +113,8 @@ class Replicas:
             if is_early and replica.failed_starts:
                 self._back_off(replica, f"{death.cause} just after it loaded", _MOST_EARLY_DEATHS)
             else:
-                self.start(worker, replica.index, death.cause, failed_starts=int(is_early))
+                cause = _ENDED_BY_US if phase is Phase.KILLED else death.cause
+                self.start(worker, replica.index, cause, failed_starts=int(is_early))
         if problem := worker.problem:
             for request in _requests_queued_at(*worker.waiting):
                 self._flow.finish(request, UnavailableError(problem))

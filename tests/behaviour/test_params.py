@@ -34,13 +34,14 @@ def test_earlier_requests_see_the_old_values_and_later_ones_the_new(bench, mode)
     assert {int(pipeline.get_output(ticket)["y"]) for ticket in earlier} == {0}
 
 
-def test_a_change_that_one_replica_refuses_is_undone_in_all(bench):
+def test_a_change_that_one_replica_refuses_is_undone_in_all(bench, caplog):
     pipeline = start_shift(bench)
     pipeline.set_params("group", {"by": 5})
     with pytest.raises(stagewise.ModuleError, match="FileExistsError"):
         pipeline.set_params("group", {"by": 13})
     wait_until(lambda: pipeline.stats()["workers"]["shift"]["ready"] == 2)
     assert shifts(pipeline) == {5}
+    assert "`set_params` that failed" in caplog.text and "lack of memory" not in caplog.text
     with pytest.raises(stagewise.InputError, match="did you mean 'group'"):
         pipeline.set_params("grup", {"by": 1})
 

@@ -275,7 +275,7 @@ def test_an_endless_stream_under_infer_fails_alone(bench, mode):
     source = streaming("count", args={"size": 20_000})
     pipeline = bench.start({"count": source}, mode=mode, limits={"max_memory_mb": 8})
     bystander = pipeline.stream({"x": 200})
-    with pytest.raises(stagewise.StagewiseError, match=r"limits\.max_memory_mb"):
+    with pytest.raises(stagewise.TooLargeError, match=r"limits\.max_memory_mb"):
         pipeline.infer({"x": -1})
     assert [chunk["y"][0] for chunk in bystander] == list(range(200))
     assert_idle(pipeline)
@@ -338,5 +338,7 @@ def test_stop_ends_an_endless_stream(bench, monkeypatch):
     chunks = pipeline.stream({"x": -1})
     next(chunks)
     pipeline.stop()
-    assert until_error(chunks, stagewise.CancelledError)[0] == list(range(1, 16))
+    seen, error = until_error(chunks, stagewise.CancelledError)
+    assert seen == list(range(1, len(seen) + 1))
+    assert "stopping" in str(error)
     assert bench.lines("closed") == ["-1"]

@@ -18,6 +18,7 @@ BEHAVIOUR = [
     "test_api.py::test_cancelled_and_late_work_never_starts",
     "test_api.py::test_stop_drains_and_results_stay_fetchable",
     "test_batching.py::test_padding_groups_similar_lengths_and_is_trimmed_back",
+    "test_concurrency.py::test_calls_run_at_once[meet_async-parallel]",
     "test_faults.py::test_a_call_whose_process_dies_is_retried",
     "test_faults.py::test_a_hung_call_fails_and_its_replica_is_replaced",
     "test_flow.py::test_conditions_and_joins",
@@ -25,6 +26,9 @@ BEHAVIOUR = [
     "test_flow.py::test_a_stateful_module_is_called_in_the_order_of_acceptance",
     "test_json.py::test_a_value_arrives_exact",
     "test_params.py::test_earlier_requests_see_the_old_values_and_later_ones_the_new",
+    "test_sessions.py::test_objects_stay_in_their_replica_and_are_closed_once",
+    "test_streams.py::test_a_reader_can_yield_while_its_input_is_silent",
+    "test_streams.py::test_a_reader_that_dies_is_fed_again",
     "test_tensors.py::test_tensors_arrive_exact",
 ]
 SERVER = """

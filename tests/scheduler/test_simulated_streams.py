@@ -9,9 +9,8 @@ from support.simulation import World
 from support.stream_graph_stages import row
 from support.stream_graphs import StreamPipeline, numbers
 
-from stagewise import CancelledError
+from stagewise import CancelledError, TooLargeError
 from stagewise.executor.config.loader import load_graph
-from stagewise.scheduler.errors import TooLargeError
 from stagewise.scheduler.machine.events import Cancel
 from stagewise.scheduler.machine.sessions import Session
 from stagewise.scheduler.passes.lower import lower
