@@ -1,4 +1,4 @@
-"""Streams and sessions while workers are killed at random, with every element and state checked."""
+"""Streams and sessions over gRPC while workers are killed. Every element and state is checked."""
 
 import argparse
 import random
@@ -16,7 +16,7 @@ import stagewise
 from stagewise.client import RemotePipeline
 
 from .stages import fold
-from .watching import PATIENCE_S, kill_one, pipeline_file, wait_until
+from .watching import PATIENCE_S, kill_one, serving, wait_until
 
 # Longer than the three windows together, so that a source is suspended and resumed.
 LENGTH = 60
@@ -124,11 +124,7 @@ def under_kills(
     chance = random.Random(args.seed)
     kills = Counter(int((at + chance.random()) * count / args.kills) for at in range(args.kills))
     jobs, under_load = [], 0
-    with (
-        ThreadPoolExecutor(AT_ONCE) as threads,
-        pipeline_file(text) as path,
-        stagewise.Pipeline(path) as pipeline,
-    ):
+    with ThreadPoolExecutor(AT_ONCE) as threads, serving(text) as (_, pipeline):
         start, running = time.monotonic(), set[Future[str]]()
         for number in range(count):
             if len(running) == AT_ONCE:

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from time import perf_counter
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple
 
-from .connections import HOST, PREFIX_SIZE, CallFailed, GrpcUnary
+from .connections import PREFIX_SIZE, CallFailed, GrpcioUnary, GrpcUnary
 from .http2 import END_STREAM, WORD, Chunk, Http2
 
 # How a ModelStreamInferResponse begins if it has an `error_message`.
@@ -90,29 +90,16 @@ class GrpcChunks(GrpcStreams):
         return Exchange(self._link, self._idle.append).ask(request, None)
 
 
-class GrpcioStreams:
+class GrpcioStreams(GrpcioUnary):
     """`GrpcStreams` with the stock client."""
 
-    multiplexes = True
-
     def __init__(self, port: int, path: str) -> None:
-        import grpc
-
-        options = [("grpc.use_local_subchannel_pool", 1)]
-        self._channel = grpc.aio.insecure_channel(f"{HOST}:{port}", options)
-        self._method, self._failure = self._channel.stream_stream(path), grpc.RpcError
-        self._idle: list[grpc.aio.StreamStreamCall[bytes, bytes]] = []
-
-    @classmethod
-    async def open(cls, port: int, path: str) -> Self:
-        return cls(port, path)
-
-    @staticmethod
-    def wrap(message: bytes, path: str) -> bytes:
-        return message
+        super().__init__(port, path)
+        self._open = self._channel.stream_stream(path)
+        self._idle: list[Any] = []
 
     async def gather(self, request: bytes, count: int) -> Replies:
-        stream = self._idle.pop() if self._idle else self._method()
+        stream = self._idle.pop() if self._idle else self._open()
         messages, first_at = [], 0.0
         try:
             await stream.write(request)
@@ -129,6 +116,3 @@ class GrpcioStreams:
 
     async def call(self, request: bytes) -> bytes:
         return (await self.gather(request, 1)).messages[0]
-
-    async def close(self) -> None:
-        await self._channel.close()
