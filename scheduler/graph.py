@@ -50,6 +50,8 @@ class ModuleSpec(Struct, frozen=True):
     check_outputs: bool = True
     # The inputs that `batch` joins, unless they are scalars. Empty with no batching.
     joined: tuple[str, ...] = ()
+    # Those of them that `batch` pads.
+    padded: tuple[str, ...] = ()
     # The axis that holds a batch's rows, for the ports where that is not 0.
     input_axes: dict[str, int] = {}
     output_axes: dict[str, int] = {}

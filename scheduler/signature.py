@@ -61,6 +61,8 @@ class RowProof(Struct, frozen=True, omit_defaults=True):
     unproved: dict[str, str] = {}
     # Outputs whose values in one row depend on other rows, with the reason.
     mixed: dict[str, str] = {}
+    # Outputs whose values depend on the filler of a padded input, with the reason.
+    filled: dict[str, str] = {}
 
 
 class Signature(Struct, frozen=True, omit_defaults=True):

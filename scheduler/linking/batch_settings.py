@@ -45,6 +45,7 @@ def settle_batches(
             module.spec = replace(
                 module.spec,
                 joined=joined,
+                padded=tuple(port for port in joined if port in module.batch.pad),
                 input_axes={port: state.axis for port, state in moved.items()},
                 output_axes={state.output: state.axis for state in moved.values()},
             )

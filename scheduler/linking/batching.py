@@ -47,6 +47,15 @@ def check(pipeline: Draft, draft: DraftModule, module: Module, read: Collection[
                 f"the batch: {mixed[port]}",
                 serious=True,
             )
+        filled = module.signature.rows.filled if module.signature.rows else {}
+        for port in (port for port in read if port in filled and port not in module.spec.outputs):
+            report.warn(
+                (*key_path, "pad"),
+                f"{subject} is padded, so its output {port!r} may depend on the filler: "
+                f"{filled[port]}; if the model ignores the filler, declare {port!r} in the "
+                "module's `outputs`, and otherwise remove `pad`",
+                serious=True,
+            )
     for padded, message, advice in _padding_mistakes(module):
         at = (*key_path, "pad") if padded is None else (*key_path, "pad", padded)
         report.error(at, f"{subject} {message}", advice)

@@ -157,6 +157,41 @@ def test_a_model_in_ort_format_is_proved_too(project, axis, loads):
     assert project.load(text).modules["m"].batch if loads else "Softmax" in project.error(text)
 
 
+@pytest.mark.parametrize(
+    ("body", "operator"),
+    [
+        ("y = Softmax<axis = 1>(x)", "Softmax"),
+        ("y = ReduceMean(x, rest)", "ReduceMean"),
+        ("t = Transpose(x) m = ReduceMax(t, zero) u = Sub(t, m) y = Transpose(u)", "ReduceMax"),
+        ("y = Softmax<axis = 1>(x)", None),
+        ("y = Relu(x)", ""),
+    ],
+)
+def test_working_along_a_padded_axis_gets_a_warning(project, body, operator):
+    declared = "outputs: {y: {shape: [n, l]}}" if operator is None else ""
+    text = pipeline(project, body, declared, "max_size: 2, pad: {x: 0}", "float[n, l]")
+    graph = project.load(text)
+    assert graph.modules["m"].batch and len(graph.warnings) == bool(operator)
+    for warning in graph.warnings:
+        assert f"its {operator} node" in warning and "along axis 1 of 'x'" in warning
+        assert "declare 'y' in the module's `outputs`" in warning
+
+
+def test_a_second_padded_input_may_be_a_mask(project):
+    ports = "(float[n, l] x, float[n, l] mask) => (float[n, 1] y)"
+    body = "m = Mul(x, mask) y = ReduceSum(m, rest)"
+    text_model(project.folder / "m.onnx", f"{HEADER}g {ports} {CONSTANTS} {{ {body} }}")
+    graph = project.load("""
+        modules:
+          m:
+            onnx: m.onnx
+            inputs: {x: inputs.x, mask: inputs.mask}
+            batch: {max_size: 2, pad: {x: 1, mask: 0}}
+        outputs: [m.y]
+    """)
+    assert graph.modules["m"].batch and graph.warnings == ()
+
+
 def test_a_large_model_is_proved_once(project, monkeypatch):
     text = pipeline(project, "y = Neg(x)")
     matmul_model(project.folder / "m.onnx", np.ones((600, 600), np.float32))

@@ -20,13 +20,13 @@ def row_proof(spec: ModuleSpec, file: ModelFile, compiler: Compiler) -> RowProof
     if file.size < SMALL_MODEL_BYTES:
         return _prove(spec, file, compiler)
     axes = spec.input_axes, spec.output_axes
-    key = key_of("rows", _FORMAT, file.digest, spec.inputs, spec.joined, *axes)
+    key = key_of("rows", _FORMAT, file.digest, spec.inputs, spec.joined, spec.padded, *axes)
     return compiler.cache.remember(key, RowProof, lambda: _prove(spec, file, compiler))
 
 
 def _prove(spec: ModuleSpec, file: ModelFile, compiler: Compiler) -> RowProof:
     from ..protos import parse
-    from .proof import prove_rows
+    from .proof import prove_rows, reached_by_filler
 
     if file.ort_format:
         # Only ONNX Runtime reads that format, but it can write the graph as ONNX.
@@ -39,4 +39,9 @@ def _prove(spec: ModuleSpec, file: ModelFile, compiler: Compiler) -> RowProof:
         model = file.read()
     file.check_unchanged(compiler.cache)
     joined = {port: spec.input_axes.get(port, 0) for port in spec.joined}
-    return prove_rows(model, spec.inputs, joined, spec.output_axes)
+    proof = prove_rows(model, spec.inputs, joined, spec.output_axes)
+    # Of several padded inputs, one may be a mask for the others.
+    if len(spec.padded) != 1:
+        return proof
+    (port,) = spec.padded
+    return replace(proof, filled=reached_by_filler(model, spec.inputs, port, joined[port]))

@@ -61,6 +61,20 @@ def prove_rows(
     )
 
 
+def reached_by_filler(
+    model: ModelProto, bound: Collection[str], padded: str, row_axis: int
+) -> dict[str, str]:
+    """The outputs seen to mix positions on a padded axis, found by following those as rows."""
+    shape = next((shape_of(port.type) for port in model.graph.input if port.name == padded), None)
+    found = {}
+    for axis, size in enumerate(shape or ()):
+        if axis != row_axis and not isinstance(_input_size(size), int):
+            for name, reason in prove_rows(model, bound, {padded: axis}, {}).mixed.items():
+                if (node := reason.removesuffix(str(Mixed()))) != reason:
+                    found[name] = f"{node}works along axis {axis} of {padded!r}"
+    return found
+
+
 def _why_not_cut(output: Fact, axis: int) -> str:
     if output.unproved:
         return output.unproved
