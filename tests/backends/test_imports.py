@@ -218,24 +218,43 @@ def test_code_from_another_folder_gets_its_own_names(tmp_path, monkeypatch, load
 
 
 @pytest.mark.parametrize("early", ["", "import scaling"])
-def test_subfolders_that_two_modules_add_to_the_path_stay_apart(
-    tmp_path, monkeypatch, loaded, early
+@pytest.mark.parametrize("add", ["insert(0, lib)", "append(lib)"])
+@pytest.mark.parametrize("lib", ["lib", "../common"])
+def test_folders_that_modules_add_to_the_path_stay_apart(
+    tmp_path, monkeypatch, loaded, early, add, lib
 ):
-    source = f"""
-        import os, sys
-        sys.path.insert(0, os.path.join(os.path.dirname(__file__), "lib"))
-        {early}
-        def f(x):
-            from scaling import FACTOR
-            return FACTOR
-    """
+    late = "def late():\n import inner, beside\n return inner.BY * beside.BY"
+
+    def module(factor):
+        source = f"""
+            import importlib, os, pickle, sys
+            lib = os.path.join(os.path.dirname(__file__), "{lib}")
+            if lib not in sys.path:
+                sys.path.{add}
+            {early}
+            def f(x):
+                from only{factor} import late
+                from scaling import Scale
+                copy = pickle.loads(pickle.dumps(Scale()))
+                return [Scale.by, late(), copy.by, importlib.import_module("scaling").Scale.by]
+        """
+        files = {
+            "ops": source,
+            "beside": f"BY = {factor}",
+            f"{lib}/scaling": f"class Scale: by = {factor}",
+            f"{lib}/inner": f"BY = {factor}",
+            f"{lib}/only{factor}": late,
+        }
+        (tmp_path / str(factor) / "stage").mkdir(parents=True)
+        return loaded(write(tmp_path / str(factor) / "stage", files=files), "ops.py:f")
+
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    files = [{"ops": source, "lib/scaling": f"FACTOR = {factor}"} for factor in (3, 5)]
-    calls = [loaded(write(tmp_path / str(at), files=f), "ops.py:f") for at, f in enumerate(files)]
+    calls = [module(3), module(5), module(7)]
     try:
-        assert [call() for call in calls * 2] == [3, 5, 3, 5]
+        assert [call() for call in calls * 2] == [[n, n * n, n, n] for n in (3, 5, 7) * 2]
     finally:
-        sys.modules.pop("scaling", None)
+        for name in ("scaling", "inner", "only3"):
+            sys.modules.pop(name, None)
 
 
 def test_a_file_may_wrap_a_library_of_its_name(tmp_path, monkeypatch, loaded, host_imports):

@@ -20,7 +20,7 @@ from ..devices import check_device, module_device, share_with_threads
 from .imports import Folder, public_text
 from .instance import PythonInstance
 from .names import owner_of
-from .snapshot import Snapshot
+from .snapshot import Snapshot, kept_folders
 
 _PACKAGE_FOLDER = os.path.dirname(__file__)
 # An annotation may name something that is imported only for a type checker.
@@ -75,12 +75,16 @@ class PythonBackend(Backend):
             other = TensorType(optional=getattr(target, "inputs_are_optional", False) is True)
             inputs |= {port: other for port in spec.inputs if port not in inputs}
         accepts_params = callable(getattr(target, "set_params", None))
-        snapshot = folder.snapshot(_directory_of(spec), module).encode()
+        snapshot = folder.snapshot(_directory_of(spec), module)
+        if inspect.isclass(target) and hasattr(target, "_kept_files"):
+            places = target._kept_files({**spec.args, **spec.files}).items()
+            others = {key: Folder.at(path).keep(path, files) for key, (path, files) in places}
+            snapshot = replace(snapshot, others=others)
         return Signature(
             inputs,
             dict(spec.outputs),
             accepts_params=accepts_params,
-            snapshot=snapshot,
+            snapshot=snapshot.encode(),
             yields=called_with.yields,
             is_async=called_with.is_async,
         )
@@ -93,11 +97,14 @@ class PythonBackend(Backend):
         given = {**spec.args, **spec.files}
         if not inspect.isclass(target):
             return PythonInstance(spec.name, signature, folder, target, given, device, owned=False)
+        token = kept_folders.set(snapshot.others if snapshot else {})
         try:
             with folder:
                 built = _on(device, lambda: target(**given))
         except (Exception, SystemExit) as error:
             raise ConfigError(f"cannot build {target.__name__}: {_describe(error)}") from error
+        finally:
+            kept_folders.reset(token)
         return PythonInstance(spec.name, signature, folder, built, {}, device, owned=True)
 
     def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:

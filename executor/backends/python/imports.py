@@ -30,7 +30,7 @@ from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
 from ....scheduler.errors import ConfigError
-from ...system.files import changed_since_load
+from ...system.files import changed_since_load, names_in
 from ...system.import_path import inherited_path
 from .names import Owner, is_library, lock, table
 from .snapshot import Snapshot, files_named_in, imported_names
@@ -69,9 +69,8 @@ class Folder(Owner):
         # Kept, since a replica may go from one folder to another at every call.
         self._modules: tuple[int, dict[str, ModuleType]] = -1, {}
         self._changes = 0
-        # Folders above this one that are on `sys.path` for its sake.
-        self.added_paths: list[str] = []
-        self._clashes: dict[str, Folder | None] = {}
+        # What its code has put on `sys.path`, with links followed.
+        self._added: set[str] = set()
         spec = ModuleSpec(self.package, None, is_package=True)
         spec.submodule_search_locations = [path]
         sys.modules[self.package] = importlib.util.module_from_spec(spec)
@@ -164,7 +163,11 @@ class Folder(Owner):
 
     def snapshot(self, named: str, module: ModuleType) -> Snapshot:
         """The sources of `module`, and of the neighbours that it imports, now or in a call."""
-        waiting = [path for path in self._files_of(module) if path in self.sources]
+        return self.keep(named, [path for path in self._files_of(module) if path in self.sources])
+
+    def keep(self, named: str, files: Sequence[str]) -> Snapshot:
+        """Those of the files that exist, and the neighbours that they import."""
+        waiting = [os.path.join(self.path, file) for file in files]
         kept: dict[str, bytes] = {}
         while waiting:
             if (path := waiting.pop()) not in kept:
@@ -235,27 +238,39 @@ class Folder(Owner):
         self._elsewhere.add(name)
         return _Neighbour(other, hides)
 
-    def _clashing(self, name: str) -> "Folder | None":
-        """Its own part of `sys.path` that has this name, if an import would give another's file."""
-        if name not in self._clashes:
-            entries = map(os.path.realpath, inherited_path())
-            inside = [e for e in entries if e.startswith(self.path + os.sep) and not is_library(e)]
-            own, folder = (*inside, *self.added_paths), None
-            if path := next((e for e in own if _has_code(PathFinder.find_spec(name, [e]))), None):
-                module = table.displaced.get(name) or sys.modules.get(name)
-                other = getattr(module, "__spec__", None) or _find_elsewhere(name, self.path)
-                place = _places_of(other)[0] if other and _has_code(other) else ""
-                parent = os.path.realpath(os.path.dirname(place))
-                if place and not is_library(place) and parent not in own:
-                    folder = Folder.at(path)
-                    folder.acquire()
-            self._clashes[name] = folder
-        return self._clashes[name]
+    def add_part(self, part: "Folder", *, first: bool = False) -> None:
+        self.parts.insert(0 if first else len(self.parts), part)
+        part.acquire()
+
+    def note_added(self, entry: str) -> bool:
+        path = os.path.realpath(entry)
+        is_part = any(part.path == path for part in self.parts)
+        if is_part or path == self.path or path in self._added or is_library(path + os.sep):
+            return is_part
+        self._added.add(path)
+        names = {file.partition(".")[0] for file in names_in(path) if not file.startswith("__")}
+        if not any(self._clashes(name, path) for name in names if name.isidentifier()):
+            return False
+        self.add_part(Folder.at(path), first=inherited_path()[-1] != entry)
+        return True
+
+    def _clashes(self, name: str, path: str) -> bool:
+        """Whether `path` has code of this name, and so has a place that is not this folder's."""
+        if PathFinder.find_spec(name, [path]) is None:
+            return False
+        module = table.displaced.get(name) if name in table.shown else sys.modules.get(name)
+        other = getattr(module, "__spec__", None) or _find_elsewhere(name, path)
+        if other is None or other.origin in ("built-in", "frozen"):
+            return False
+        return any(
+            os.path.realpath(os.path.dirname(place)) not in (self.path, *self._added)
+            for place in _places_of(other)
+            if not is_library(place)
+        )
 
     def _forget(self) -> None:
-        for folder in filter(None, self._clashes.values()):
-            folder.release()
-        self._clashes.clear()
+        while self.parts:
+            self.parts.pop().release()
         _by_package.pop(self.package, None)
         if _by_path.get(self.path) is self:
             del _by_path[self.path]
@@ -290,6 +305,7 @@ class Folder(Owner):
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
+        table.note_path(self)
         top, spec = name.partition(".")[0], (globals or {}).get("__spec__")
         if level and spec:
             with self:
@@ -300,7 +316,7 @@ class Folder(Owner):
         if neighbour and neighbour.other and spec and spec.name == private != spec.parent:
             neighbour = None
         if neighbour is None:
-            if not level and (folder := self._clashing(top)):
+            if not level and isinstance(folder := self.provider(top), Folder) and folder != self:
                 return folder._import(name, globals, locals, fromlist)
             if not level and top in table.shown and not table.is_foreign(top):
                 with self:
@@ -317,10 +333,6 @@ def public_text(text: str) -> str:
     for package in list(_by_package):
         text = text.replace(f"{package}.", "")
     return text
-
-
-def _has_code(spec: ModuleSpec | None) -> bool:
-    return spec is not None and spec.has_location
 
 
 def _places_of(spec: ModuleSpec) -> list[str]:

@@ -12,12 +12,13 @@ import sys
 import sysconfig
 import threading
 from abc import ABC, abstractmethod
+from collections import Counter
 from functools import cache
 from importlib.machinery import FileFinder
 from types import FrameType, ModuleType
 from typing import Any, Self
 
-from ...system.import_path import PIPELINE_MARK
+from ...system.import_path import PIPELINE_MARK, inherited_path
 
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _OWN_CODE = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
@@ -32,6 +33,22 @@ class Owner(ABC):
     def __init__(self, path: str) -> None:
         self.path = path
         self.users = 0
+        # Folders that it has added to `sys.path`, and that share a name with another's.
+        self.parts: list[Owner] = []
+        self.private_entries: list[str] = []
+
+    @abstractmethod
+    def note_added(self, entry: str) -> bool:
+        """Its code has put this entry on `sys.path`. True if that is now one of its parts."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def provider(self, name: str) -> "Owner | None":
+        """The folder from which its code gets this top-level name."""
+        wholes = (owner for owner in reversed(table.running.copy()) if self in owner.parts)
+        folders = (each for owner in (self, *wholes) for each in (owner, *owner.parts))
+        return next((folder for folder in folders if folder.claims(name)), None)
 
     @abstractmethod
     def claims(self, name: str) -> bool:
@@ -57,13 +74,19 @@ class Owner(ABC):
     def import_name(self, name: str) -> ModuleType: ...
 
     def __enter__(self) -> Self:
+        if not table.running:
+            table.known_path = sys.path.copy()
         table.running.append(self)
         if table.settled is not self:
             table.update(entered=self)
         return self
 
     def __exit__(self, *_: object) -> None:
+        if sys.path != table.known_path:
+            table.note_path(self)
         table.running.remove(self)
+        if self.private_entries and self not in table.running:
+            table.take_off_path(self.private_entries)
         if table.settled is not self or not (table.lingers or table.running):
             table.update()
 
@@ -91,13 +114,33 @@ class _Table:
         # What we put in `sys.modules`, and the host's own modules that it replaces.
         self.shown: dict[str, ModuleType] = {}
         self.displaced: dict[str, ModuleType] = {}
+        # Anything else on `sys.path` was put there by the code that is running.
+        self.known_path: list[str] = []
+
+    def note_path(self, owner: Owner) -> None:
+        if not self.running or sys.path == self.known_path:
+            return
+        with lock:
+            added = Counter(inherited_path()) - Counter(map(str, self.known_path))
+            self.known_path = sys.path.copy()
+            owner.private_entries += filter(owner.note_added, added.elements())
+
+    def take_off_path(self, entries: list[str]) -> None:
+        """Or other folders would import from them. Not sooner, as their owner may remove them."""
+        with lock:
+            path = sys.path.copy()
+            while entries:
+                if (entry := entries.pop()) in path:
+                    path.remove(entry)
+            sys.path, self.known_path = path, path.copy()
 
     def update(self, entered: Owner | None = None) -> None:
         with lock:
             # First, so that a folder which enters from now on waits for the lock.
             self.settled = None
             last = self._last = entered or self._last
-            visible = list(dict.fromkeys(reversed(self.running.copy())))
+            running = reversed(self.running.copy())
+            visible = list(dict.fromkeys(each for o in running for each in (o, *o.parts)))
             contested = {owner: owner.contested() for owner in (*visible, last) if owner}
             self.lingers = last is not None and last.users > 0 and not contested[last]
             if last and self.lingers and last not in visible:
@@ -105,7 +148,7 @@ class _Table:
             self._visible = visible
             self._show(self._wanted({name for owner in visible for name in contested[owner]}))
             self._show_folders([o for o in visible if contested[o] or o.hides_a_library()])
-            if visible == [last]:
+            if last and visible == [last] and not last.parts:
                 self.settled = last
 
     def asker(self, name: str) -> Owner | None:
@@ -117,7 +160,7 @@ class _Table:
                 # Code from another folder, such as one from torch.hub, may mean its own.
                 if asks_as_host and (top in self.displaced or owner.would_hide(top)):
                     return None
-                return owner if owner.claims(top) else None
+                return owner.provider(top)
             file = frame.f_code.co_filename
             asks_as_host |= not (is_library(file) or file.startswith(_OWN_CODE))
             frame = frame.f_back

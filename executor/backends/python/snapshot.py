@@ -4,6 +4,7 @@ import ast
 import os
 import zlib
 from collections.abc import Iterator
+from contextvars import ContextVar
 from importlib.machinery import EXTENSION_SUFFIXES
 
 from msgspec import Struct, msgpack
@@ -16,6 +17,8 @@ class Snapshot(Struct, frozen=True):
     taken_ns: int
     # By path from the folder.
     sources: dict[str, bytes]
+    # The folders that the module imports from by itself, as its class's `_kept_files` names them.
+    others: dict[str, "Snapshot"] = {}
 
     def encode(self) -> bytes:
         return zlib.compress(msgpack.encode(self))
@@ -23,6 +26,10 @@ class Snapshot(Struct, frozen=True):
     @staticmethod
     def decode(data: bytes) -> "Snapshot":
         return msgpack.decode(zlib.decompress(data), type=Snapshot)
+
+
+# While a module's class is being built, its snapshot's `others`.
+kept_folders: ContextVar[dict[str, Snapshot]] = ContextVar("kept_folders")
 
 
 def files_named_in(source: bytes, path: str, root: str) -> set[str]:

@@ -1,6 +1,7 @@
 """A model's config.pbtxt, and the JSON form of it that a Python model is given and may complete."""
 
-from collections.abc import Mapping
+import io
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +21,13 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-def read_config(folder: Path) -> Message:
+def read_config(folder: Path, read: Callable[[Path], bytes] = Path.read_bytes) -> Message:
     """A model may have no configuration, and leave it to its backend."""
     path = folder / CONFIG_FILE
     try:
-        return parse(path.read_text(encoding="utf-8-sig", errors="replace"), str(path))
+        return parse(
+            io.TextIOWrapper(io.BytesIO(read(path)), "utf-8-sig", "replace").read(), str(path)
+        )
     except FileNotFoundError:
         return Message(str(path))
     except OSError as error:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from ...executor.backends.python.imports import Folder
+from ...executor.backends.python.snapshot import kept_folders
 from ...executor.tensors.arrays import Array
 from ...scheduler.errors import RejectedError
 from . import backend_utils
 from .backend_utils import InferenceResponse, Request, Tensor, TritonModelException
-from .configuration import ModelConfig, read_config
+from .configuration import CONFIG_FILE, ModelConfig, read_config
 from .edges import admit
 from .edges import convert as convert  # Files from version 0.1 name it here.
 from .failures import error_of
@@ -29,14 +30,16 @@ class ModelCode:
 
     def __init__(self, path: Path, *, strict: bool) -> None:
         version, home = path.parent, path.parent.parent
-        config = ModelConfig(home.name, read_config(home), strict=strict)
+        kept = kept_folders.get({})
+        above = Folder.at(str(home), kept.get("home"))
+        message = read_config(home, lambda file: above.read(f"{above.path}/{file.name}"))
+        config = ModelConfig(home.name, message, strict=strict)
         sys.modules[UTILS_MODULE] = backend_utils
         backend_utils.model_folder.set(str(version))
-        self.folder = Folder.at(str(version))
+        self.folder = Folder.at(str(version), kept.get("version"))
         # Triton lets a model import from its own folder as well as from its version's.
-        if any(home.glob("*.py")) or any(home.glob("*/__init__.py")):
-            sys.path.append(str(home))
-            self.folder.added_paths = [str(home.resolve())]
+        if above not in self.folder.parts:
+            self.folder.add_part(above)
         self.folder.acquire()
         self.cls = self.folder.import_file(path.name).TritonPythonModel
         if hasattr(self.cls, "auto_complete_config"):
@@ -58,6 +61,19 @@ class PythonModel:
         self._requested: Collection[str] = [port["name"] for port in self._code.config["output"]]
         self._models: list[Any] = []
         self._model = self._new_model()
+
+    @staticmethod
+    def _kept_files(given: Mapping[str, Any]) -> dict[str, tuple[str, list[str]]]:
+        """What the Python backend reads at load, so that every replica runs the same."""
+        if "model" not in given:
+            return {}
+        path = Path(given["model"])
+        home = path.parent.parent
+        shared = [str(f.relative_to(home)) for p in ("*.py", "*/__init__.py") for f in home.glob(p)]
+        return {
+            "version": (str(path.parent), [path.name]),
+            "home": (str(home), [CONFIG_FILE, *shared]),
+        }
 
     def _new_model(self) -> Any:
         home, model = self._version.parent, self._code.cls()
