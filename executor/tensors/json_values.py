@@ -84,9 +84,7 @@ def from_text(text: str | bytes) -> NDArray[Any]:
         text = text if isinstance(text, str) else text.decode()
     except UnicodeDecodeError:
         raise InputError("must be json, but is not valid UTF-8") from None
-    # Before the parser builds them. Each element accounts for two of these marks at most.
-    most = 2 * MAX_ELEMENTS + 1
-    if len(text) > most and sum(map(_STRING.sub("", text).count, ",[{")) > most:
+    if has_too_many_elements(text):
         raise InputError(_TOO_MANY)
     try:
         # Not msgspec, which keeps the last of two equal keys without a word.
@@ -96,6 +94,12 @@ def from_text(text: str | bytes) -> NDArray[Any]:
     except (InputError, ValueError) as error:
         raise InputError(f"is not valid JSON: {error}") from None
     return from_python(value)
+
+
+def has_too_many_elements(text: str) -> bool:
+    """Before the parser builds them. Each element accounts for two of these marks at most."""
+    most = 2 * MAX_ELEMENTS + 1
+    return len(text) > most and sum(map(_STRING.sub("", text).count, ",[{")) > most
 
 
 def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:

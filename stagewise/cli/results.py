@@ -1,6 +1,5 @@
 """Writes a request's outputs: for people, as JSON, or to a .npz file."""
 
-import base64
 import os
 import zipfile
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -11,6 +10,7 @@ import msgspec
 import numpy as np
 
 from ..executor.tensors.arrays import Array, dtype_name
+from ..executor.tensors.json_tensors import as_json
 from ..executor.tensors.json_values import from_python
 from ..scheduler.errors import InputError, ModuleError, StagewiseError
 from ..scheduler.signature import JSON, format_shape
@@ -36,7 +36,7 @@ def number_elements(chunk: Mapping[str, object], counts: dict[str, int]) -> dict
 
 
 def outputs_as_json(outputs: Mapping[str, object]) -> bytes:
-    return msgspec.json.encode({name: _plain(data) for name, data in outputs.items()})
+    return msgspec.json.encode({name: as_json(data) for name, data in outputs.items()})
 
 
 def failure_as_json(line: int, error: StagewiseError) -> bytes:
@@ -118,29 +118,3 @@ def _savable(name: str, array: Array) -> Array:
     if dtype == "bytes" and array.size == 1:
         return np.frombuffer(array.item(), np.uint8)
     raise InputError(f"output {name!r} has elements ending in NUL, which .npz drops; use --json")
-
-
-def _plain(data: object) -> object:
-    if isinstance(data, list):
-        return [_plain(item) for item in data]
-    if not isinstance(data, np.ndarray):
-        return data
-    dtype = dtype_name(data)
-    if dtype == "bytes":
-        return np.asarray(np.frompyfunc(_as_base64, 1, 1)(data), object).tolist()
-    if data.dtype.kind == "c":
-        return _plain(np.stack([data.real, data.imag], axis=-1))
-    if "float" not in dtype:
-        return data.tolist()
-    # Through text, float32's 0.1 is 0.1 and not 0.10000000149011612.
-    numbers = (data.astype(str) if dtype == "float32" else data).astype(np.float64)
-    plain = numbers.astype(object)
-    # JSON has no such numbers. These are protobuf's words for them.
-    plain[np.isnan(numbers)] = "NaN"
-    plain[numbers == np.inf] = "Infinity"
-    plain[numbers == -np.inf] = "-Infinity"
-    return plain.tolist()
-
-
-def _as_base64(data: bytes) -> dict[str, str]:
-    return {"base64": base64.b64encode(data).decode()}

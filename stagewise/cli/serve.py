@@ -1,15 +1,16 @@
-"""`stagewise serve`: serves pipelines over gRPC until it is told to stop."""
+"""`stagewise serve`: serves pipelines over gRPC and HTTP until it is told to stop."""
 
 import argparse
 import logging
 import os
+import re
 
 from ..scheduler.errors import ConfigError
 from .options import Subparsers, VariableFlags, add_engine_flags, hide_tokens, number, read_token
 
 
 def add_parser(subparsers: Subparsers) -> None:
-    summary = "serve pipelines over gRPC"
+    summary = "serve pipelines over gRPC and HTTP"
     parser = subparsers.add_parser("serve", help=summary, description=summary)
     parser.add_argument(
         "paths",
@@ -21,6 +22,19 @@ def add_parser(subparsers: Subparsers) -> None:
     add = VariableFlags(parser).add
     add("--host", default="127.0.0.1", help="the address to listen on")
     add("--port", type=number(int, 0, 65535), default=50051, help="0 picks a free one")
+    add(
+        "--rest-port",
+        metavar="PORT",
+        type=number(int, 0, 65535),
+        help="also take requests over HTTP, beside the status page and metrics",
+    )
+    add(
+        "--cors-origin",
+        metavar="ORIGIN",
+        type=_origins,
+        action="extend",
+        help="web origins, with commas between, whose pages may call the REST port",
+    )
     add_engine_flags(add)
     add(
         "--grace",
@@ -69,6 +83,17 @@ def add_parser(subparsers: Subparsers) -> None:
     parser.set_defaults(run=run)
 
 
+def _origins(text: str) -> list[str]:
+    """As a browser writes them: in lower case, and without the scheme's own port."""
+    origins = []
+    for given in text.split(","):
+        origin = given.strip().lower().removesuffix("/")
+        if not re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9._:\[\]-]+", origin):
+            raise argparse.ArgumentTypeError(f"{given!r} is not * or SCHEME://HOST[:PORT]")
+        origins.append(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin))
+    return origins
+
+
 def run(args: argparse.Namespace) -> None:
     from ..executor.system.logs import LogSettings, configure_logging
     from ..server.process import run_server
@@ -79,6 +104,8 @@ def run(args: argparse.Namespace) -> None:
     paths = args.paths or list(filter(None, os.getenv("STAGEWISE_PATHS", "").split(os.pathsep)))
     if not paths:
         raise ConfigError("serve needs a pipeline file or a folder, as PATH or in STAGEWISE_PATHS")
+    if args.cors_origin and args.rest_port is None:
+        raise ConfigError("--cors-origin needs --rest-port")
     level = logging.getLevelNamesMapping()[args.log_level.upper()]
     configure_logging(LogSettings(args.log_format, level))
     settings = Settings(
@@ -96,6 +123,8 @@ def run(args: argparse.Namespace) -> None:
         tls_key=args.tls_key,
         tls_client_ca=args.tls_client_ca,
         http_port=args.http_port,
+        rest_port=args.rest_port,
+        cors_origins=tuple(args.cors_origin or ()),
         trace=args.trace,
         otel=args.otel,
         log_requests=args.log_format == "json" or args.log_level == "debug",

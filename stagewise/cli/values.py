@@ -1,6 +1,5 @@
 """Reads inputs as people type them: `NAME=VALUE` on the command line, and JSON Lines."""
 
-import base64
 import codecs
 import io
 import json
@@ -13,6 +12,7 @@ from typing import TextIO
 import numpy as np
 
 from ..executor.tensors.arrays import NUMPY_DTYPES, Array, unknown_name
+from ..executor.tensors.json_tensors import from_base64, with_rank
 from ..executor.tensors.json_values import from_text, to_python, without_duplicates
 from ..scheduler.errors import InputError
 from ..scheduler.signature import JSON, TEXT_DTYPES, TensorType
@@ -90,7 +90,7 @@ def _parse_value(text: str, port: TensorType, name: str) -> object:
     if port.dtype == JSON:
         return _parse_json(text, name)
     if text.startswith("@"):
-        return _wrap(_read_file(text[1:], port, name), port)
+        return with_rank(_read_file(text[1:], port, name), port)
     if text.lower().endswith(".npy"):
         array = _load_array(text, port)
         return list(np.atleast_1d(array)) if port.sequence else array
@@ -121,7 +121,7 @@ def _adapt(value: object, port: TensorType, name: str) -> object:
     if port.dtype == JSON:
         return value
     try:
-        return _wrap(_resolve(value, port, name), port) if value is not None else None
+        return with_rank(_resolve(value, port, name), port) if value is not None else None
     except RecursionError:
         raise InputError(f"input {name!r} is nested too deeply") from None
 
@@ -140,21 +140,9 @@ def _resolve(value: object, port: TensorType, name: str) -> object:
             is_array = file.lower().endswith(".npy")
             return _load_array(file, port) if is_array else _read_file(file, port, name)
         case {"base64": str(encoded)}:
-            try:
-                return base64.b64decode(encoded, validate=True)
-            except ValueError as error:
-                raise InputError(f"input {name!r} is not base64: {error}") from None
+            return from_base64(encoded, name)
         case dict():
             raise InputError(f'an object in input {name!r} must have the key "file" or "base64"')
-    return value
-
-
-def _wrap(value: object, port: TensorType) -> object:
-    """A lone word, file or number stands for a tensor of one element, whatever the rank."""
-    if isinstance(value, list | np.ndarray):
-        return value
-    for _ in range(len(port.shape or ()) + bool(port.sequence)):
-        value = [value]
     return value
 
 

@@ -44,6 +44,8 @@ async def _serve(settings: Settings) -> None:
     loop.add_signal_handler(signal.SIGHUP, reload)
     try:
         if await _finishes_first(asyncio.create_task(server.start()), stop_signals):
+            if server.rest:
+                print(f"serving HTTP on {server.rest.address}")
             print(f"listening on {server.address}", flush=True)
             await stop_signals.get()
         log.info("draining for up to %g s; signal again to stop at once", settings.grace_s)

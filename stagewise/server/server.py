@@ -1,7 +1,8 @@
-"""A server: its services on one port, from start-up to the end of the drain."""
+"""A server: its services and their ports, from start-up to the end of the drain."""
 
 import asyncio
 import resource
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -19,6 +20,9 @@ from .grpc.reflection import add_reflection
 from .monitor import Monitor
 from .settings import Settings
 
+if TYPE_CHECKING:
+    from .http.listener import Listener
+
 _OPTIONS = (
     # With gRPC's default, two servers share a port unnoticed.
     ("grpc.so_reuseport", 0),
@@ -29,6 +33,7 @@ _OPTIONS = (
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
 )
+_MONITORING_CONNECTIONS = 128
 _FETCH_POLL_S = 0.05
 # For the last replies to reach their clients.
 _FLUSH_S = 2.0
@@ -52,7 +57,11 @@ class Server:
         self._monitor = Monitor(settings)
         self.catalog = Catalog(settings, self._monitor.observers)
         limit = ("grpc.max_receive_message_length", message_limit(settings.max_message_mb))
-        self._grpc = grpc.aio.server(options=[*_OPTIONS, limit, _connection_limit()])
+        self._max_connections = _connection_limit() // (1 if settings.rest_port is None else 2)
+        connections = ("grpc.max_allowed_incoming_connections", self._max_connections)
+        self._grpc = grpc.aio.server(options=[*_OPTIONS, limit, connections])
+        self._listeners: list[Listener] = []
+        self.rest: Listener | None = None
 
         handlers = Handlers(self.catalog, self.access, traced=self._monitor.needs_traceparent)
         adders = (add_pipeline_executor, add_open_inference)
@@ -64,7 +73,9 @@ class Server:
         """Takes the port first: a clash shows at once, and health answers during a long load."""
         self._bind()
         await self._grpc.start()
-        self._monitor.start(self.address, self.catalog, self.access)
+        if self._settings.http_port is not None or self._settings.rest_port is not None:
+            self._listen_for_http()
+        self._monitor.start()
         if not self.address.is_loopback:
             self._warn_of_exposure()
         await self.catalog.start()
@@ -74,14 +85,39 @@ class Server:
         loop = asyncio.get_running_loop()
         ends_at = loop.time() + grace
         await self.catalog.close(grace)
-        while loop.time() < ends_at and (self.catalog.streams or self.catalog.count_outstanding()):
+        while loop.time() < ends_at and self._has_callers():
             await asyncio.sleep(_FETCH_POLL_S)
         if outstanding := self.catalog.count_outstanding():
             log.warning("%d results were not fetched in time", outstanding)
 
     async def stop(self) -> None:
-        await self._grpc.stop(_FLUSH_S)
+        closing = (listener.close(_FLUSH_S) for listener in self._listeners)
+        await asyncio.gather(self._grpc.stop(_FLUSH_S), *closing)
         await self._monitor.stop()
+
+    def _has_callers(self) -> bool:
+        is_answering = self.rest is not None and self.rest.is_answering
+        return bool(is_answering or self.catalog.streams or self.catalog.count_outstanding())
+
+    def _listen_for_http(self) -> None:
+        from .http.gate import Gate
+        from .http.listener import Listener
+        from .http.site import Site
+        from .rest.app import App
+        from .rest.calls import Front
+
+        settings = self._settings
+        gate = Gate(settings, self.address)
+        site = Site(self.catalog, self.access, gate, self._monitor.metrics)
+        if settings.http_port is not None:
+            address = self.address._replace(port=settings.http_port)
+            self._listeners.append(Listener(address, site, settings, _MONITORING_CONNECTIONS))
+        if settings.rest_port is not None:
+            address = self.address._replace(port=settings.rest_port)
+            app = App(Front(self.catalog, self.access, gate, settings), site)
+            self.rest = Listener(address, app, settings, self._max_connections)
+            self._listeners.append(self.rest)
+        log.info("the status page is at %s", self._listeners[0].url)
 
     def _bind(self) -> None:
         self.address.check_free()
@@ -102,8 +138,8 @@ class Server:
             log.warning("tokens will cross the network as plain text: see --tls-cert")
 
 
-def _connection_limit() -> tuple[str, int]:
+def _connection_limit() -> int:
     """Idle connections must leave descriptors for workers, shared memory and reloads."""
     descriptors, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     descriptors = min(descriptors, 1 << 30) if descriptors > 0 else 1 << 30
-    return "grpc.max_allowed_incoming_connections", descriptors - min(descriptors // 4, 1024)
+    return descriptors - min(descriptors // 4, 1024)

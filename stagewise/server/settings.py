@@ -23,6 +23,8 @@ class Settings:
     tls_key: str | None = None
     tls_client_ca: str | None = None
     http_port: int | None = None
+    rest_port: int | None = None
+    cors_origins: tuple[str, ...] = ()
     trace: str | None = None
     otel: bool = False
     log_requests: bool = False

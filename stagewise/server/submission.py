@@ -11,9 +11,10 @@ from typing import Any, NamedTuple, TypeVar
 from ..executor.engine.dispatcher import LONG_WORK_BYTES
 from ..executor.engine.engine import Engine
 from ..executor.engine.request import Outcome, Request
+from ..executor.system.logs import log
 from ..executor.system.threads import in_thread
 from ..executor.tensors.arrays import Data
-from ..scheduler.errors import OverloadedError
+from ..scheduler.errors import OverloadedError, StagewiseError, UnavailableError
 from ..scheduler.signature import TEXT_DTYPES
 from ..scheduler.values import TensorList, size_of
 
@@ -49,18 +50,26 @@ class Backlog:
     @contextmanager
     def hold(self, size: int = 0, calls: int = 1) -> Iterator[None]:
         """Raises OverloadedError."""
-        if self._calls + calls > MAX_BACKLOG_CALLS or self._bytes + size > self._most_bytes:
+        self.take(size, calls)
+        try:
+            yield
+        finally:
+            self.release(size, calls)
+
+    def take(self, size: int, calls: int = 0, *, force: bool = False) -> None:
+        """Raises OverloadedError, unless by `force`: for what is in memory already."""
+        is_full = self._calls + calls > MAX_BACKLOG_CALLS or self._bytes + size > self._most_bytes
+        if is_full and not force:
             raise OverloadedError(
                 f"the server holds too much that is not yet admitted: {self._calls} calls of "
                 f"{MAX_BACKLOG_CALLS}, with {self._bytes >> 20} MB of {self._most_bytes >> 20}"
             )
         self._calls += calls
         self._bytes += size
-        try:
-            yield
-        finally:
-            self._calls -= calls
-            self._bytes -= size
+
+    def release(self, size: int, calls: int = 0) -> None:
+        self._calls -= calls
+        self._bytes -= size
 
 
 class LongWork(Exception):
@@ -88,6 +97,15 @@ async def run_anywhere(work: Callable[..., T], *args: Any) -> T:
 async def on_thread(work: Callable[..., T], *args: Any) -> T:
     async with _threads:
         return await in_thread(partial(work, *args))
+
+
+def as_stagewise_error(error: Exception) -> StagewiseError:
+    """Any other is the server's fault, or a resource's: it is logged, and named to the caller."""
+    if isinstance(error, StagewiseError):
+        return error
+    log.error("a call failed in the server", exc_info=error)
+    kind = UnavailableError if isinstance(error, MemoryError | OSError) else StagewiseError
+    return kind(f"the server failed: {error!r}")
 
 
 def result_of(outcome: Outcome) -> dict[str, Data]:

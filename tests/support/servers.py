@@ -64,9 +64,13 @@ class Server:
                 raise
 
     def wait_until_listening(self):
-        lines = (line for line in self.process.stdout if line.startswith("listening on "))
-        line = next(lines, None)
-        assert line, f"the server ended:\n{self.log}"
+        for line in self.process.stdout:
+            if line.startswith("serving HTTP on "):
+                self.rest_url = f"http://{line.split()[-1]}"
+            if line.startswith("listening on "):
+                break
+        else:
+            raise AssertionError(f"the server ended:\n{self.log}")
         self.target = line.split()[-1]
         self.port = int(self.target.rpartition(":")[2])
 

@@ -8,12 +8,12 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 
 from ...executor.rpc.status import ERROR_BYTES_HEADER, MAX_ERROR_BYTES, status_of
-from ...executor.system.logs import log
 from ...proto.wire import Buffer, count_parts, leading_text
-from ...scheduler.errors import InputError, StagewiseError, TooLargeError, UnavailableError
+from ...scheduler.errors import InputError, TooLargeError
 from ...scheduler.values import ELEMENT_BYTES, MAX_ITEMS
 from ..access import Access
 from ..catalog import Catalog
+from ..submission import as_stagewise_error as as_stagewise_error
 from ..submission import leave_loop, run_anywhere
 from .bursts import Bursts
 
@@ -150,15 +150,6 @@ def check_parts(tensors: int, strings: int, max_bytes: int) -> None:
             f"{max_bytes / (1 << 20):g}: a tensor counts as {ELEMENT_BYTES} bytes beside its "
             f"data, and a string as {STRING_BYTES}"
         )
-
-
-def as_stagewise_error(error: Exception) -> StagewiseError:
-    """Any other is the server's fault, or a resource's: it is logged, and named to the caller."""
-    if isinstance(error, StagewiseError):
-        return error
-    log.error("a call failed in the server", exc_info=error)
-    kind = UnavailableError if isinstance(error, MemoryError | OSError) else StagewiseError
-    return kind(f"the server failed: {error!r}")
 
 
 def headers_of(context: Context) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The read-only HTTP port: health probes, metrics and the status page."""
+"""What both HTTP ports have: the listener, health probes, metrics and the status page."""

@@ -1,111 +1,150 @@
-"""Takes HTTP connections, each on a thread, so that none holds up the event loop."""
+"""Takes HTTP connections on the server's own loop, and hands each to uvicorn's protocol.
+
+uvicorn's own server would take over the signals, has no limit on connections that send nothing,
+and cannot speak plain HTTP on a TLS port, which most health probes need.
+"""
 
 import asyncio
 import logging
 import socket
 import ssl
-import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler
-from socketserver import ThreadingTCPServer
-from typing import Any
+from time import monotonic
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.config import Config
+from uvicorn.server import ServerState
 
 from ...scheduler.errors import UnavailableError
 from ..address import Address
 from ..settings import Settings
-from .site import HttpRequest, Site
+from .connection import IDLE_S, READ_S, Connection
 
-log = logging.getLogger(__name__)
-
-_MOST_CONNECTIONS = 128
-_SILENCE_S = 10.0
 _TLS_HANDSHAKE = b"\x16"
-_HEADERS = {
-    "Cache-Control": "no-store",
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
-    "X-Content-Type-Options": "nosniff",
-}
+_CHECK_EVERY_S = 1.0
+_ACCEPT_AGAIN_S = 0.1
 
 
-class Listener(ThreadingTCPServer):
-    """The HTTP server. With TLS it also speaks plain HTTP, which most health probes need."""
+class Listener:
+    """One HTTP port. Create it on the event loop."""
 
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = _MOST_CONNECTIONS
-
-    def __init__(self, address: Address, site: Site, settings: Settings) -> None:
-        self.site = site
+    def __init__(
+        self, address: Address, app: ASGIApp, settings: Settings, max_connections: int
+    ) -> None:
+        self._app = app
         self._tls = _tls_context(settings)
-        self._connections = threading.Semaphore(_MOST_CONNECTIONS)
-        self.address_family = socket.AF_INET6 if ":" in address.ip else socket.AF_INET
+        self._max_connections = max_connections
+        self._config = Config(
+            self._answer,
+            interface="asgi3",
+            http=Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            # Its warnings are about callers' mistakes, with which anyone could fill the log.
+            log_level=logging.ERROR,
+            access_log=False,
+            proxy_headers=False,
+            timeout_keep_alive=IDLE_S,
+        )
+        self._state = ServerState()
+        self._connections: set[Connection] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        family = socket.AF_INET6 if ":" in address.ip else socket.AF_INET
         try:
-            super().__init__(address, _Handler)
+            self._socket = socket.create_server(
+                address, family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=address.ip == "::"
+            )
         except OSError as error:
             raise UnavailableError(f"cannot serve HTTP on {address}: {error.strerror}") from None
-        self.socket.setblocking(False)
+        self._socket.setblocking(False)
+        self.address = address._replace(port=self._socket.getsockname()[1])
+        self.url = f"{'https' if self._tls else 'http'}://{self.address}"
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(self.fileno(), self.handle_request)
-        address = address._replace(port=self.socket.getsockname()[1])
-        log.info("the status page is at %s://%s", "https" if self._tls else "http", address)
+        self._accepting = self._loop.create_task(self._accept())
+        self._timer = self._loop.call_later(_CHECK_EVERY_S, self._check_progress)
 
-    def close(self) -> None:
-        self._loop.remove_reader(self.fileno())
-        self.server_close()
+    @property
+    def is_answering(self) -> bool:
+        return not all(connection.is_idle for connection in self._connections)
 
-    def verify_request(self, *_: object) -> bool:
-        return self._connections.acquire(blocking=False)
+    async def close(self, flush_s: float) -> None:
+        """Replies that are under way get `flush_s` seconds to reach their callers."""
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
+        self._socket.close()
+        for connection in list(self._connections):
+            connection.shutdown()
+        if closing := [connection.closed for connection in self._connections]:
+            await asyncio.wait(closing, timeout=flush_s)
+        self._timer.cancel()
+        for task in self._tasks:
+            task.cancel()
 
-    def finish_request(self, request: Any, client_address: Any) -> None:
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:  # noqa: SIM105 - this is on every request's path
+            await self._app(scope, receive, send)
+        except asyncio.CancelledError:
+            # The caller hung up, which uvicorn would log as our failure.
+            pass
+
+    async def _accept(self) -> None:
+        while True:
+            try:
+                accepted, _ = await self._loop.sock_accept(self._socket)
+            except OSError:
+                # Out of descriptors, most likely.
+                await asyncio.sleep(_ACCEPT_AGAIN_S)
+                continue
+            if len(self._tasks) < self._max_connections or self._close_one_idle():
+                task = self._loop.create_task(self._serve(accepted))
+                self._tasks.add(task)
+                task.add_done_callback(self._tasks.discard)
+            else:
+                accepted.close()
+
+    def _close_one_idle(self) -> bool:
+        for connection in self._connections:
+            if connection.is_idle:
+                self._connections.remove(connection)
+                connection.transport.abort()
+                return True
+        return False
+
+    async def _serve(self, accepted: socket.socket) -> None:
+        # A caller who hangs up, times out or fails the handshake is not worth a log line.
+        with accepted, suppress(OSError):
+            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            async with asyncio.timeout(READ_S):
+                is_tls = self._tls is not None and await self._peek(accepted) == _TLS_HANDSHAKE
+                transport, connection = await self._loop.connect_accepted_socket(
+                    lambda: Connection(self._config, self._state, {}),
+                    accepted,
+                    ssl=self._tls if is_tls else None,
+                )
+            self._connections.add(connection)
+            try:
+                await connection.closed
+            finally:
+                self._connections.discard(connection)
+                if connection.closed.cancelled():
+                    transport.abort()
+
+    async def _peek(self, accepted: socket.socket) -> bytes:
+        readable = asyncio.Event()
+        self._loop.add_reader(accepted, readable.set)
         try:
-            # A client that hangs up, times out or fails its handshake is not worth a log line.
-            with suppress(OSError):
-                request.settimeout(_SILENCE_S)
-                if self._tls and request.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
-                    with self._tls.wrap_socket(request, server_side=True) as secured:
-                        _Handler(secured, client_address, self)
-                else:
-                    _Handler(request, client_address, self)
+            await readable.wait()
         finally:
-            self._connections.release()
+            self._loop.remove_reader(accepted)
+        return accepted.recv(1, socket.MSG_PEEK)
 
-    def handle_error(self, *_: object) -> None:
-        log.exception("an HTTP request failed")
-
-
-class _Handler(BaseHTTPRequestHandler):
-    server: Listener
-    error_content_type = "text/plain; charset=utf-8"
-    error_message_format = "%(code)d %(explain)s\n"
-
-    def do_GET(self) -> None:
-        request = HttpRequest(
-            self.path.partition("?")[0],
-            self.headers["Host"],
-            self.headers["Authorization"],
-            isinstance(self.connection, ssl.SSLSocket),
-        )
-        reply = self.server.site.answer(request)
-        self.send_response(reply.status)
-        headers = {"Content-Type": reply.content_type, "Content-Length": str(len(reply.body))}
-        if reply.status == 401:
-            headers["WWW-Authenticate"] = "Bearer"
-        for name, value in (_HEADERS | headers).items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(reply.body)
-
-    do_HEAD = do_GET
-
-    def version_string(self) -> str:
-        return "stagewise"
-
-    def log_message(self, format: str, *args: Any) -> None:
-        """Logs nothing, since scrapes and health probes would flood the log."""
+    def _check_progress(self) -> None:
+        self._timer = self._loop.call_later(_CHECK_EVERY_S, self._check_progress)
+        now = monotonic()
+        for connection in list(self._connections):
+            if not connection.closed.done():
+                connection.check_progress(now)
 
 
 def _tls_context(settings: Settings) -> ssl.SSLContext | None:

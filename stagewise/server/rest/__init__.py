@@ -1,0 +1,1 @@
+"""The HTTP front: inference as plain JSON, and under well-known protocols."""
