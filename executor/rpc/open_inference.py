@@ -59,6 +59,8 @@ _NUMBER = re.compile("[1-9][0-9]{0,18}")
 _ANY = TensorType()
 
 Tensor = pb.ModelInferRequest.InferInputTensor | pb.ModelInferResponse.InferOutputTensor
+# A name, a datatype, a shape, and the bytes.
+RawTensor = tuple[str, str, tuple[int, ...], Piece]
 
 
 def why_not_carried(port: TensorType) -> str | None:
@@ -75,18 +77,26 @@ def sequence_id_of(session: str) -> int | str:
     return int(session) if _NUMBER.fullmatch(session) and int(session) < 1 << 63 else session
 
 
-def encode_tensors(tensors: Mapping[str, Data], raw_field: int, what: str) -> list[Piece]:
-    """Pieces that join into a request's inputs or a reply's outputs. Large ones are views."""
-    heads: list[Piece] = []
-    contents: list[Piece] = []
+def raw_tensors(tensors: Mapping[str, Data], what: str) -> list[RawTensor]:
+    """Large ones are views. Raises InputError, which calls the tensor a `what`."""
+    raws: list[RawTensor] = []
     for name, array in tensors.items():
         if isinstance(array, list):
             raise InputError(f"{what} {name!r} {why_not_carried(TensorType(sequence=True))}")
         dtype = dtype_name(array)
         if (datatype := DATATYPES.get(dtype)) is None:
             raise InputError(f"{what} {name!r} {why_not_carried(TensorType(dtype))}")
-        raw = _join_texts(array) if datatype == "BYTES" else raw_bytes(array)
-        heads.append(_head(name, datatype, array.shape))
+        raw = join_texts(array.flat) if datatype == "BYTES" else raw_bytes(array)
+        raws.append((name, datatype, array.shape, raw))
+    return raws
+
+
+def encode_tensors(tensors: Iterable[RawTensor], raw_field: int) -> list[Piece]:
+    """Pieces that join into a request's inputs or a reply's outputs."""
+    heads: list[Piece] = []
+    contents: list[Piece] = []
+    for name, datatype, shape, raw in tensors:
+        heads.append(_head(name, datatype, shape))
         contents += (field_header(raw_field, len(raw)), raw)
     return heads + contents
 
@@ -122,9 +132,9 @@ def _head(name: str, datatype: str, shape: tuple[int, ...]) -> bytes:
     return request.SerializeToString()
 
 
-def _join_texts(array: Array) -> bytes:
+def join_texts(items: Iterable[str | bytes]) -> bytes:
     pieces: list[bytes] = []
-    for item in array.flat:
+    for item in items:
         text = item.encode() if isinstance(item, str) else item
         pieces += (_LENGTH.pack(len(text)), text)
     return b"".join(pieces)
@@ -143,7 +153,7 @@ def _decode(tensor: Tensor, raw: Piece | None, port: TensorType) -> Array:
     if raw is not None and dtype != "bytes":
         return numbers_from_bytes(dtype, shape, raw)
     count = count_elements(shape)
-    items = _typed_items(tensor, dtype, count) if raw is None else _split_texts(raw, count)
+    items = _typed_items(tensor, dtype, count) if raw is None else split_texts(raw, count)
     if len(items) != count:
         raise InputError(f"has {len(items)} elements, but {format_shape(shape)} takes {count}")
     if dtype != "bytes":
@@ -170,7 +180,7 @@ def _typed_items(tensor: Tensor, dtype: str, count: int) -> list[Any]:
     return getattr(tensor.contents, field)[:] if field else []
 
 
-def _split_texts(raw: Piece, count: int) -> list[bytes]:
+def split_texts(raw: Piece, count: int) -> list[bytes]:
     items: list[bytes] = []
     data, at = bytes(raw), 0
     while at < len(data):

@@ -55,6 +55,11 @@ def add_parser(subparsers: Subparsers) -> None:
     add("--admin-token", metavar="TOKEN", help="the token that Init, Stop and SetParams need")
     add("--admin-token-file", metavar="FILE", help="a file that holds the admin token")
     add("--allow-control", action="store_true", help="control calls need no admin token")
+    add(
+        "--allow-shared-memory",
+        action="store_true",
+        help="let Open Inference clients pass tensors in this machine's shared memory",
+    )
     add("--tls-cert", metavar="FILE", help="the server's certificate chain, as PEM")
     add("--tls-key", metavar="FILE", help="its private key")
     add("--tls-client-ca", metavar="FILE", help="admit only clients that this authority certified")
@@ -119,6 +124,7 @@ def run(args: argparse.Namespace) -> None:
         token=read_token("--token", args.token, args.token_file),
         admin_token=read_token("--admin-token", args.admin_token, args.admin_token_file),
         allow_control=args.allow_control,
+        allow_shared_memory=args.allow_shared_memory,
         tls_cert=args.tls_cert,
         tls_key=args.tls_key,
         tls_client_ca=args.tls_client_ca,

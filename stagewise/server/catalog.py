@@ -24,6 +24,7 @@ from ..scheduler.errors import (
 )
 from ..scheduler.signature import closest
 from . import discovery
+from .regions import Regions
 from .settings import Settings
 from .submission import Backlog, LongWork, on_thread
 
@@ -41,6 +42,7 @@ class Catalog:
         # The latest engine of each pipeline that was ever started; it may be stopped.
         self.engines: dict[str, Engine] = {}
         self.backlog = Backlog(settings.max_message_mb << 20)
+        self.regions = Regions(settings.allow_shared_memory)
         # From when the files named at start-up are running, until shutdown begins.
         self.ready = False
         self.closing = asyncio.Event()

@@ -7,7 +7,7 @@ from support.servers import Server
 def models_server(tmp_path_factory):
     """Serves `support.inference.MODELS`; the folder's `spare` is left unloaded."""
     folder = tmp_path_factory.mktemp("models")
-    with Server(*write_models(folder), folder) as server:
+    with Server(*write_models(folder), folder, "--rest-port", "0") as server:
         server.folder = folder
         yield server
 
@@ -15,6 +15,6 @@ def models_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def streams_server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("streams")
-    with Server(*write_streaming_models(folder)) as server:
+    with Server(*write_streaming_models(folder), "--rest-port", "0") as server:
         server.folder = folder
         yield server

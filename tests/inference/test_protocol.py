@@ -33,7 +33,7 @@ def assert_same_message(ours, theirs):
 
 
 def assert_same_service(ours):
-    assert len(ours.methods) == 16
+    assert len(ours.methods) == 17
     for method in ours.methods:
         twin = THEIRS.methods_by_name[method.name]
         assert method.client_streaming == twin.client_streaming

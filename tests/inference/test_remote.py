@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import grpc
 import numpy as np
 import pytest
-from support.inference import MODELS
+from support.inference import MODELS, caller
 from support.servers import Door, Server, command_line, issue_certificates, write_pipeline
 from support.triton import python_model, serve_triton, write_model
 from support.waiting import wait_until
@@ -20,15 +20,6 @@ import stagewise
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
 WITH_NOTE = {"mode": "parallel", "inputs": {"x": {}, "note": {"optional": True}}}
 SECRET = "s3cr3t-t0ken"
-
-
-def caller(folder, remote, inputs=("x",), outputs=("y",), top=None, **keys):
-    """A pipeline file around one remote module, `far`."""
-    module = {"remote": remote, "inputs": {name: f"inputs.{name}" for name in inputs}}
-    module |= {"outputs": keys.pop("declared")} if "declared" in keys else {}
-    document = {"mode": "serial", "modules": {"far": module | keys}}
-    document["outputs"] = {name: f"far.{name}" for name in outputs}
-    return write_pipeline(folder, "caller", json.dumps(document | (top or {})))
 
 
 def load_error(path):

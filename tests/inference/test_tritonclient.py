@@ -286,12 +286,16 @@ def test_tokens(tmp_path):
         assert not client.is_model_ready("scale")
 
 
-@pytest.mark.parametrize("flags", [[], ["--async", "--streaming"]])
-def test_perf_analyzer(models_server, flags):
+@pytest.mark.parametrize(
+    ("protocol", "flags"), [("grpc", []), ("grpc", ["--async", "--streaming"]), ("http", [])]
+)
+def test_perf_analyzer(models_server, protocol, flags):
     program = shutil.which(os.environ.get("STAGEWISE_TEST_PERF_ANALYZER", "perf_analyzer"))
     if not program:
         pytest.skip("perf_analyzer is not on PATH, nor named by STAGEWISE_TEST_PERF_ANALYZER")
-    command = [program, "-i", "grpc", "-u", models_server.target, "-m", "scale", *flags]
+    http = models_server.rest_url.removeprefix("http://")
+    target = http if protocol == "http" else models_server.target
+    command = [program, "-i", protocol, "-u", target, "-m", "scale", *flags]
     command += ["--shape", "x:2,4", "--input-data", "zero", "--concurrency-range", "2"]
     command += ["--measurement-interval", "300", "--stability-percentage", "999"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)

@@ -130,6 +130,15 @@ class Replies(queue.Queue):
         self.put((reply.id, outputs, reply.parameters["triton_final_response"].bool_param))
 
 
+def caller(folder, remote, inputs=("x",), outputs=("y",), top=None, **keys):
+    """A pipeline file around one remote module, `far`."""
+    module = {"remote": remote, "inputs": {name: f"inputs.{name}" for name in inputs}}
+    module |= {"outputs": keys.pop("declared")} if "declared" in keys else {}
+    document = {"mode": "serial", "modules": {"far": module | keys}}
+    document["outputs"] = {name: f"far.{name}" for name in outputs}
+    return write_pipeline(folder, "caller", json.dumps(document | (top or {})))
+
+
 def triton_inputs(**arrays):
     return [
         InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)

@@ -18,13 +18,16 @@ from ...rpc.open_inference import (
     FINAL_PARAMETER,
     decode_tensors,
     encode_tensors,
+    raw_tensors,
     sequence_id_of,
 )
 from ...tensors.arrays import Data
 from ...tensors.raw import Piece
 from ..base import Backend, Call, Instance, Resources
 from .connection import Connection, RemoteFailure
+from .grpc_calls import GrpcConnection
 from .ports import find_signature
+from .rest_calls import RestConnection
 from .settings import read_settings, with_local_files
 
 _RAW_INPUTS = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
@@ -50,11 +53,16 @@ class RemoteBackend(Backend):
         return msgspec.structs.replace(spec, target=msgspec.to_builtins(settings))
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
-        with closing(Connection(read_settings(spec.target))) as connection:
+        with closing(_connect(spec)) as connection:
             return find_signature(spec, connection)
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
-        return _RemoteModel(Connection(read_settings(spec.target)), signature, spec.side_effects)
+        return _RemoteModel(_connect(spec), signature, spec.side_effects)
+
+
+def _connect(spec: ModuleSpec) -> Connection:
+    settings = read_settings(spec.target)
+    return RestConnection(settings) if settings.is_rest else GrpcConnection(settings)
 
 
 class _RemoteModel(Instance):
@@ -79,7 +87,7 @@ class _RemoteModel(Instance):
         for name, shape in self._json_shapes.items():
             if isinstance(text := inputs.get(name), ndarray):
                 inputs = {**inputs, name: text.reshape(shape)}
-        pieces = [head, *encode_tensors(inputs, _RAW_INPUTS, "input")]
+        pieces = [head, *encode_tensors(raw_tensors(inputs, "input"), _RAW_INPUTS)]
         if self._signature.yields:
             return self._elements(b"".join([_WANTS_FINAL, *pieces]), call)
         data = self._connection.infer(b"".join(pieces), call, retry=not self._side_effects)
@@ -90,6 +98,7 @@ class _RemoteModel(Instance):
 
     def _elements(self, request: bytes, call: Call) -> Iterator[Mapping[str, Data]]:
         connection, ports = self._connection, self._signature.outputs
+        assert isinstance(connection, GrpcConnection)
         finals: dict[str, Data] = {}
         with closing(connection.stream(request, call, retry=not self._side_effects)) as replies:
             for data in replies:

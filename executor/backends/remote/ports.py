@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
-from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from msgspec.structs import replace
 
@@ -32,13 +31,14 @@ def find_signature(spec: ModuleSpec, connection: Connection) -> Signature:
         if not spec.outputs:
             raise ConfigError(f"{failure}\n{advice}") from None
         theirs = Signature({}, {})
-    except DecodeError:
-        raise ConfigError(f"{connection.settings!r} gave a reply that cannot be read") from None
     if not theirs.outputs and not spec.outputs:
         raise ConfigError(f"{connection.settings!r} lists no outputs; declare the module's own")
     inputs = theirs.inputs or dict.fromkeys(spec.inputs, _TENSOR)
     outputs = {name: _output(name, spec, theirs) for name in spec.outputs} or theirs.outputs
     if yields := theirs.yields or connection.settings.decoupled:
+        if connection.settings.is_rest:
+            text = "is decoupled, which REST cannot carry; give its gRPC port as the `target`"
+            raise ConfigError(f"{connection.settings!r} {text}")
         outputs = _in_replies(outputs)
     refused = {
         name: f"it {reason}"
@@ -67,16 +67,7 @@ def _in_replies(outputs: dict[str, TensorType]) -> dict[str, TensorType]:
 
 
 def _ask_server(connection: Connection) -> Signature:
-    settings = connection.settings
-    # The two requests have the same fields.
-    request = pb.ModelMetadataRequest(name=settings.model, version=settings.version)
-    data = request.SerializeToString()
-    metadata = pb.ModelMetadataResponse.FromString(connection.ask("ModelMetadata", data, _ANSWER_S))
-    config = pb.ModelConfig()
-    # An extension, which many servers lack.
-    with suppress(RemoteFailure):
-        reply = connection.ask("ModelConfig", data, _ANSWER_S)
-        config = pb.ModelConfigResponse.FromString(reply).config
+    metadata, config = connection.describe(_ANSWER_S)
     yields = config.model_transaction_policy.decoupled
     if SIGNATURE_PARAMETER in config.parameters:
         with suppress(msgspec.DecodeError):

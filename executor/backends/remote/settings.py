@@ -14,6 +14,11 @@ from ...system.files import resolve_file
 
 FILE_KEYS = ("token_file", "tls_ca", "tls_cert", "tls_key")
 _TARGET = re.compile(r"(dns:///)?(\[[0-9A-Fa-f:.]+\]|[\w.-]+):(?P<port>[0-9]{1,5})|unix:.+")
+_URL = re.compile(
+    r"https?://(\[[0-9A-Fa-f:.]+\]|[\w-]{1,63}(\.[\w-]{1,63})*\.?)(:(?P<port>[0-9]{1,5}))?"
+    r"(/[\w.~%/-]*)?",
+    re.ASCII,
+)
 
 
 class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -24,6 +29,8 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
     version: str = ""
     # For when the server cannot be asked at load.
     decoupled: bool = False
+    # Over REST. False suits a server that lacks the binary tensor extension.
+    binary: bool = True
     token: str | None = None
     token_file: str | None = None
     tls: bool = False
@@ -36,6 +43,10 @@ class Settings(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def __repr__(self) -> str:
         return f"model {self.model!r} at {self.target}"
+
+    @property
+    def is_rest(self) -> bool:
+        return self.target.startswith(("http://", "https://"))
 
     def read_token(self) -> str | None:
         if self.token_file is None:
@@ -62,10 +73,13 @@ def read_settings(value: Any) -> Settings:
         settings = msgspec.convert(value, Settings, strict=False)
     except msgspec.ValidationError as error:
         raise ConfigError(f"`remote`: {str(error).replace('`$.', '`')}") from None
-    match = _TARGET.fullmatch(settings.target)
+    match = (_URL if settings.is_rest else _TARGET).fullmatch(settings.target)
     if not match or not 0 < int(match["port"] or 1) < 65536:
-        shown = settings.target.rpartition("@")[2]
-        raise ConfigError(f"`target` must be HOST:PORT, not {shown!r}")
+        shown = settings.target.rpartition("@")[2].partition("?")[0]
+        raise ConfigError(f"`target` must be HOST:PORT, or a URL for REST, not {shown!r}")
+    has_tls = settings.tls or settings.tls_ca or settings.tls_cert or settings.tls_key
+    if has_tls and settings.target.startswith("http://"):
+        raise ConfigError("TLS is asked for, so `target` must start with https://")
     if settings.token is not None and settings.token_file is not None:
         raise ConfigError("`token` and `token_file` are both set; keep one")
     return settings

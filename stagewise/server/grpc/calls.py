@@ -9,10 +9,10 @@ from google.protobuf.message import DecodeError, Message
 
 from ...executor.rpc.status import ERROR_BYTES_HEADER, MAX_ERROR_BYTES, status_of
 from ...proto.wire import Buffer, count_parts, leading_text
-from ...scheduler.errors import InputError, TooLargeError
-from ...scheduler.values import ELEMENT_BYTES, MAX_ITEMS
+from ...scheduler.errors import InputError
 from ..access import Access
 from ..catalog import Catalog
+from ..parts import check_parts
 from ..submission import as_stagewise_error as as_stagewise_error
 from ..submission import leave_loop, run_anywhere
 from .bursts import Bursts
@@ -27,9 +27,6 @@ StreamMethod = Callable[[Context, str | None], Awaitable[None]]
 
 # A message up to this size has too few parts to hold up the loop, or to fill the memory.
 QUICK_BYTES = 32 * 1024
-# What a string of a tensor counts as, beyond its bytes, and how many a message may have.
-STRING_BYTES = 32
-MAX_STRINGS = 10 * MAX_ITEMS
 
 
 class Handlers:
@@ -137,19 +134,6 @@ def parse(catalog: Catalog, message_type: type[M], data: Buffer) -> M:
     except DecodeError:
         name = message_type.DESCRIPTOR.name
         raise InputError(f"the message is not a valid {name}, or a string is not UTF-8") from None
-
-
-def check_parts(tensors: int, strings: int, max_bytes: int) -> None:
-    if tensors > MAX_ITEMS + 1024 or strings > MAX_STRINGS:
-        raise InputError(
-            f"a message may hold at most {MAX_ITEMS:,} tensors and {MAX_STRINGS:,} strings"
-        )
-    if tensors * ELEMENT_BYTES + strings * STRING_BYTES > max_bytes:
-        raise TooLargeError(
-            f"the request has too many elements for limits.max_memory_mb of "
-            f"{max_bytes / (1 << 20):g}: a tensor counts as {ELEMENT_BYTES} bytes beside its "
-            f"data, and a string as {STRING_BYTES}"
-        )
 
 
 def headers_of(context: Context) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...scheduler.errors import NotFoundError
 from ..http import site
 from ..http.gate import headers_of
-from . import plain
+from . import open_inference, plain
 from .calls import Endpoint, Front
 from .errors import WrongMethod, error_response, plain_error
 
@@ -20,6 +20,7 @@ class App:
         self._front = front
         self._routes = [
             *plain.routes(front),
+            *open_inference.routes(front),
             *(Route(path, read_only, methods=["GET"]) for path in site.PATHS),
         ]
 

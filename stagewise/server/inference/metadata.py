@@ -86,6 +86,8 @@ def statistics_of(engine: Engine) -> pb.ModelStatistics:
             compute_input=over_stages("transfer_s"),
             compute_infer=over_stages("compute_s"),
             compute_output=_duration(succeeded, 0),
+            cache_hit=_duration(0, 0),
+            cache_miss=_duration(0, 0),
         ),
     )
 

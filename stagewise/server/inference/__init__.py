@@ -1,0 +1,1 @@
+"""The Open Inference Protocol, as its gRPC and REST forms share it."""

@@ -1,0 +1,202 @@
+"""`/v2/models/NAME/infer`: JSON and binary tensors, to the request that gRPC makes too."""
+
+from collections.abc import Sequence
+from math import prod
+from typing import NamedTuple
+
+import msgspec
+from google.protobuf.internal.containers import MessageMap
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from ....executor.engine.request import Outcome
+from ....executor.rpc.open_inference_json import (
+    LENGTH_HEADER,
+    JsonTensor,
+    Parameters,
+    read_json,
+    read_tensors,
+    split_body,
+    write_tensor,
+)
+from ....executor.tensors.raw import Piece
+from ....proto import open_inference_pb2 as pb
+from ....scheduler.errors import InputError, StagewiseError
+from ...catalog import Catalog
+from ...inference.requests import InferCall
+from ...parts import check_parts
+from ...submission import (
+    LONG_WORK_ELEMENTS,
+    Backlog,
+    Submission,
+    leave_loop,
+    result_of,
+    run_anywhere,
+)
+from ..bodies import QUICK_BYTES, read_body
+from ..calls import answer, header
+from ..errors import message_of
+
+NO_STREAMS = (
+    "this route doesn't support models with decoupled transaction policy: "
+    "pipeline {!r} has stream outputs, so call generate_stream, or ModelStreamInfer over gRPC"
+)
+# Up to this size, joining a reply's pieces costs less than sending them one by one.
+_JOINED_BYTES = 64 * 1024
+_PARAMETER_FIELDS = {
+    bool: "bool_param",
+    int: "int64_param",
+    float: "double_param",
+    str: "string_param",
+}
+
+
+class Wanted(msgspec.Struct):
+    """An output that a request asks for."""
+
+    name: str
+    parameters: Parameters | None = None
+
+
+class Header(msgspec.Struct):
+    """The JSON of an inference request."""
+
+    inputs: list[JsonTensor]
+    outputs: list[Wanted] | None = None
+    id: str | None = None
+    parameters: Parameters | None = None
+
+
+class _Form(NamedTuple):
+    """How the caller wants its outputs."""
+
+    binary: bool
+    by_output: dict[str, bool]
+    shared: dict[str, Parameters]
+
+
+def error_body(error: StagewiseError) -> object:
+    return {"error": message_of(error)}
+
+
+async def infer(catalog: Catalog, request: Request) -> Response:
+    path = request.path_params
+    # Before the body too, which need not be read for a pipeline that is not there.
+    catalog.accepting_engine(path["name"])
+    length = header(request, LENGTH_HEADER) or None
+    call, form, submission = await catalog.decode(_read, await read_body(request), path, length)
+    outcome = await answer(request, *submission)
+    text, raws = await run_anywhere(_encode, call, form, outcome)
+    if not raws:
+        return Response(text, media_type="application/json")
+    return _BinaryReply(text, raws, catalog.backlog)
+
+
+def call_of(catalog: Catalog, path: dict[str, str], asked: Header, tail: Piece) -> InferCall:
+    name, outputs = path["name"], asked.outputs or ()
+    check_parts(len(asked.inputs) + len(outputs), 0, catalog.max_bytes_of(name))
+    raws = read_tensors(asked.inputs, tail, "input")
+    try:
+        message = pb.ModelInferRequest(
+            model_name=name, model_version=path.get("version", ""), id=asked.id or ""
+        )
+        if asked.parameters:
+            _copy(asked.parameters, message.parameters)
+        for tensor in asked.inputs:
+            added = message.inputs.add(
+                name=tensor.name, datatype=tensor.datatype, shape=tensor.shape
+            )
+            if tensor.parameters:
+                _copy(tensor.parameters, added.parameters)
+        for output in outputs:
+            wanted = message.outputs.add(name=output.name)
+            if output.parameters:
+                _copy(output.parameters, wanted.parameters)
+    except (ValueError, OverflowError) as error:
+        text = "the request has a number beyond 64 bits, or text that is not Unicode"
+        raise InputError(f"{text}: {str(error)[:200]}") from None
+    return InferCall(catalog, message, raws)
+
+
+def reply_head(call: InferCall) -> dict[str, object]:
+    message = call.message
+    head: dict[str, object] = {"id": message.id} if message.id else {}
+    return head | {"model_name": message.model_name, "model_version": message.model_version}
+
+
+def _read(
+    catalog: Catalog, body: bytes, path: dict[str, str], length: str | None
+) -> tuple[InferCall, _Form, Submission]:
+    text, tail = split_body(body, length)
+    if len(text) > QUICK_BYTES:
+        leave_loop()
+    asked = read_json(text, Header)
+    form = _Form(_flag(asked.parameters or {}, "binary_data_output", False), {}, {})
+    for output in asked.outputs or ():
+        if parameters := output.parameters:
+            form.by_output[output.name] = _flag(parameters, "binary_data", form.binary)
+            if parameters.get("shared_memory_region"):
+                form.shared[output.name] = parameters
+    call = call_of(catalog, path, asked, tail)
+    return call, form, call.submission(None, no_streams=NO_STREAMS)
+
+
+def _copy(parameters: Parameters, target: "MessageMap[str, pb.InferParameter]") -> None:
+    for name, value in parameters.items():
+        # Those of the binary extension mean nothing beyond this file.
+        if value is not None and not name.startswith("binary_data"):
+            is_large = type(value) is int and value >= 1 << 63
+            field = "uint64_param" if is_large else _PARAMETER_FIELDS[type(value)]
+            setattr(target[name], field, value)
+
+
+def _flag(parameters: Parameters, name: str, default: bool) -> bool:
+    if not isinstance(value := parameters.get(name, default), bool):
+        raise InputError(f"parameter {name!r} must be a bool")
+    return value
+
+
+def _encode(call: InferCall, form: _Form, outcome: Outcome) -> tuple[bytes, list[Piece]]:
+    records: list[dict[str, object]] = []
+    raws: list[Piece] = []
+    for tensor in call.deliver(result_of(outcome)):
+        name, datatype, shape, raw = tensor
+        if name in form.shared:
+            place = {k: v for k, v in form.shared[name].items() if k.startswith("shared_memory")}
+            records.append(
+                {"name": name, "datatype": datatype, "shape": shape, "parameters": place}
+            )
+            continue
+        if binary := form.by_output.get(name, form.binary):
+            raws.append(raw)
+        elif prod(shape) > LONG_WORK_ELEMENTS:
+            leave_loop()
+        records.append(write_tensor(tensor, binary, "output"))
+    return msgspec.json.encode(reply_head(call) | {"outputs": records}), raws
+
+
+class _BinaryReply(Response):
+    """Large tensors go to the socket straight from where the pipeline left them."""
+
+    def __init__(self, text: bytes, raws: Sequence[Piece], backlog: Backlog) -> None:
+        self._pieces, self._backlog = [text, *raws], backlog
+        self._size = sum(map(len, self._pieces))
+        self.raw_headers = [
+            (b"content-type", b"application/octet-stream"),
+            (b"content-length", b"%d" % self._size),
+            (LENGTH_HEADER.encode(), b"%d" % len(text)),
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        if self._size <= _JOINED_BYTES:
+            return await send({"type": "http.response.body", "body": b"".join(self._pieces)})
+        # It counts until the caller has taken it: the last `send` waits for that.
+        self._backlog.take(self._size, force=True)
+        try:
+            for piece in self._pieces:
+                await send({"type": "http.response.body", "body": piece, "more_body": True})
+            await send({"type": "http.response.body"})
+        finally:
+            self._backlog.release(self._size)
