@@ -108,12 +108,13 @@ class Server:
 
         settings = self._settings
         gate = Gate(settings, self.address)
-        site = Site(self.catalog, self.access, gate, self._monitor.metrics)
         if settings.http_port is not None:
             address = self.address._replace(port=settings.http_port)
+            site = Site(self.catalog, self.access, gate, self._monitor.metrics, has_form=False)
             self._listeners.append(Listener(address, site, settings, _MONITORING_CONNECTIONS))
         if settings.rest_port is not None:
             address = self.address._replace(port=settings.rest_port)
+            site = Site(self.catalog, self.access, gate, self._monitor.metrics, has_form=True)
             app = App(Front(self.catalog, self.access, gate, settings), site)
             self.rest = Listener(address, app, settings, self._max_connections)
             self._listeners.append(self.rest)

@@ -1,50 +1,21 @@
 """The status page, in Chromium."""
 
 import re
-import shutil
 import threading
 from contextlib import contextmanager
 from itertools import repeat, takewhile
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support.monitoring import ODD, http_port, write_chain, write_talk
+from playwright.sync_api import expect
+from support.browser import chromium, open_page
+from support.monitoring import ODD, write_chain, write_talk
 from support.servers import Server, write_pipeline
-
-# Playwright itself passes --no-sandbox and a new profile.
-FLAGS = [
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-]
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
-    if program is None:
-        pytest.skip("chromium is not on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=FLAGS)
-
-
-@contextmanager
-def open_page(browser, server):
-    origin = f"http://127.0.0.1:{http_port(server)}/"
-    with browser.new_page() as page:
-        troubles, fetched = [], []
-        page.on("pageerror", lambda error: troubles.append(error))
-        page.on("dialog", lambda dialog: troubles.append(dialog.message))
-        page.on("console", lambda note: "Policy" in note.text and troubles.append(note.text))
-        page.on("request", lambda request: fetched.append(request.url))
-        page.goto(origin)
-        yield page
-        assert troubles == []
-        assert all(url.startswith(origin) for url in fetched)
+    with chromium() as browser:
+        yield browser
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 // Polls the server's running totals and draws their recent change. Names reach the page only as
 // `textContent` or `title`, never as markup.
 
+import { formFor } from "./form.js";
 import { layOut } from "./layout.js";
 
 const POLL_MS = 1000;
@@ -58,11 +59,12 @@ function portsNode(label, names) {
   return { element, width: 96, height: 14 + 18 * lines.length, from: [] };
 }
 
-function build(pipeline) {
+function build(pipeline, hasForm) {
   const root = clone("pipeline");
   const view = { root, nodes: new Map() };
   root.querySelector(".running").hidden = !pipeline.stages;
   if (!pipeline.stages) return view;
+  if (hasForm) root.append(formFor(pipeline.name));
   const { nodes } = view;
   const origins = (names) => names.map((name) => nodes.get(name)).filter(Boolean);
   nodes.set(null, portsNode("inputs", pipeline.inputs));
@@ -198,7 +200,7 @@ function show(status) {
     return JSON.stringify([name, inputs, outputs, outputs_from, graph, workers?.length]);
   });
   if (shapes.join() !== [...views.keys()].join()) {
-    views = new Map(shapes.map((shape, at) => [shape, views.get(shape) ?? build(pipelines[at])]));
+    views = new Map(shapes.map((shape, at) => [shape, views.get(shape) ?? build(pipelines[at], status.has_form)]));
     main.replaceChildren(...[...views.values()].map((view) => view.root));
   }
   if (!pipelines.length) write(main, "This server has no pipelines.");

@@ -16,13 +16,15 @@ from .gate import Gate, Misdirected, headers_of
 from .status import status_of
 
 # Served without a token: they hold no server data, and a browser cannot send one for them.
-_ASSETS = {"/page.css": "text/css", "/page.js": "text/javascript", "/layout.js": "text/javascript"}
+_SCRIPTS = ("page", "layout", "form", "fields", "requests", "results", "media", "elements")
+_ASSETS = {"/page.css": "text/css"} | {f"/{name}.js": "text/javascript" for name in _SCRIPTS}
 PATHS = ("/", "/metrics", "/status.json", "/healthz", "/readyz", *_ASSETS)
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+        "img-src data: blob:; media-src blob:; base-uri 'none'; form-action 'none'; "
+        "frame-ancestors 'none'"
     ),
     "X-Content-Type-Options": "nosniff",
 }
@@ -31,11 +33,14 @@ _HEADERS = {
 class Site:
     """An ASGI application: all of the monitoring port, and PATHS of the REST port."""
 
-    def __init__(self, catalog: Catalog, access: Access, gate: Gate, metrics: Metrics) -> None:
+    def __init__(
+        self, catalog: Catalog, access: Access, gate: Gate, metrics: Metrics, *, has_form: bool
+    ) -> None:
         self._catalog = catalog
         self._access = access
         self._gate = gate
         self._metrics = metrics
+        self._has_form = has_form
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -68,7 +73,8 @@ class Site:
             text = await asyncio.to_thread(self._metrics.render, self._stats())
             return _reply(200, text, "text/plain; version=0.0.4")
         if path == "/status.json":
-            return _reply(200, json.dumps(status_of(self._catalog)), "application/json")
+            status = status_of(self._catalog) | {"has_form": self._has_form}
+            return _reply(200, json.dumps(status), "application/json")
         return _reply(404, "this port has /, /metrics, /healthz and /readyz\n")
 
     def _stats(self) -> Stats:
