@@ -28,7 +28,8 @@ ENV PATH=/opt/stagewise/bin:${PATH} \
 COPY docker/healthcheck.py /opt/healthcheck.py
 USER 10001
 WORKDIR /pipelines
-EXPOSE 50051 8080
+# gRPC; metrics and probes; and HTTP inference, which STAGEWISE_REST_PORT=8000 switches on.
+EXPOSE 50051 8080 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m CMD ["python3", "/opt/healthcheck.py"]
 ENTRYPOINT ["stagewise"]
 CMD ["serve"]

@@ -10,10 +10,14 @@ services:
       args: {EXTRAS: examples}
     environment:
       STAGEWISE_PATHS: /pipelines/embed/pipeline.yaml
+      STAGEWISE_REST_PORT: "8000"
     volumes:
       - ../configs:/pipelines:ro
       - cache:/cache
-    ports: ["127.0.0.1:50051:50051", "127.0.0.1:8080:8080"]
+    ports:
+      - "127.0.0.1:50051:50051"  # Inference over gRPC.
+      - "127.0.0.1:8000:8000"  # Inference over HTTP, and the status page with its form.
+      - "127.0.0.1:8080:8080"  # Read-only: metrics, probes and the status page.
     read_only: true
     tmpfs: [/tmp]
     cap_drop: [ALL]

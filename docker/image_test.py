@@ -1,6 +1,7 @@
-"""Builds the CPU image, serves its pipeline from it, calls it, and stops it with SIGTERM."""
+"""Builds the CPU image, serves its pipeline from it, calls both fronts, and sends SIGTERM."""
 
 import argparse
+import http.client
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ import socket
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import numpy as np
@@ -31,9 +32,10 @@ class Docker:
     def build(self, arguments: list[str]) -> None:
         subprocess.check_call(["docker", "build", *arguments])
 
-    def start(self, port: int) -> subprocess.Popen[str]:
+    def start(self, port: int, rest_port: int) -> subprocess.Popen[str]:
         self._config = json.loads(output("docker", "image", "inspect", IMAGE))[0]["Config"]
         command = ["docker", "run", f"--name={CONTAINER}", f"--publish=127.0.0.1:{port}:50051"]
+        command += ["--env=STAGEWISE_REST_PORT=8000", f"--publish=127.0.0.1:{rest_port}:8000"]
         return subprocess.Popen([*command, IMAGE], stdout=subprocess.PIPE, text=True)
 
     def status(self) -> str:
@@ -62,11 +64,16 @@ class Buildah:
         # The OCI format has no health check.
         subprocess.check_call(["buildah", "build", "--format=docker", *arguments])
 
-    def start(self, port: int) -> subprocess.Popen[str]:
+    def start(self, port: int, rest_port: int) -> subprocess.Popen[str]:
         image = json.loads(output("buildah", "inspect", "--type=image", IMAGE))
         self._config = config = image["Docker"]["config"]
         output("buildah", "from", f"--name={CONTAINER}", IMAGE)
-        settings = {"HOST": "127.0.0.1", "PORT": port, "HTTP_PORT": free_port()}
+        settings = {
+            "HOST": "127.0.0.1",
+            "PORT": port,
+            "REST_PORT": rest_port,
+            "HTTP_PORT": free_port(),
+        }
         variables = [f"--env=STAGEWISE_{name}={value}" for name, value in settings.items()]
         output("buildah", "config", *variables, CONTAINER)
         # A chroot has no PID 1 of its own, so make the namespace that an engine would make.
@@ -123,17 +130,29 @@ def check(holds: object, claim: str) -> None:
     print(f"ok      {claim}", flush=True)
 
 
-def exercise(engine: Docker | Buildah, server: subprocess.Popen[str], port: int) -> None:
+def names_over_http(port: int, pixels: list[list[int]]) -> object:
+    body = json.dumps({"inputs": {"pixels": pixels}})
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=60)) as connection:
+        connection.request(
+            "POST", "/pipelines/quickstart", body, {"Content-Type": "application/json"}
+        )
+        return json.load(connection.getresponse()).get("outputs", {}).get("name")
+
+
+def exercise(
+    engine: Docker | Buildah, server: subprocess.Popen[str], port: int, rest_port: int
+) -> None:
     check(any(line.startswith("listening on ") for line in server.stdout or ()), "it starts")
     status = dict(line.split(":", 1) for line in engine.status().splitlines())
     check(status["Name"].strip() == "stagewise", "the server is PID 1")
     check("0" not in status["Uid"].split(), "it is not root")
     check(engine.is_healthy(), "its health check passes")
+    check(names_over_http(rest_port, [[250, 10, 10]]) == ["red"], "it answers over HTTP")
 
     with stagewise.Client(f"127.0.0.1:{port}") as client:
         pipeline = client.pipeline("quickstart")
         names = pipeline.infer({"pixels": [[250, 10, 10], [0, 20, 90]]})["name"]
-        check(list(names) == ["red", "dark blue"], "it answers")
+        check(list(names) == ["red", "dark blue"], "it answers over gRPC")
 
         pixels = np.tile(np.array([0, 200, 0], np.uint8), (MANY_PIXELS, 1))
         ticket = pipeline.run({"pixels": pixels}, outputs=["probabilities"])
@@ -156,10 +175,10 @@ def main() -> None:
     engine = pick_engine()
     arguments = [f"--file={ROOT}/docker/Dockerfile", f"--tag={IMAGE}", str(ROOT)]
     engine.build([f"--build-arg=BASE={base}", *arguments] if base else arguments)
-    port = free_port()
-    server = engine.start(port)
+    port, rest_port = free_port(), free_port()
+    server = engine.start(port, rest_port)
     try:
-        exercise(engine, server, port)
+        exercise(engine, server, port, rest_port)
     finally:
         engine.remove()
 

@@ -41,10 +41,12 @@ spec:
                 exec stagewise serve
             env:
               - {name: NODES, value: "2"}  # The sum of minReplicas below.
+              - {name: STAGEWISE_REST_PORT, value: "8000"}
               - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
             ports:
               - {name: gcs-server, containerPort: 6379}
               - {name: grpc, containerPort: 50051}
+              - {name: rest, containerPort: 8000}
               - {name: http, containerPort: 8080}
               - {name: metrics, containerPort: 8090}
             resources:
@@ -95,4 +97,5 @@ spec:
   selector: {ray.io/cluster: stagewise, stagewise/role: server}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc, appProtocol: kubernetes.io/h2c}
+    - {name: rest, port: 8000, targetPort: rest, appProtocol: http}
     - {name: http, port: 8080, targetPort: http}

@@ -24,9 +24,12 @@ spec:
       containers:
         - name: stagewise
           image: stagewise:0.1.0  # Yours, with your pipeline in /pipelines.
+          env:
+            - {name: STAGEWISE_REST_PORT, value: "8000"}
           ports:
             - {name: grpc, containerPort: 50051}
-            - {name: http, containerPort: 8080}
+            - {name: rest, containerPort: 8000}
+            - {name: http, containerPort: 8080}  # Read-only: metrics and the status page.
           resources:
             # The planner shares the CPU limit out among the workers.
             requests: {cpu: "2", memory: 2Gi}

@@ -15,6 +15,7 @@ import yaml
 from support.examples import ROOT
 
 DOCKER = ROOT / "docker"
+PORTS = {"grpc": 50051, "rest": 8000, "http": 8080}
 
 
 def serve_help():
@@ -48,6 +49,39 @@ def test_compose_and_kubernetes_wait_longer_than_the_server_drains():
     pod = deployment["spec"]["template"]["spec"]
     pause = pod["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert pod["terminationGracePeriodSeconds"] > pause + grace
+
+
+def ports_served(environment):
+    """The ports of the image's server, given a container's own variables."""
+    image = re.findall(r"^(?:ENV)? +(\w+PORT)=(\d+)", (DOCKER / "Dockerfile").read_text(), re.M)
+    variables = dict(image) | environment
+    names = {"grpc": "PORT", "rest": "REST_PORT", "http": "HTTP_PORT"}
+    return {name: int(variables.get(f"STAGEWISE_{key}", 0)) for name, key in names.items()}
+
+
+def test_the_image_opens_no_port_for_http_inference_unless_it_is_told_to():
+    assert ports_served({}) == PORTS | {"rest": 0}
+    (exposed,) = re.findall(r"^EXPOSE (.*)", (DOCKER / "Dockerfile").read_text(), re.M)
+    assert set(map(int, exposed.split())) == set(PORTS.values())
+
+
+def test_compose_publishes_each_port_of_the_server_on_loopback():
+    service = yaml.safe_load((DOCKER / "compose.yaml").read_text())["services"]["stagewise"]
+    assert ports_served(service["environment"]) == PORTS
+    assert service["ports"] == [f"127.0.0.1:{port}:{port}" for port in PORTS.values()]
+
+
+@pytest.mark.parametrize("files", ["kubernetes/*.yaml", "kuberay.yaml"])
+def test_a_service_leads_to_each_port_of_the_server(files):
+    texts = [path.read_text() for path in sorted(DOCKER.glob(files))]
+    workload, service = (each["spec"] for text in texts for each in yaml.safe_load_all(text))
+    (container,) = workload.get("headGroupSpec", workload)["template"]["spec"]["containers"]
+    assert ports_served({each["name"]: each["value"] for each in container["env"]}) == PORTS
+    targets = {each["name"]: each["containerPort"] for each in container["ports"]}
+    routes = {
+        each["name"]: (each["port"], targets[each["targetPort"]]) for each in service["ports"]
+    }
+    assert routes == {name: (port, port) for name, port in PORTS.items()}
 
 
 def test_the_build_context_holds_every_source_folder():
