@@ -44,7 +44,7 @@ class User:
     def __init__(self, folder):
         self.clone = copy_checkout(folder / "clone")
         venv.create(folder / "venv", symlinks=True, with_pip=True)
-        # Only the port differs from the README, since another program may have the usual one.
+        # Only the ports differ from the README, since other programs may have the usual ones.
         self.env = {"PATH": f"{folder}/venv/bin:{os.environ['PATH']}", "STAGEWISE_PORT": "0"}
 
     def shell(self, text):
@@ -53,35 +53,41 @@ class User:
     def python(self, text):
         return run("python", "-c", text, cwd=self.clone, env=self.env)
 
-    def embed(self, serve, script):
-        """What each of the script's calls gives, while the command `serve` runs."""
+    def embed(self, serve, curl, script):
+        """What `curl` and each of the script's calls give, while the command `serve` runs."""
+        serve = serve.replace("--rest-port 8000", "--rest-port 0")
         options = {"cwd": self.clone, "env": os.environ | self.env, "stdout": subprocess.PIPE}
         with subprocess.Popen(["bash", "-c", f"exec {serve}"], text=True, **options) as server:
             try:
+                address = server.stdout.readline().removeprefix("serving HTTP on ").strip()
                 target = server.stdout.readline().removeprefix("listening on ").strip()
                 script = re.sub(r"(\S+\.infer\(.*)", r"print(*\1.ravel())", script)
                 printed = self.python(script.replace("127.0.0.1:50051", target))
+                reply = self.shell(curl.replace("127.0.0.1:8000", address))
             finally:
                 server.terminate()
-        return np.loadtxt(printed.splitlines())
+        return np.vstack(
+            [json.loads(reply)["outputs"]["embedding"], np.loadtxt(printed.splitlines())]
+        )
 
 
 def test_a_new_user_follows_the_readme_then_adds_transformers_and_the_gpu_build(tmp_path):
     user = User(tmp_path)
     (commands,) = [block for block in blocks("README.md", "sh") if "pip install" in block]
     *setup, serve = commands.splitlines()
-    script, expected = blocks("README.md", "python")[0], PlainEncoder()(["a cat"] * 2)
+    (curl,) = [block for block in blocks("README.md", "sh") if block.startswith("curl")]
+    script, expected = blocks("README.md", "python")[0], PlainEncoder()(["a cat"] * 3)
     user.shell("\n".join(setup))
-    np.testing.assert_allclose(user.embed(serve, script), expected, atol=1e-4)
+    np.testing.assert_allclose(user.embed(serve, curl, script), expected, atol=1e-4)
 
     user.shell("pip install --no-compile transformers && pip check")
-    np.testing.assert_allclose(user.embed(serve, script), expected, atol=1e-4)
+    np.testing.assert_allclose(user.embed(serve, curl, script), expected, atol=1e-4)
 
     (swap,) = [block for block in blocks("docs/deployment.md", "sh") if "pip uninstall" in block]
     user.shell(swap)
     providers = user.python("import onnxruntime; print(onnxruntime.get_available_providers())")
     assert "CUDAExecutionProvider" in providers
-    np.testing.assert_allclose(user.embed(serve, script), expected, atol=1e-4)
+    np.testing.assert_allclose(user.embed(serve, curl, script), expected, atol=1e-4)
 
     # What an upgrade of Stagewise would do.
     user.shell("pip install --no-compile onnxruntime")
