@@ -115,12 +115,11 @@ class Listener:
         # A caller who hangs up, times out or fails the handshake is not worth a log line.
         with accepted, suppress(OSError):
             accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection = Connection(self._config, self._state, {})
             async with asyncio.timeout(READ_S):
                 is_tls = self._tls is not None and await self._peek(accepted) == _TLS_HANDSHAKE
-                transport, connection = await self._loop.connect_accepted_socket(
-                    lambda: Connection(self._config, self._state, {}),
-                    accepted,
-                    ssl=self._tls if is_tls else None,
+                transport, _ = await self._loop.connect_accepted_socket(
+                    lambda: connection, accepted, ssl=self._tls if is_tls else None
                 )
             self._connections.add(connection)
             try:

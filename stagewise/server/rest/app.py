@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ...scheduler.errors import NotFoundError
 from ..http import site
 from ..http.gate import headers_of
-from . import open_inference, plain
+from . import open_inference, openapi, plain
 from .calls import Endpoint, Front
 from .errors import WrongMethod, error_response, plain_error
 
@@ -21,6 +21,7 @@ class App:
         self._routes = [
             *plain.routes(front),
             *open_inference.routes(front),
+            *openapi.routes(front),
             *(Route(path, read_only, methods=["GET"]) for path in site.PATHS),
         ]
 

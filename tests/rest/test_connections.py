@@ -1,0 +1,108 @@
+"""The REST port's connections: their limits, tokens and TLS, and the drain."""
+
+import ssl
+import time
+from contextlib import ExitStack
+
+import httpx2
+import pytest
+from support.rest import connect, head, post_bytes, read_to_end, write_count, write_mirror
+from support.servers import Door, Server, command_line, issue_certificates, write_pipeline
+from support.waiting import wait_until
+
+# The server's interpreter runs this first. It leaves 96 connections to the REST port.
+SMALL_LIMITS = """
+import resource
+from stagewise.server.http import connection
+
+connection.READ_S = connection.WRITE_S = connection.IDLE_S = 1
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+"""
+
+
+def test_slow_idle_and_surplus_connections_are_closed(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SMALL_LIMITS)
+    paths = write_mirror(tmp_path), write_count(tmp_path, "wide", size=20_000)
+    paths += (write_count(tmp_path, "quiet", pauses_at=0),)
+    with (
+        Server(*paths, "--rest-port", 0, env={"PYTHONPATH": tmp_path}) as server,
+        ExitStack() as stack,
+    ):
+
+        def opened(data=b""):
+            return stack.enter_context(connect(server, data))
+
+        crowd = [opened() for _ in range(300)]
+        assert opened(post_bytes("mirror", {})).recv(12) == b"HTTP/1.1 200"
+        assert not any(map(read_to_end, crowd))
+
+        opened(post_bytes("wide", {"x": -1}, "Accept: text/event-stream"))
+        wait_until((tmp_path / "wide" / "log").exists)
+        patient = opened(post_bytes("quiet", {"x": 1}))
+        idle, stalled = opened(post_bytes("mirror", {})), opened(head("mirror", 9) + b"{")
+        dripping = {opened(b"GET / HTTP/1.1\r\nX: "), opened(head("mirror", 10**6))}
+
+        def drip():
+            time.sleep(0.1)
+            for connection in list(dripping):
+                try:
+                    connection.send(b" ")
+                except OSError:
+                    dripping.remove(connection)
+            return not dripping
+
+        wait_until(drip)
+        assert read_to_end(idle).startswith(b"HTTP/1.1 200") and not read_to_end(stalled)
+        (tmp_path / "quiet" / "gate").touch()
+        assert patient.recv(12) == b"HTTP/1.1 200"
+        wait_until((tmp_path / "wide" / "closed").exists)
+        assert "Traceback" not in server.log
+
+
+def test_tokens_and_tls_are_checked_before_the_body(tmp_path):
+    pem = issue_certificates(tmp_path)
+    tls = ssl.create_default_context(cafile=pem / "ca.pem")
+    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    flags = ["--tls-cert", pem / "server.pem", "--tls-key", pem / "server.key", "--token", "user"]
+    with (
+        Server(write_mirror(tmp_path), "--rest-port", 0, *flags) as server,
+        httpx2.Client(verify=tls, trust_env=False) as http,
+    ):
+        secure, token = server.rest_url.replace("http", "https"), {"Authorization": "Bearer user"}
+        assert http.get(f"{server.rest_url}/pipelines", headers=token).status_code == 403
+        assert http.get(f"{server.rest_url}/readyz").status_code == 200
+        for path in ("/pipelines", "/pipelines/mirror", "/pipelines/other", "/openapi.json"):
+            reply = http.get(secure + path, headers={"Authorization": "Bearer wrong"})
+            assert (reply.status_code, reply.headers["WWW-Authenticate"]) == (401, "Bearer")
+        call = {"inputs": {"real": [0.5] * 100_000}}
+        reply = http.post(f"{secure}/pipelines/mirror", json=call, headers=token)
+        assert reply.json() == {"outputs": call["inputs"]}
+        with tls.wrap_socket(connect(server), server_hostname="127.0.0.1") as connection:
+            connection.sendall(head("mirror", 1000))
+            assert connection.recv(12) == b"HTTP/1.1 401"
+        assert "Traceback" not in server.log
+
+
+def test_a_shutdown_finishes_requests_and_refuses_new_ones(tmp_path):
+    door = Door(tmp_path)
+    with (
+        Server(write_pipeline(tmp_path, "hold"), "--rest-port", 0) as server,
+        connect(server) as idle,
+        connect(server, post_bytes("hold", door.request("a"))) as waiting,
+        httpx2.Client(base_url=server.rest_url, trust_env=False) as http,
+    ):
+        wait_until(lambda: door.starts("a"))
+        server.signal()
+        wait_until(lambda: http.get("/readyz").status_code == 503)
+        assert http.post("/pipelines/hold", json={"inputs": door.request("b")}).status_code == 503
+        door.open()
+        assert read_to_end(waiting).endswith(b'/a"}}') and not read_to_end(idle)
+        assert server.wait() == 0 and "Traceback" not in server.log
+
+
+@pytest.mark.parametrize(
+    ("origin", "cause"), [("app.example", "SCHEME://HOST"), ("http://a", "needs --rest-port")]
+)
+def test_a_useless_origin_is_an_error(origin, cause):
+    done = command_line("serve", "any.yaml", "--cors-origin", origin)
+    assert done.returncode == 2 and cause in done.stderr
