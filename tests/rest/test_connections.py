@@ -59,6 +59,23 @@ def test_slow_idle_and_surplus_connections_are_closed(tmp_path):
         assert "Traceback" not in server.log
 
 
+def test_unread_replies_count_against_the_server(tmp_path):
+    limit = "from stagewise.server import submission\nsubmission._LEAST_BACKLOG_BYTES = 0"
+    (tmp_path / "sitecustomize.py").write_text(limit)
+    paths = write_pipeline(tmp_path, "zeros"), write_mirror(tmp_path)
+    flags = "--mode", "serial", "--rest-port", 0, "--max-message-mb", 11
+    with (
+        Server(*paths, *flags, env={"PYTHONPATH": tmp_path}) as server,
+        httpx2.Client(base_url=server.rest_url, trust_env=False, timeout=60) as http,
+    ):
+        with connect(server, post_bytes("zeros", {"size": 12 << 20})) as unread:
+            assert unread.recv(12) == b"HTTP/1.1 200"
+            assert http.post("/pipelines/mirror", json={}).status_code == 429
+        wait_until(lambda: http.post("/pipelines/mirror", json={}).status_code == 200)
+        reply = http.post("/pipelines/mirror", content=b"[" + b"," * 10_000_001)
+        assert reply.status_code == 413 and "10,000,000" in reply.text
+
+
 def test_tokens_and_tls_are_checked_before_the_body(tmp_path):
     pem = issue_certificates(tmp_path)
     tls = ssl.create_default_context(cafile=pem / "ca.pem")

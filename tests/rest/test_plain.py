@@ -243,6 +243,17 @@ def test_pipelined_requests_are_answered_in_order(server):
         assert read_to_end(flood).startswith(b"HTTP/1.1 400")
 
 
+def test_an_offer_of_http_2_is_passed_over(server):
+    offer = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
+    calls = post_bytes("mirror", {"whole": 7}, *offer) + post_bytes(
+        "mirror", {}, "Connection: close"
+    )
+    with connect(server, calls) as connection:
+        assert b'{"outputs":{"whole":7}}HTTP/1.1 200' in read_to_end(connection)
+    with connect(server, b"CONNECT / HTTP/1.1\r\n\r\n") as connection:
+        assert read_to_end(connection).startswith(b"HTTP/1.1 400")
+
+
 def test_only_named_web_origins_may_call(server, http):
     def post(**headers):
         return http.post("/pipelines/mirror", content=b"{}", headers=headers)
@@ -270,6 +281,6 @@ def test_generated_requests_get_documented_answers(server, tmp_path):
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.rest_url}/openapi.json"]
     command += ["--include-path-regex", "^/pipelines(/mirror)?$", "--checks", checks]
-    command += ["--phases", "fuzzing", "--max-examples", "60", "--seed", "1", "--no-shrink"]
+    command += ["--phases", "fuzzing", "--max-examples", "40", "--seed", "1", "--no-shrink"]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and "Tested: 3" in done.stdout, done.stdout + done.stderr

@@ -5,6 +5,7 @@ from collections import deque
 from time import monotonic
 from typing import Any
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 # For a request's headers, and then for each BODY_STEP_BYTES of its body.
@@ -69,12 +70,29 @@ class Connection(HttpToolsProtocol):
             self._read_by = monotonic() + READ_S
         # The parser collects a header or a trailer of any length before it reports it.
         self._bytes_without_body += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        self._parse(data)
         if self._bytes_without_body > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"the headers are longer than {MAX_HEAD_BYTES} bytes")
 
+    def _parse(self, data: bytes) -> None:
+        try:
+            self.parser.feed_data(data)
+        except HttpParserError:
+            self.send_400_response("this is not HTTP/1.1, or it is past the server's limits")
+        except HttpParserUpgrade as upgrade:
+            # Java's client and `curl --http2` offer HTTP/2, and the parser then drops the body.
+            lines = [b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)]
+            lines += (b": ".join(header) for header in self.headers if header[0] != b"upgrade")
+            self.parser = HttpRequestParser(self)
+            self._parse(b"\r\n".join([*lines, b"", data[upgrade.args[0] :]]))
+
     def on_headers_complete(self) -> None:
         # The parser turns an exception into a 400, and the connection is closed.
+        if self.parser.should_upgrade():
+            if self.parser.get_method() == b"CONNECT":
+                raise ValueError("this is no proxy")
+            return
         if self._bytes_without_body > MAX_HEAD_BYTES:
             size = len(self.url) + sum(len(name) + len(value) + 4 for name, value in self.headers)
             if size > MAX_HEAD_BYTES:
@@ -97,6 +115,8 @@ class Connection(HttpToolsProtocol):
             self._read_by, self._bytes_read = monotonic() + READ_S, 0
 
     def on_message_complete(self) -> None:
+        if self.parser.should_upgrade():
+            return
         super().on_message_complete()
         self._read_by, self._bytes_without_body = None, 0
         # uvicorn's timer was stopped by the body of a request that it had already answered.
