@@ -25,6 +25,7 @@ def describe(graph: Graph) -> Json:
         **_structure(graph),
         "workers": {name: _worker(worker) for name, worker in graph.workers.items()},
         "params": dict(graph.params),
+        **({"api": {api: dict(ports) for api, ports in graph.apis.items()}} if graph.apis else {}),
     }
 
 
@@ -41,6 +42,11 @@ def format_description(description: Mapping[str, Any]) -> str:
     if description["params"]:
         lines.append("params")
         lines += (f"  {group}: {module}" for group, module in description["params"].items())
+    if "api" in description:
+        lines.append("api")
+        for api, ports in description["api"].items():
+            roles = (role if role == port else f"{port} as {role}" for role, port in ports.items())
+            lines.append(f"  {api}: {', '.join(roles)}")
     return "\n".join(map(printable, lines))
 
 

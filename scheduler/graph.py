@@ -198,6 +198,8 @@ class Graph(Struct, frozen=True):
     mode: Mode = "parallel"
     # What Open Inference clients know it by, beside its name.
     model_version: int = 1
+    # For each well-known API that it is offered under, the port of each role.
+    apis: dict[str, dict[str, str]] = {}
     limits: Limits = Limits()
     warmup: tuple[dict[str, Value], ...] = ()
     ray_address: str | None = None

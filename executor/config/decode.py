@@ -95,6 +95,8 @@ class Decoder:
                     return self._struct(mapping, choice, key_path)
                 if isinstance(choice, types.DictType) and isinstance(node, Mapping):
                     return self._dict(node, choice, key_path)
+                if isinstance(choice, types.DictType) and _is_left_out(node, choices):
+                    return {}
                 if isinstance(choice, types.ListType) and isinstance(node, Sequence):
                     return self._list(node, choice, key_path)
             raise _wrong_form(node, choices)

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from ...scheduler.linking.apis import ROLES
 from ...scheduler.signature import DTYPES
 from . import schema
 
@@ -27,6 +28,9 @@ def json_schema() -> dict[str, Any]:
     for name in ("Output", "Input"):
         definitions[name]["properties"]["dtype"]["examples"] = list(DTYPES)
     root = definitions.pop("Pipeline")
+    as_list, as_mapping = root["properties"]["api"]["anyOf"]
+    as_list["items"]["examples"] = list(ROLES)
+    as_mapping["propertyNames"] = {"enum": list(ROLES)}
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **root, "$defs": definitions}
 
 

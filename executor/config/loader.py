@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ...scheduler.errors import ConfigError
 from ...scheduler.graph import Graph, Mode, ModuleSpec, Worker
+from ...scheduler.linking.apis import link_apis
 from ...scheduler.linking.batch_settings import settle_batches
 from ...scheduler.linking.inputs import infer_inputs
 from ...scheduler.linking.link import link
@@ -40,6 +41,7 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
         draft.defaults = read_defaults(file, draft)
         read_initial_state(file, draft)
     graph = link(root)
+    apis = link_apis(entry.api, graph, root.report)
     warmup = read_warmup(root_file, root)
     if findings.errors:
         raise ConfigError(str(findings))
@@ -48,6 +50,7 @@ def load_graph(path: str | os.PathLike[str], *, mode: Mode | None = None) -> Gra
         workers=drafter.workers,
         mode=mode,
         model_version=entry.model_version,
+        apis=apis,
         limits=read_limits(entry.limits),
         warmup=warmup,
         ray_address=entry.cluster.ray if entry.cluster else None,

@@ -193,6 +193,10 @@ class Pipeline(Entry, kw_only=True):
         dict[str, Binding] | list[Binding],
         _about('The source of each result. Those of a list are named "0", "1" and so on.'),
     ] = {}
+    api: Annotated[
+        list[Name] | dict[str, dict[str, Name]],
+        _about("Well-known APIs to serve it under: `[embeddings]`, or `{API: {ROLE: PORT}}`."),
+    ] = []
     workers: Annotated[dict[str, Worker], _about("Workers that modules can share, by name.")] = {}
     params: Annotated[dict[str, Name], _about("The module behind each parameter group.")] = {}
     warmup: Annotated[
