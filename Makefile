@@ -61,6 +61,8 @@ constraints: ## Pin every dependency again, at the newest versions that fit toge
 
 .venv/.dev: pyproject.toml constraints.txt | .venv/bin/pip
 	$(INSTALL) ".[examples,dev]"
+	@# Alone, since it would hold tokenizers below 1.0 for calls that the tests do not make.
+	"$(BIN)/pip" install --quiet --no-deps cohere==7.4.0
 	@touch .venv/.examples $@
 
 .venv/torch/.installed: pyproject.toml constraints.txt | .venv/bin/pip

@@ -1,6 +1,9 @@
 """Starts a server on the embed pipeline, ranks sentences against a query, and stops the server."""
 
 import argparse
+import json
+import os
+import shlex
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -17,12 +20,13 @@ SENTENCES = [
     "Most indoor plants want bright, indirect light.",
     "The night train leaves from platform four.",
 ]
+COMMAND = str(Path(sys.executable).with_name("stagewise"))
 
 
 @contextmanager
 def serving(config: Path) -> Iterator[str]:
     """Runs `stagewise serve` on a free port, and gives its address."""
-    command = [str(Path(sys.executable).with_name("stagewise")), "serve", str(config), "--port=0"]
+    command = [COMMAND, "serve", str(config), "--port=0"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             for line in server.stdout or ():
@@ -48,6 +52,12 @@ def main() -> None:
         zip(vectors[1:] @ vectors[0], SENTENCES, strict=True), reverse=True
     ):
         print(f"  {similarity:5.2f}  {sentence}")
+
+    serve = [os.path.relpath(COMMAND), "serve", os.path.relpath(config), "--rest-port", "8000"]
+    body = json.dumps({"model": "embed", "input": "a cat"})
+    print("\nTo serve it under OpenAI's embeddings API, and call it:")
+    print(f"  {shlex.join(serve)}")
+    print(f"  curl localhost:8000/v1/embeddings -H 'Content-Type: application/json' -d '{body}'")
 
 
 if __name__ == "__main__":

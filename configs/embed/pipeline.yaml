@@ -1,5 +1,7 @@
 # Text to unit-length all-MiniLM-L6-v2 embeddings. Needs the `examples` extra, and downloads 90 MB once.
 #   stagewise run configs/embed/pipeline.yaml -i 'text=["a cat", "a dog"]'
+api: [embeddings]
+
 inputs:
   text: {dtype: string, shape: [n]}
 

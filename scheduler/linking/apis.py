@@ -63,6 +63,15 @@ ROLES: dict[str, dict[str, Role]] = {
         "sample_rate": Role("an integer", _INTEGERS, ((),), may_stream=True),
     },
 }
+# The fields of each API's reply, which an output with no role cannot take.
+_COMPLETION_FIELDS = ("id", "object", "created", "model", "choices", "usage", "error")
+REPLY_FIELDS = {
+    "embeddings": ("object", "data", "model", "usage", "error"),
+    "rerank": ("id", "results", "meta"),
+    "chat": _COMPLETION_FIELDS,
+    "completions": _COMPLETION_FIELDS,
+    "transcriptions": ("type", "text", "delta", "error"),
+}
 
 
 def link_apis(
@@ -85,6 +94,10 @@ def link_apis(
             text = f"API {api!r} has no sessions, but the pipeline needs one for its state"
             report.error(at, text, key=True)
         apis[api] = _link_roles(api, names, graph, report, at)
+        for name in REPLY_FIELDS.get(api, ()):
+            if name in graph.outputs and name not in apis[api].values():
+                text = f"API {api!r} leaves out output {name!r}: its reply has a field of that name"
+                report.warn(("outputs", name), text, serious=True)
     return apis
 
 
@@ -103,7 +116,7 @@ def _link_roles(
         side, ports = ("input", graph.inputs) if role.is_input else ("output", graph.output_types)
         if port in ports:
             linked[name] = port
-            if not _fits(ports[port], role):
+            if not fits(ports[port], role):
                 text = f"API {api!r} needs {role.needs} as its {name!r}"
                 report.error(where, f"{text}, but {side} {port!r} is {ports[port]}")
         elif (name in names or not role.optional) and report.is_sound((f"{side}s",)):
@@ -118,7 +131,10 @@ def _link_roles(
     return linked
 
 
-def _fits(port: TensorType, role: Role) -> bool:
+def fits(port: TensorType, role: Role) -> bool:
+    """Whether a value of the type could fill the role. JSON is JSON only if it is declared so."""
+    if port.dtype is None and JSON in role.dtypes:
+        return False
     if port.stream and role.may_stream:
         port = replace(port, sequence=False)
     wanted = (TensorType(None, shape, False) for shape in role.shapes)

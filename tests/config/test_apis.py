@@ -26,10 +26,15 @@ def test_a_role_is_mapped_to_another_port_and_described(project):
     assert format_description(description).endswith("embeddings: sentences as text, embedding")
 
 
+def test_an_output_named_as_a_field_of_the_reply_is_warned_of(project):
+    graph = project.load(EMBED.replace("m.y", "m.y, usage: m.y") + "api: [embeddings]")
+    assert "leaves out output 'usage'" in graph.serious_warnings[0]
+
+
 @pytest.mark.parametrize(
     ("pipeline", "api", "told"),
     [
-        (EMBED, "[embedings]", "5:7: there is no API 'embedings'\n  did you mean 'embeddings'?"),
+        (EMBED, "[embedings]", "6:7: there is no API 'embedings'\n  did you mean 'embeddings'?"),
         (EMBED, "embeddings", "'api' must be a list or a mapping"),
         (EMBED, "{embeddings: [text]}", "'api.embeddings' must be a mapping"),
         (RENAMED, "{embeddings: {txt: sentences}}", "has no role 'txt'"),

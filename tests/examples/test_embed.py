@@ -1,14 +1,18 @@
 """The embed example, and the cascade that nests it. One file, so that one process downloads."""
 
+import json
 import random
+import shlex
 import subprocess
 import sys
 
 import numpy as np
+import openai
 import pytest
 import yaml
 from support.examples import CONFIGS, PlainEncoder, counters_of
 from support.pages import VOCABULARY
+from support.servers import Server
 
 import stagewise
 
@@ -52,12 +56,20 @@ def test_requests_are_batched_and_their_results_unchanged(embed, plain):
     assert 0 < counters_of(embed, "encode")["tasks"] - before < len(texts)
 
 
-def test_the_demo_ranks_the_sentences_about_plants_first():
+def test_the_demo_ranks_the_sentences_about_plants_first_and_its_curl_line_works(plain):
     command = [sys.executable, CONFIGS / "embed/demo.py"]
-    query, *ranking = subprocess.check_output(command, text=True).splitlines()
+    query, *ranking, _, _, serve, curl = subprocess.check_output(command, text=True).splitlines()
     assert "houseplants" in query
     assert len(ranking) == 5
     assert {line.split()[1] for line in ranking[:2]} == {"Water", "Most"}
+
+    with Server(*shlex.split(serve.replace("8000", "0"))[2:]) as server:
+        curl = curl.replace("localhost:8000", server.rest_url)
+        reply = json.loads(subprocess.check_output(shlex.split(curl)))
+        with openai.OpenAI(base_url=f"{server.rest_url}/v1", api_key="none") as client:
+            (stock,) = client.embeddings.create(model="embed", input="a cat").data
+    vectors = [reply["data"][0]["embedding"], stock.embedding]
+    np.testing.assert_allclose(vectors, plain(["a cat"] * 2), atol=1e-4, rtol=0)
 
 
 def test_the_cascade_leaves_the_model_alone_when_keywords_are_clear(cascade):

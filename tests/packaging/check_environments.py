@@ -26,6 +26,7 @@ UNUSED_TOOLS = ("grpcio-tools", "mypy", "playwright", "ray", "ruff", "types-", "
 AT_LOWER_BOUNDS = """
     backends behaviour/test_tensors.py cli/test_values.py config/test_schema.py config/test_yaml.py
     examples/test_embed.py inference/test_tritonclient.py monitoring/test_http.py
+    examples/test_rerank.py server/test_apis.py
     monitoring/test_traces.py server/test_protocol.py server/test_proxy.py split
 """
 ON_NEWEST_PYTHON = """
@@ -108,14 +109,14 @@ def install_and_test(python, requirements, tests, folder):
 
 
 def test_the_lower_bounds_are_true(tmp_path):
-    bounds = PROJECT["dependencies"] + EXTRAS["examples"] + EXTRAS["otel"]
+    bounds = PROJECT["dependencies"] + EXTRAS["audio"] + EXTRAS["examples"] + EXTRAS["otel"]
     assert all(">=" in bound for bound in bounds)
     # `make test` covers Ray.
     assert EXTRAS["ray"][0].replace(">=", "==") in (ROOT / "constraints.txt").read_text()
     pins = [bound.replace(">=", "==") for bound in bounds]
     venv.create(tmp_path / "venv", symlinks=True)
     python = tmp_path / "venv/bin/python"
-    install_and_test(python, [".", *pins], AT_LOWER_BOUNDS, tmp_path)
+    install_and_test(python, [".", "cohere", *pins], AT_LOWER_BOUNDS, tmp_path)
 
     # Only this example uses OpenCV, and its models crash older runtimes if cached packed.
     env = {"OCR_MODELS": Path(find_spec("rapidocr").origin).with_name("models")}

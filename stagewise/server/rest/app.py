@@ -9,6 +9,7 @@ from ...scheduler.errors import NotFoundError
 from ..http import site
 from ..http.gate import headers_of
 from . import open_inference, openapi, plain
+from .apis import routes as apis
 from .calls import Endpoint, Front
 from .errors import WrongMethod, error_response, plain_error
 
@@ -22,6 +23,7 @@ class App:
             *plain.routes(front),
             *open_inference.routes(front),
             *openapi.routes(front),
+            *apis.routes(front),
             *(Route(path, read_only, methods=["GET"]) for path in site.PATHS),
         ]
 

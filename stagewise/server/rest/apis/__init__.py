@@ -1,0 +1,1 @@
+"""OpenAI's and Cohere's APIs, for the pipelines whose `api` offers them."""
