@@ -7,7 +7,10 @@ import numpy as np
 
 from ...scheduler.errors import InputError
 from ...scheduler.signature import JSON, TensorType
-from .arrays import dtype_name
+from .arrays import Array, dtype_name
+
+# Below this, the calls to NumPy cost more than going through text.
+_FEW_NUMBERS = 128
 
 
 def as_json(data: object) -> object:
@@ -25,8 +28,7 @@ def as_json(data: object) -> object:
         return as_json(np.stack([data.real, data.imag], axis=-1))
     if "float" not in dtype:
         return data.tolist()
-    # Through text, float32's 0.1 is 0.1 and not 0.10000000149011612.
-    numbers = (data.astype(str) if dtype == "float32" else data).astype(np.float64)
+    numbers = _shortest(data) if dtype == "float32" else data.astype(np.float64)
     if np.isfinite(numbers).all():
         return numbers.tolist()
     plain = numbers.astype(object)
@@ -51,6 +53,25 @@ def with_rank(value: object, port: TensorType) -> object:
     for _ in range(len(port.shape or ()) + bool(port.sequence)):
         value = [value]
     return value
+
+
+def _shortest(data: Array) -> Array:
+    """As float64 with the fewest digits that give it back: 0.1, and not 0.10000000149011612."""
+    if data.size < _FEW_NUMBERS:
+        return data.astype(str).astype(np.float64)
+    with np.errstate(all="ignore"):
+        exact = data.astype(np.float64)
+        # Only up to 1e22 are powers of ten exact, so very small and large numbers go through text.
+        is_usual = (abs(exact) > 1e-13) & (abs(exact) < 1e6)
+        scale = 10.0 ** (8 - np.floor(np.log10(np.where(is_usual, abs(exact), 1))))
+        numbers = exact
+        for _ in range(4):  # From nine digits down to six.
+            rounded = np.rint(exact * scale) / scale
+            numbers = np.where(rounded.astype(np.float32) == data, rounded, numbers)
+            scale /= 10
+        others = ~is_usual & (exact != 0)
+        numbers[others] = data[others].astype(str).astype(np.float64)
+    return numbers
 
 
 def _as_base64(data: bytes) -> dict[str, str]:

@@ -9,6 +9,7 @@ import zlib
 
 import httpx2
 import jsonschema
+import numpy as np
 import pytest
 from support.monitoring import write_talk
 from support.rest import (
@@ -102,6 +103,7 @@ def test_values_come_back_as_they_went_and_fit_the_document(http):
         (b'{"inputs": {"file": {"base64": "?"}}}', "not base64"),
         (b'{"outputs": ["\\ud800"]}', ""),
         (b'{"request_id": "\\ud800", "deadline": "soon"}', ""),
+        (b'{"deadline": 0}', ">= 0.001"),
         (b'{"session_end": true}', "need a `session`"),
         pytest.param(b'{"inputs": {"doc": %b}}' % (b"[" * 65 + b"]" * 65), "64 deep", id="deep"),
         pytest.param(b'{"inputs": {"real": %b}}' % (b"[" * 99 + b"]" * 99), "32 axes", id="axes"),
@@ -112,6 +114,15 @@ def test_bad_input_is_named(http, body, cause):
     reply = http.post("/pipelines/mirror", content=body)
     assert failure(reply) == (400, "InputError")
     assert cause in reply.json()["error"]["message"]
+
+
+def test_float32_is_written_in_its_fewest_digits(http):
+    random = np.random.default_rng(0)
+    any_bits = random.integers(0, 0x7F800000, 5000, np.uint32).view(np.float32)
+    real = np.concatenate([any_bits, random.normal(size=5000), [0, 0.1, 1e-5]], dtype=np.float32)
+    reply = http.post("/pipelines/mirror", json={"inputs": {"real": real.tolist()}}).json()
+    assert np.array_equal(np.float32(reply["outputs"]["real"]), real)
+    assert reply["outputs"]["real"][-100:] == [float(str(number)) for number in real[-100:]]
 
 
 def test_a_form_has_a_part_for_each_input(http):
@@ -164,15 +175,17 @@ def test_bodies_may_be_compressed_but_not_huge(server, http):
             assert read_to_end(connection).startswith(b"HTTP/1.1 400")
 
 
-def test_each_failure_has_its_status(http):
+def test_each_failure_has_its_status(http, tmp_path):
     reply = http.post("/pipelines/fail", json={"inputs": {"text": "no"}})
     assert failure(reply) == (500, "ModuleError") and reply.json()["error"]["module"] == "grumpy"
     assert failure(http.post("/pipelines/other", json={})) == (404, "NotFoundError")
     assert failure(http.get("/other")) == (404, "NotFoundError")
     reply = http.put("/pipelines/fail")
     assert (reply.status_code, reply.headers["Allow"]) == (405, "GET, HEAD, POST")
-    late = {"inputs": {"whole": 1}, "deadline": 0}
-    assert failure(http.post("/pipelines/mirror", json=late)) == (504, "DeadlineError")
+    door = Door(tmp_path)
+    late = {"inputs": door.request("late"), "deadline": 0.05}
+    assert failure(http.post("/pipelines/hold", json=late)) == (504, "DeadlineError")
+    door.open()
 
 
 def test_the_port_lists_describes_and_shows(server, http):
@@ -275,7 +288,7 @@ def test_only_named_web_origins_may_call(server, http):
 
 
 def test_generated_requests_get_documented_answers(server, tmp_path):
-    # A deadline that has passed is the one 5xx that a caller can ask for.
+    # On a busy machine, a deadline of milliseconds may pass.
     config = '[checks.not_a_server_error]\nexpected-statuses = ["2xx", "4xx", 504]\n'
     (tmp_path / "schemathesis.toml").write_text(config)
     checks = "not_a_server_error,status_code_conformance,response_schema_conformance"

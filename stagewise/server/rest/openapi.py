@@ -14,6 +14,7 @@ from ...scheduler.graph import Graph
 from ...scheduler.signature import JSON, TensorType
 from .calls import Front, json_response
 from .events import EVENT_STREAM
+from .plain import LEAST_DEADLINE_S
 
 Schema = dict[str, Any]
 
@@ -21,7 +22,7 @@ _JSON_TYPE = "application/json"
 _TEXT: Schema = {"type": "string"}
 _FLOAT: Schema = {"anyOf": [{"type": "number"}, {"enum": ["NaN", "Infinity", "-Infinity"]}]}
 _FIELDS: Schema = {
-    "deadline": {"type": "number", "description": "Seconds from now."},
+    "deadline": {"type": "number", "minimum": LEAST_DEADLINE_S, "description": "Seconds from now."},
     "request_id": {**_TEXT, "maxLength": 1024, "description": "Makes a retry safe."},
     "session": {**_TEXT, "minLength": 1, "maxLength": 1024},
     "session_start": {"type": "boolean"},

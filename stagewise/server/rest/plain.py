@@ -1,7 +1,7 @@
 """`/pipelines`: requests as plain JSON or as forms, and what there is to call."""
 
 from collections import defaultdict
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from starlette.requests import Request
@@ -20,11 +20,14 @@ from .errors import message_of, plain_error
 from .events import EVENT_STREAM, event, event_stream
 from .values import from_parts, inputs_from_json, outputs_as_json
 
+# No request can meet a shorter one, so it is the caller's mistake, and no 504 to retry.
+LEAST_DEADLINE_S = 0.001
+
 
 class _Call(msgspec.Struct, forbid_unknown_fields=True):
     inputs: Any = None
     outputs: list[str] | None = None
-    deadline: float | None = None
+    deadline: Annotated[float, msgspec.Meta(ge=LEAST_DEADLINE_S)] | None = None
     request_id: str | None = None
     session: str | None = None
     session_start: bool = False
