@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 from support.inference import MODELS, caller
 from support.servers import Door, Server, command_line, issue_certificates, write_pipeline
-from support.triton import python_model, serve_triton, write_model
+from support.triton import serve_triton, write_double
 from support.waiting import wait_until
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
@@ -246,22 +246,7 @@ def test_mutual_tls_and_a_token(tmp_path, monkeypatch):
 
 @pytest.mark.real_triton
 def test_the_real_triton(tmp_path):
-    config = """
-        backend: "python"
-        max_batch_size: 8
-        input [{name: "x" data_type: TYPE_FP32 dims: [4]},
-               {name: "note" data_type: TYPE_STRING dims: [1] optional: true}]
-        output [{name: "y" data_type: TYPE_FP32 dims: [4]},
-                {name: "said" data_type: TYPE_STRING dims: [1]}]
-        instance_group [{kind: KIND_CPU}]
-    """
-    body = """
-        x, note = read("x"), read("note")
-        if (x < 0).any():
-            raise ValueError("negative")
-        return {"y": 2 * x, "said": np.full((len(x), 1), b"-", object) if note is None else note}
-    """
-    write_model(tmp_path / "models", "double", config, {"1/model.py": python_model(body)})
+    write_double(tmp_path / "models")
     with serve_triton(tmp_path / "models", tmp_path) as target:
         remote = {"target": target, "model": "double"}
         assert "NOT_FOUND" in load_error(caller(tmp_path, remote | {"model": "nothing"}))

@@ -1,6 +1,7 @@
 """`remote` modules over REST, against another Stagewise and a scripted server."""
 
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 from support.inference import caller
 from support.servers import Door, Server, issue_certificates
+from support.triton import serve_triton, write_double
 from support.waiting import wait_until
 
 import stagewise
@@ -121,3 +123,21 @@ def test_tls_and_a_token(models_server, tmp_path):
             stagewise.Pipeline(caller(tmp_path, remote | {"token": "another"}))
         with stagewise.Pipeline(caller(tmp_path, remote)) as far:
             assert all(np.array_equal(far.infer({"x": X})["y"], 2 * X) for _ in range(3))
+
+
+@pytest.mark.real_triton
+def test_the_real_triton(tmp_path):
+    write_double(tmp_path / "models")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = ("--allow-http=true", "--http-address=127.0.0.1", f"--http-port={port}")
+    top = {"inputs": {"x": {}, "note": {"optional": True}}}
+    with serve_triton(tmp_path / "models", tmp_path, *flags):
+        for binary in (True, False):
+            remote = {"target": f"http://127.0.0.1:{port}", "model": "double", "binary": binary}
+            path = caller(tmp_path, remote, ("x", "note"), ("y", "said"), top)
+            with stagewise.Pipeline(path) as far:
+                np.testing.assert_array_equal(far.infer({"x": X})["y"], 2 * X, strict=True)
+                said = far.infer({"x": X, "note": [["é"], ["b"]]})["said"]
+                assert said.tolist() == [["é".encode()], [b"b"]]

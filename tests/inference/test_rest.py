@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import requests
 import tritonclient.http as triton
-from support.servers import Server
+from support.inference import MODELS
+from support.servers import Server, write_pipeline
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -184,18 +185,22 @@ def test_statistics_and_the_repository(client):
     client.unregister_cuda_shared_memory()
 
 
-def test_probes_need_no_token_and_loads_need_the_admins(models_server):
+def test_tokens_on_a_model_whose_name_has_a_slash(tmp_path):
+    path = write_pipeline(tmp_path, "scale", MODELS["scale"])
+    path.write_text(path.read_text() + "\nname: team/scale\n")
     flags = ("--rest-port", "0", "--token", "user", "--admin-token", "admin")
-    with Server(models_server.folder / "scale.yaml", *flags) as server, connect(server) as client:
+    name = "team/scale"
+    with Server(path, *flags) as server, connect(server) as client:
         user, admin = ({"authorization": f"Bearer {name}"} for name in ("user", "admin"))
-        assert client.is_server_ready() and client.is_model_ready("scale")
-        assert refusal(client.infer, "scale", inputs(x=X)).startswith("401")
-        assert refusal(client.get_model_config, "scale").startswith("401")
-        assert np.array_equal(client.infer("scale", inputs(x=X), headers=user).as_numpy("x"), X)
-        assert refusal(client.load_model, "scale", user).startswith("403")
-        assert refusal(client.unload_model, "scale", user).startswith("403")
-        client.unload_model("scale", admin)
-        assert not client.is_model_ready("scale")
+        assert client.is_server_ready() and client.is_model_ready(name)
+        assert refusal(client.infer, name, inputs(x=X)).startswith("401")
+        assert refusal(client.get_model_config, name).startswith("401")
+        assert np.array_equal(client.infer(name, inputs(x=X), headers=user).as_numpy("x"), X)
+        assert refusal(client.load_model, name, user).startswith("403")
+        assert refusal(client.unload_model, name, user).startswith("403")
+        assert client.get_model_metadata(name, "1", user)["name"] == name
+        client.unload_model(name, admin)
+        assert not client.is_model_ready(name)
 
 
 def test_sequences(streams_server):

@@ -83,7 +83,10 @@ def test_tensors_in_and_beside_shared_memory(caller, rows):
         result = client.infer("scale", inputs, outputs=outputs)
         assert result.as_numpy("note").tolist() == [b"hi"]
         y = result.get_output("y")
-        assert list(y["shape"] if isinstance(y, dict) else y.shape) == [rows, 4]
+        if caller.api is tritonclient.http:
+            assert y == {"name": "y", "datatype": "FP32", "shape": [rows, 4]}
+        else:
+            assert y.shape == [rows, 4]
         expected = bytes(16) + x.tobytes() + (2 * x).tobytes()
         assert Path(f"/dev/shm{key}").read_bytes() == expected
     finally:

@@ -104,3 +104,23 @@ def serve_triton(repository, scratch, *flags):
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()
+
+
+def write_double(repository):
+    """A model for `remote` modules to call."""
+    config = """
+        backend: "python"
+        max_batch_size: 8
+        input [{name: "x" data_type: TYPE_FP32 dims: [4]},
+               {name: "note" data_type: TYPE_STRING dims: [1] optional: true}]
+        output [{name: "y" data_type: TYPE_FP32 dims: [4]},
+                {name: "said" data_type: TYPE_STRING dims: [1]}]
+        instance_group [{kind: KIND_CPU}]
+    """
+    body = """
+        x, note = read("x"), read("note")
+        if (x < 0).any():
+            raise ValueError("negative")
+        return {"y": 2 * x, "said": np.full((len(x), 1), b"-", object) if note is None else note}
+    """
+    write_model(repository, "double", config, {"1/model.py": python_model(body)})

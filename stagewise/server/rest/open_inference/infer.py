@@ -73,7 +73,7 @@ class _Form(NamedTuple):
 
     binary: bool
     by_output: dict[str, bool]
-    shared: dict[str, Parameters]
+    shared: set[str]
 
 
 def error_body(error: StagewiseError) -> object:
@@ -132,12 +132,12 @@ def _read(
     if len(text) > QUICK_BYTES:
         leave_loop()
     asked = read_json(text, Header)
-    form = _Form(_flag(asked.parameters or {}, "binary_data_output", False), {}, {})
+    form = _Form(_flag(asked.parameters or {}, "binary_data_output", False), {}, set())
     for output in asked.outputs or ():
         if parameters := output.parameters:
             form.by_output[output.name] = _flag(parameters, "binary_data", form.binary)
             if parameters.get("shared_memory_region"):
-                form.shared[output.name] = parameters
+                form.shared.add(output.name)
     call = call_of(catalog, path, asked, tail)
     return call, form, call.submission(None, no_streams=NO_STREAMS)
 
@@ -163,10 +163,8 @@ def _encode(call: InferCall, form: _Form, outcome: Outcome) -> tuple[bytes, list
     for tensor in call.deliver(result_of(outcome)):
         name, datatype, shape, raw = tensor
         if name in form.shared:
-            place = {k: v for k, v in form.shared[name].items() if k.startswith("shared_memory")}
-            records.append(
-                {"name": name, "datatype": datatype, "shape": shape, "parameters": place}
-            )
+            # Triton's C++ client takes any `parameters` here to mean a binary tensor.
+            records.append({"name": name, "datatype": datatype, "shape": shape})
             continue
         if binary := form.by_output.get(name, form.binary):
             raws.append(raw)

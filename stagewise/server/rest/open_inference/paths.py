@@ -34,7 +34,8 @@ def routes(front: Front) -> list[Route]:
             found.append(route)
 
     def model(verb: str) -> tuple[str, str]:
-        return f"/models/{{name}}{verb}", f"/models/{{name}}/versions/{{version}}{verb}"
+        """A name may have slashes, so the longer form must be tried first."""
+        return f"/models/{{name:path}}/versions/{{version}}{verb}", f"/models/{{name:path}}{verb}"
 
     def memory(kind: str, verb: str) -> tuple[str, str]:
         return f"/{kind}sharedmemory/{verb}", f"/{kind}sharedmemory/region/{{name:path}}/{verb}"
@@ -53,16 +54,16 @@ def routes(front: Front) -> list[Route]:
     add("GET", _call(service.server_metadata, pb.ServerMetadataRequest), "")
     statistics = _call(service.statistics, pb.ModelStatisticsRequest)
     add("GET", statistics, "/models/stats", *model("/stats"))
-    add("GET", _call(service.model_metadata, pb.ModelMetadataRequest), *model(""))
     config = _call(service.model_config, pb.ModelConfigRequest, _only("config"))
     add("GET", config, *model("/config"))
+    add("GET", _call(service.model_metadata, pb.ModelMetadataRequest), *model(""))
 
     index = _call(service.index, pb.RepositoryIndexRequest, _only("models"))
     add("POST", index, "/repository/index")
     load = _call(service.load, pb.RepositoryModelLoadRequest)
-    add("POST", load, "/repository/models/{model_name}/load", control=True)
+    add("POST", load, "/repository/models/{model_name:path}/load", control=True)
     unload = _call(service.unload, pb.RepositoryModelUnloadRequest)
-    add("POST", unload, "/repository/models/{model_name}/unload", control=True)
+    add("POST", unload, "/repository/models/{model_name:path}/unload", control=True)
 
     register = _call(service.register, pb.SystemSharedMemoryRegisterRequest)
     add("POST", register, memory("system", "register")[1])
