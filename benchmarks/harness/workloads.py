@@ -102,6 +102,7 @@ def write_streams(folder: Path) -> dict[str, Any]:
 def write_sessions(folder: Path) -> dict[str, Any]:
     """The requests are in order, one session after another."""
     module = {"inputs": {"x": "inputs.x"}, "state": {"so_far": "so_far"}}
+    module["batch"] = {"max_size": SESSIONS}
     modules = {"accumulate": module | {"outputs": ["y", "so_far"]}}
     rows = np.random.default_rng(0).integers(0, 1 << 16, (SESSIONS, REQUESTS_A_SESSION, 16))
     cases = rows.reshape(-1, 1, 16), rows.cumsum(1).reshape(-1, 1, 16)

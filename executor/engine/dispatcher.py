@@ -120,7 +120,8 @@ class Dispatcher:
             self._last_events.append((now, kind, getattr(event, _SUBJECTS.get(kind, ""), "")))
             if self.version.graph.secrets:
                 self._redact(event)
-            self._carry_out(self._machine.handle(event, now))
+            if commands := self._machine.handle(event, now):
+                self._carry_out(commands)
             wake_at = self._machine.wake_at()
             if wake_at is not None and wake_at < self._wake_at:
                 self._set_timer(wake_at, now)
@@ -210,7 +211,8 @@ class Dispatcher:
 
     def _carry_out(self, commands: list[Command]) -> None:
         """Orders leave before outcomes are told, so that replicas work while fronts encode."""
-        driver, written = self._driver, set[Link]()
+        driver = self._driver
+        written: set[Link] = set()
         notices: list[Command] = []
         failures: list[Cancel] = []
         for command in commands:

@@ -79,11 +79,11 @@ class Engine:
 
     @property
     def version(self) -> Version:
-        return self._current.version
+        return self._versions.current.version
 
     @property
     def graph(self) -> Graph:
-        return self._current.version.graph
+        return self._versions.current.version.graph
 
     @property
     def plan(self) -> Plan:
@@ -439,7 +439,9 @@ def wait_timeout(seconds: float | None) -> WaitTimeout:
 
 
 def _size_of(outcome: Outcome) -> int:
-    size = sum(map(size_of, outcome.outputs.values()))
+    size = 0
+    for value in outcome.outputs.values():
+        size += size_of(value)
     if outcome.views:
         # The size of stored text is not in its description, but its buffer gives a bound.
         size = max(size, sum(map(len, outcome.views.values())) // 4)

@@ -1,20 +1,24 @@
-"""Checks what a caller asks, and makes a request of it. On any thread: it changes nothing."""
+"""Checks what a caller asks, and makes a request of it. On any thread."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from time import monotonic
+from typing import Any
+
+from numpy import ndarray
 
 from ...scheduler.errors import InputError
 from ...scheduler.graph import INPUTS, Graph, source_of, split_source
 from ...scheduler.machine.messages import ParamUpdate
 from ...scheduler.signature import TensorType
 from ...scheduler.values import INLINE_BYTES
-from ..tensors.arrays import Data, conform, conform_request, unknown_name
+from ..tensors.arrays import DTYPE_NAMES, Data, conform, conform_request, unknown_name
 from ..tensors.packing import Packer, pack, pack_small, unpack
 from .request import Request, SessionUse, new_ticket
 
 _LONGEST_ID = 1024
+_MOST_KINDS = 1024
 # Event loops cannot set a timer for any time at all.
 _FOREVER_S = 1e9
 
@@ -26,6 +30,7 @@ class InputChecker:
         self._graph = graph
         self.sources = {name: source_of(INPUTS, name) for name in graph.inputs}
         self._needs_session = graph.needs_session
+        self._passed: set[tuple[object, ...]] = set()
         self.all_outputs = tuple(graph.outputs)
 
     def request(
@@ -43,13 +48,14 @@ class InputChecker:
         graph = self._graph
         if session and session.ends and not inputs:
             return self.empty_request(session, request_id)
-        self._check_session(session)
+        if session or self._needs_session:
+            self._check_session(session)
         wanted = self.all_outputs if outputs is None else self._selection(outputs)
         request = Request(new_ticket(), graph, wanted, wants_all=outputs is None)
         request.session, request.streams = session, streams
         if deadline is not None and (seconds := seconds_of(deadline, "deadline")) is not None:
             request.deadline = (received_at or monotonic()) + seconds
-        checked = conform_request(inputs, graph.inputs)
+        checked = self._conform(inputs)
         for name, data in checked.items():
             source = self.sources[name]
             if inline := pack_small(data):
@@ -73,6 +79,21 @@ class InputChecker:
         if request_id is not None:
             request.identity = _checked_id(request_id), _digest({}, session)
         return request
+
+    def _conform(self, inputs: Mapping[str, Any]) -> dict[str, Data]:
+        """Numeric arrays of the kinds that have passed before need no second look."""
+        if type(inputs) is not dict:
+            return conform_request(inputs, self._graph.inputs)
+        kinds = [(n, a.dtype, a.shape) for n, a in inputs.items() if type(a) is ndarray]
+        if (key := (len(inputs), *kinds)) in self._passed:
+            return inputs
+        checked = conform_request(inputs, self._graph.inputs)
+        same = [name for name, dtype, _ in kinds if dtype in DTYPE_NAMES and name in checked]
+        if len(same) == len(inputs) and all(checked[name] is inputs[name] for name in same):
+            if len(self._passed) >= _MOST_KINDS:
+                self._passed.clear()
+            self._passed.add(key)
+        return checked
 
     def _check_session(self, session: SessionUse | None) -> None:
         if session is None and self._needs_session:

@@ -10,6 +10,7 @@ from ...proto import pipeline_executor_pb2 as pb
 from ...proto.wire import Buffer, field_header, repeated_field, split_field
 from ...scheduler.errors import InputError
 from ...scheduler.signature import DTYPES, JSON, TensorType, format_shape
+from ...scheduler.values import Inline
 from ..tensors.arrays import NUMPY_DTYPES, Array, Data, dtype_name
 from ..tensors.json_values import from_text
 from ..tensors.raw import Piece, count_elements, numbers_from_bytes, raw_bytes
@@ -29,6 +30,11 @@ def encode_tensors(
         else:
             pieces += _encode_tensor(field, name, data, expected)
     return pieces
+
+
+def encode_inline(field: int, name: str, tensor: Inline) -> bytes:
+    """As `encode_tensors`, for one that need not become an array first."""
+    return _numeric_head(field, name, tensor.dtype, tensor.shape) + tensor.data
 
 
 def _encode_sequence(

@@ -1,7 +1,9 @@
 """Numeric arrays as the raw bytes that every protocol carries them in."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -35,10 +37,14 @@ def count_elements(shape: Sequence[int]) -> int:
     return count
 
 
+@lru_cache(maxsize=1024)
+def _layout(dtype: str, shape: tuple[int, ...]) -> tuple[np.dtype[Any], int]:
+    return NUMPY_DTYPES[dtype], count_elements(shape) * NUMPY_DTYPES[dtype].itemsize
+
+
 def numbers_from_bytes(dtype: str, shape: Sequence[int], data: Piece) -> Array:
     """A view of bytes that a client sent. The InputError's text follows the tensor's name."""
-    numpy_dtype = NUMPY_DTYPES[dtype]
-    size = count_elements(shape) * numpy_dtype.itemsize
+    numpy_dtype, size = _layout(dtype, tuple(shape))
     if size != len(data):
         raise InputError(f"has {len(data)} bytes, but {dtype} {format_shape(shape)} takes {size}")
     array: Array = np.ndarray(shape, numpy_dtype, data)

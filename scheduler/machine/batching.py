@@ -32,10 +32,11 @@ def classify(call: Call, batch: Batch) -> None:
         elif not value.shape:
             key.append(_visible_part(value))
         else:
-            row_axis = stage.head.spec.input_axes.get(slot.port, 0)
-            if row_axis >= len(value.shape):
-                return
-            shape = rows_first(value.shape, row_axis)
+            shape = value.shape
+            if row_axis := stage.head.spec.input_axes.get(slot.port, 0):
+                if row_axis >= len(shape):
+                    return
+                shape = rows_first(shape, row_axis)
             rows.add(shape[0])
             others = shape[1:]
             if slot.port in batch.pad:
@@ -48,7 +49,7 @@ def classify(call: Call, batch: Batch) -> None:
             key.append((value.dtype, others))
     if len(rows) == 1 and 0 < (size := rows.pop()) <= batch.max_size:
         call.batch_key, call.rows = key, size
-        call.padded, call.length = tuple(padded), max(map(prod, padded), default=0)
+        call.padded, call.length = tuple(padded), max(map(prod, padded)) if padded else 0
 
 
 def _visible_part(value: Value) -> object:
@@ -89,7 +90,11 @@ def choose(stage: StageState, batch: Batch, idle: int, now: float) -> list[Call]
         is_near = call.length <= ratio * head.length + slack and (
             head.length <= ratio * call.length + slack
         )
-        if call.rows <= room and is_near and _fit(shapes | {call.padded}, ratio, slack):
+        if (
+            call.rows <= room
+            and is_near
+            and (call.padded in shapes or _fit(shapes | {call.padded}, ratio, slack))
+        ):
             chosen.append(call)
             room -= call.rows
             shapes.add(call.padded)

@@ -157,7 +157,9 @@ class OpenCall(Run):
     def _work(self) -> None:
         replica, feeds = self.replica, self._feeds.values()
         is_in_order = replica and not (feeds or replica.node or replica.worker.concurrency > 1)
-        while len(self._steps) < (_STEPS_AHEAD if is_in_order else 1):
+        # Few at first, so that they do not compete with the first element's way to its caller.
+        ahead = min(_STEPS_AHEAD, self._made) if is_in_order else 0
+        while len(self._steps) < (ahead or 1):
             if self._wanted and not (self._has_news() or self._has_resumed):
                 return
             is_replay = self._made + len(self._steps) < self._given

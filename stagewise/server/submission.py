@@ -1,7 +1,7 @@
 """What every front does between a decoded request and its engine, and the limits on that."""
 
 import asyncio
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -43,8 +43,8 @@ class Backlog:
         self._calls = 0
         self._bytes = 0
         # By pipeline: streams' requests that are running, and their replies that are not yet sent.
-        self.running: Counter[str] = Counter()
-        self.unsent_bytes: Counter[str] = Counter()
+        self.running: defaultdict[str, int] = defaultdict(int)
+        self.unsent_bytes: defaultdict[str, int] = defaultdict(int)
 
     @contextmanager
     def hold(self, size: int = 0, calls: int = 1) -> Iterator[None]:

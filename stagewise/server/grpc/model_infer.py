@@ -19,7 +19,6 @@ from ...executor.tensors.raw import Piece
 from ...proto import open_inference_pb2 as pb
 from ...proto.wire import field_header, joined_field, split_field
 from ...scheduler.errors import CodedError, InputError, StagewiseError
-from ...scheduler.graph import Graph
 from ...scheduler.signature import MAX_RANK
 from ..catalog import Catalog
 from ..submission import LONG_WORK_ELEMENTS, Submission, leave_loop, result_of, run_anywhere
@@ -82,11 +81,14 @@ class InferStream(Stream[InferCall]):
         call = message.message
         if (engine := self.catalog.engines.get(call.model_name)) is None:
             return None
-        graph, parameters = engine.graph, call.parameters
+        version = engine.version
+        if not (version.has_stream_outputs or version.has_state):
+            return None
+        parameters = call.parameters
         session = _value_of(parameters["sequence_id"]) if "sequence_id" in parameters else None
-        if session and (is_decoupled(graph) or _has_state(graph)):
+        if session:
             return engine.name, str(session)
-        return object() if is_decoupled(graph) else None
+        return object() if version.has_stream_outputs else None
 
     def prepare(self, message: InferCall, received_at: float) -> Submission:
         return _submission(self.catalog, message, self.traceparent, received_at)
@@ -122,9 +124,10 @@ def _submission(
     message, raws = call
     name = message.model_name
     engine = catalog.accepting_engine(name)
-    graph = engine.graph
+    version = engine.version
+    graph = version.graph
     check_version(graph, message.model_version)
-    if (streams := is_decoupled(graph)) and is_unary:
+    if (streams := version.has_stream_outputs) and is_unary:
         raise CodedError(
             "ModelInfer RPC doesn't support models with decoupled transaction policy: "
             f"pipeline {name!r} has stream outputs, so call ModelStreamInfer",
@@ -149,14 +152,16 @@ def _submission(
                 leave_loop()
             # One whose shape overstates its contents is refused as such below.
             if tensor.datatype == "BYTES" and 4 * count <= sum(map(len, raws)):
-                check_parts(0, count, engine.version.max_bytes)
-    request = engine.version.checker.request(
+                check_parts(0, count, version.max_bytes)
+    parameters = message.parameters
+    request = version.checker.request(
         decode_tensors(inputs, raws, graph.inputs, "input"),
         wanted,
-        _read_deadline(message.parameters) if message.parameters else None,
+        _read_deadline(parameters) if parameters else None,
         None,
         received_at,
-        session=_read_session(message.parameters, graph) if message.parameters else None,
+        # As in Triton, a model with no state passes over a sequence id.
+        session=_read_session(parameters) if version.has_state else None,
         streams=streams,
     )
     request.traceparent = traceparent
@@ -177,19 +182,14 @@ def _read_deadline(parameters: Mapping[str, pb.InferParameter]) -> float | None:
     return microseconds / 1e6 or None
 
 
-def _read_session(parameters: Mapping[str, pb.InferParameter], graph: Graph) -> SessionUse | None:
-    """As in Triton, a model with no state passes over a sequence id."""
+def _read_session(parameters: Mapping[str, pb.InferParameter]) -> SessionUse | None:
     name = _value_of(parameters["sequence_id"]) if "sequence_id" in parameters else None
-    if not name or not _has_state(graph):
+    if not name:
         return None
     if type(name) not in (int, str):
         raise InputError("parameter 'sequence_id' must be a whole number or a string")
     starts, ends = _flag(parameters, "sequence_start"), _flag(parameters, "sequence_end")
     return SessionUse(str(name), starts, ends, restarts=True)
-
-
-def _has_state(graph: Graph) -> bool:
-    return any(module.needs_session or module.stateful for module in graph.walk())
 
 
 def _flag(parameters: Mapping[str, pb.InferParameter], name: str) -> bool:

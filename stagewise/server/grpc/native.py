@@ -12,6 +12,7 @@ from ...executor.rpc.status import encode_error
 from ...executor.rpc.tensors import (
     decode_inputs,
     decode_tensors,
+    encode_inline,
     encode_ports,
     encode_tensors,
     split_tensors,
@@ -24,6 +25,7 @@ from ...scheduler.describe import describe
 from ...scheduler.errors import InputError, StagewiseError
 from ...scheduler.graph import Graph, split_source
 from ...scheduler.machine.messages import ParamUpdate
+from ...scheduler.values import Inline
 from ..catalog import Catalog
 from ..submission import Submission, leave_loop, result_of, run_anywhere
 from .calls import QUICK_BYTES, Context, Handlers, add_service, parse, read_message
@@ -36,6 +38,7 @@ SERVICE_NAME: str = pb.DESCRIPTOR.services_by_name["PipelineExecutor"].full_name
 _Entry = pb.RunRequest | memoryview
 # Hashing more than this takes milliseconds.
 _QUICK_HASH_BYTES = 1 << 20
+_OUTPUTS = pb.OutputReply.OUTPUTS_FIELD_NUMBER
 
 
 def add_pipeline_executor(server: grpc.aio.Server, catalog: Catalog, make: Handlers) -> str:
@@ -166,6 +169,7 @@ class _PipelineExecutor:
 
 class _InferStream(Stream[_Entry]):
     def unpack(self, data: bytes) -> Sequence[_Entry]:
+        self._is_large = len(data) > QUICK_BYTES
         rest, large = split_field(data, pb.StreamRequests.REQUESTS_FIELD_NUMBER)
         if large and not rest:
             return large
@@ -174,7 +178,7 @@ class _InferStream(Stream[_Entry]):
     def prepare(self, message: _Entry, received_at: float) -> Submission:
         if isinstance(message, memoryview):
             return _read(self.catalog, message, self.traceparent, received_at)
-        if message.ByteSize() > QUICK_BYTES:
+        if self._is_large and message.ByteSize() > QUICK_BYTES:
             leave_loop()
         return _submission(self.catalog, message, (), self.traceparent, received_at)
 
@@ -239,13 +243,14 @@ def _submission(
     streams: bool = False,
 ) -> Submission:
     engine = catalog.accepting_engine(call.pipeline)
-    checker, session = engine.version.checker, _session_of(call)
+    version, session = engine.version, _session_of(call)
+    checker = version.checker
     request_id = call.request_id if call.HasField("request_id") else None
     if session and call.session_only:
         request = checker.empty_request(session, request_id)
     else:
         request = checker.request(
-            decode_inputs(call.inputs, views, engine.graph.inputs),
+            decode_inputs(call.inputs, views, version.graph.inputs),
             () if call.no_outputs else call.outputs[:] or None,
             call.deadline_s if call.HasField("deadline_s") else None,
             request_id,
@@ -276,8 +281,15 @@ def _encode_outputs(request: Request, outcome: Outcome) -> bytes:
 
 
 def _output_pieces(request: Request, outcome: Outcome) -> list[Piece]:
-    types = request.graph.output_types
-    return encode_tensors(pb.OutputReply.OUTPUTS_FIELD_NUMBER, result_of(outcome), types)
+    pieces: list[Piece] = []
+    for name, value in outcome.outputs.items():
+        if type(value) is not Inline or len(value.data) > QUICK_BYTES:
+            break
+        pieces.append(encode_inline(_OUTPUTS, name, value))
+    else:
+        if not outcome.error:
+            return pieces
+    return encode_tensors(_OUTPUTS, result_of(outcome), request.graph.output_types)
 
 
 def _as_entry(reply: list[Piece]) -> bytes:

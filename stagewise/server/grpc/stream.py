@@ -162,7 +162,10 @@ class Stream(ABC, Generic[M]):
         try:
             while self._in_window >= _WINDOW_REQUESTS:
                 await self._wait_for_window()
-            engine, request = await run_anywhere(self.prepare, slot.message, received_at)
+            try:
+                engine, request = self.prepare(slot.message, received_at)
+            except LongWork:
+                engine, request = await on_thread(self.prepare, slot.message, received_at)
             while (self._in_window or self._is_writing) and self._is_full(engine, slot):
                 await self._wait_for_window()
             if request.streams:
@@ -186,7 +189,6 @@ class Stream(ABC, Generic[M]):
         version, backlog = engine.version, self.catalog.backlog
         # One session's requests run in turn, and must leave room for those of others.
         limit = _RUNNING_REQUESTS if slot.lane is None else _WINDOW_REQUESTS
-        most = max(version.depth, min(version.depth + self._replies, limit))
         reply_bytes = engine.last_result_bytes if self._reply_bytes is None else self._reply_bytes
         # Of all streams. Until a reply has been seen, a pipeline's worth may fill the memory.
         running, unsent = backlog.running[engine.name], backlog.unsent_bytes[engine.name]
@@ -194,8 +196,13 @@ class Stream(ABC, Generic[M]):
         if is_unknown or unsent + running * reply_bytes > version.max_bytes:
             return True
         expected_bytes = self._held_bytes + self._running * reply_bytes
-        is_over = self._in_window > 1 and expected_bytes > min(_WINDOW_BYTES, version.max_bytes / 2)
-        return is_over or self._running >= most
+        is_over = self._in_window > 1 and (
+            expected_bytes > _WINDOW_BYTES or 2 * expected_bytes > version.max_bytes
+        )
+        depth = version.depth
+        return is_over or (
+            self._running >= depth and self._running >= min(depth + self._replies, limit)
+        )
 
     async def _wait_for_window(self) -> None:
         self._window_moved.clear()
