@@ -99,7 +99,7 @@ class Machine:
             Release: lambda event: self.pool.release(event.buffers, shared.now),
             Submit: self._submit,
             Credit: self._credit,
-            EndSession: lambda event: self._tasks.end_session(event.session),
+            EndSession: lambda event: self._tasks.stateful.end_session(event.session),
             Cancel: self._cancel,
             SetParams: self._set_params,
             Received: self._on_replies,

@@ -25,7 +25,8 @@ from .messages import Failure, Grant, NeedBuffer, Report, RunTask, Step
 from .open_calls import OpenCall
 from .prefetch import may_prefetch
 from .sessions import Session
-from .state import Call, Phase, Replica, Request, Shared, StageState, Task, WorkerState
+from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
+from .stateful import StatefulTasks
 from .timeouts import Timeouts
 
 # An output near the limit is large now and then, and asking for a buffer costs a round trip.
@@ -39,6 +40,7 @@ class Tasks:
         self._shared = shared
         self._flow = flow
         self.timeouts = Timeouts(shared, self.mark_for_restart, self._fail)
+        self.stateful = StatefulTasks(flow.lanes, self._close_session)
         flow.send_close = self._close_call
         self._keep_records = keep_records
         self._ids = count(1)
@@ -162,42 +164,16 @@ class Tasks:
         for call in task.calls:
             request = call.frame.request
             request.acted_on_by[head.name] = request.acted_on_by.get(head.name, 0) + 1
-            self._hold_state(request, task)
+            self.stateful.on_sent(task, request)
             if head.per_session and (session := request.session):
                 order.session = session.key, session.id, request.ends_session
 
-    def _hold_state(self, request: Request, task: Task) -> None:
-        head, replica = task.stage.head, task.replica
-        if head.stateful or head.per_session:
-            task.changes_for.append(request)
-            request.stateful_tasks += 1
-            if session := request.session:
-                session.replicas[head.name] = replica
-                replica.sessions[session] = replica.sessions.get(session, 0) + 1
-
-    def _release_state(self, request: Request, replica: Replica) -> None:
-        request.stateful_tasks -= 1
-        if request.finished:
-            self._flow.lanes.leave_all(request)
-        if session := request.session:
-            replica.sessions[session] -= 1
-            if session.is_ending:
-                self.end_session(session)
-
-    def end_session(self, session: Session) -> None:
-        session.is_ending = True
-        if any(replica.sessions[session] for replica in session.replicas.values()):
-            return
-        replicas, session.replicas = session.replicas, {}
-        for module, replica in replicas.items():
-            replica.sessions.pop(session, None)
-            (stage,) = (stage for stage in replica.worker.stages if stage.head.name == module)
-            if stage.head.per_session and replica.phase is not Phase.KILLED:
-                self._send_close(stage, replica, session=(session.key, session.id, True))
+    def _close_session(self, stage: StageState, replica: Replica, session: Session) -> None:
+        self._send_close(stage, replica, session=(session.key, session.id, True))
 
     def _close_call(self, replica: Replica, call: Call, number: int) -> None:
         task = self._send_close(call.vertex.stage, replica, step=Step(number, opens=False))
-        self._hold_state(call.frame.request, task)
+        self.stateful.on_sent(task, call.frame.request)
 
     def _send_close(self, stage: StageState, replica: Replica, **what: Any) -> Task:
         number, worker = next(self._ids), replica.worker
@@ -309,8 +285,8 @@ class Tasks:
                 replica.alone = 0
         if task.open_call:
             task.open_call.on_retired()
-        for request in task.changes_for:
-            self._release_state(request, replica)
+        if task.changes_for:
+            self.stateful.on_retired(task)
         # Without this cycle, requests are freed without the garbage collector.
         task.calls = []
 
