@@ -52,4 +52,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (OSError, stagewise.StagewiseError) as error:
+        raise SystemExit(f"error: {error}") from None

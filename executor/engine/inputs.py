@@ -98,13 +98,16 @@ class InputChecker:
     def _check_session(self, session: SessionUse | None) -> None:
         if session is None and self._needs_session:
             text = "keeps state for each session, so a request needs one"
+            text += ": use `session()`, the field `session`, or Open Inference's `sequence_id`"
             raise InputError(f"pipeline {self._graph.name!r} {text}")
         if session and not (
             isinstance(session.id, str)
             and 0 < len(session.id) <= _LONGEST_ID
             and session.id.isprintable()
         ):
-            raise InputError(f"a session's id must be 1 to {_LONGEST_ID} printable characters")
+            raise InputError(
+                f"a session's id must be a string of 1 to {_LONGEST_ID} printable characters"
+            )
 
     def check_again(self, request: Request) -> None:
         """For a request that was checked against another version. Raises InputError."""

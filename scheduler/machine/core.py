@@ -158,6 +158,7 @@ class Machine:
         return {
             "managed_bytes": self.pool.managed_bytes,
             "leased_bytes": self.pool.leased_bytes,
+            "gathered_bytes": self._flow.gathered_bytes,
             "buffers_created": self.pool.created,
             "reused_tensors": self.pool.reused,
             "copies": self._tasks.copies,
@@ -220,9 +221,11 @@ class Machine:
             self._flow.finish(request, event.error or CancelledError("the request was cancelled"))
 
     def _expire(self, request: Request) -> None:
-        self._flow.finish(
-            request, DeadlineError("the request's deadline passed before it finished")
-        )
+        text = "the request's deadline passed before it finished"
+        holders = (lane.active for lane in request.lanes.values() if lane.active is not request)
+        if any(holder and holder.chunks for holder in holders):
+            text += "; it waited for an earlier stream, which must be read to its end or closed"
+        self._flow.finish(request, DeadlineError(text))
 
     def _set_params(self, event: SetParams) -> None:
         (worker,) = (

@@ -56,7 +56,7 @@ class Flow:
         self.queues = Queues(shared, self.finish)
         self.lanes = Lanes(self, shared, self._run)
         self._frames = Frames(self)
-        self._gathered_bytes = 0
+        self.gathered_bytes = 0
 
     def settle(self) -> None:
         pending, left = self.pending, self.actions_per_event
@@ -112,7 +112,7 @@ class Flow:
         request.root = None
         del self.requests[request.ticket]
         shared.running.pop(request, None)
-        self._gathered_bytes -= request.gathered_bytes
+        self.gathered_bytes -= request.gathered_bytes
         if request.timer:
             shared.timers.cancel(request.timer)
         if request.chunks:
@@ -174,8 +174,8 @@ class Flow:
         if request.finished:
             return
         request.gathered_bytes += size
-        self._gathered_bytes += size
-        if size > 0 and self._gathered_bytes > self._shared.max_bytes:
+        self.gathered_bytes += size
+        if size > 0 and self.gathered_bytes > self._shared.max_bytes:
             largest = max(self._shared.running, key=lambda each: each.gathered_bytes)
             text = (
                 f"the elements of streams that are kept for a later reader reached "

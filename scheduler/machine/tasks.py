@@ -255,7 +255,8 @@ class Tasks:
                 else:
                     self._flow.deliver(call, results)
         elif report.failure:
-            task.stage.counters.failed += 1
+            # A call that was interrupted by its cancel has not failed.
+            task.stage.counters.failed += any(not call.is_withdrawn for call in task.calls)
             self._fail(task, report.failure)
         if task.calls and (report.results is not None or report.failure):
             self._count(task, report)

@@ -54,6 +54,7 @@ def test_a_cancel_and_a_deadline_reach_running_code(bench, mode, function, keys)
     wait_until(lambda: bench.lines() == ["began", "ended"] * 2)
     assert pipeline.infer({"x": 1}) == {"y": 1}
     assert not any(worker["restarts"] for worker in pipeline.stats()["workers"].values())
+    assert pipeline.stats()["stages"]["wait"]["failed"] == 0
 
 
 def test_outside_a_call_nothing_is_cancelled():

@@ -77,6 +77,8 @@ def test_state_passes_through_the_elements_of_a_stream(bench, mode):
         assert [chunk["y"] for chunk in session.stream({"x": 30})] == list(np.cumsum(range(30)))
         abandoned = session.stream({"x": -1})
         assert [next(abandoned)["y"] for _ in range(3)] == [435, 436, 438]
+        with pytest.raises(stagewise.DeadlineError, match="earlier stream"):
+            session.infer({"x": 1}, deadline=0.05)
         abandoned.close()
         assert session.infer({"x": 2})["y"] == [435, 436]
 

@@ -126,7 +126,7 @@ class Scenario:
     def check_nothing_is_left(self):
         self.world.settle()
         machine = self.world.machine
-        assert not machine.pool.leases and not machine._flow._gathered_bytes
+        assert not machine.pool.leases and not machine._flow.gathered_bytes
         assert not machine._shared.replay_bytes
         assert not any(replica.runner._open_calls for replica in self.world.replicas.values())
         for worker in machine.workers.values():

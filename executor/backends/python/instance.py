@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from types import AsyncGeneratorType, CoroutineType, GeneratorType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from numpy import ndarray
 
@@ -116,7 +116,8 @@ class PythonInstance(Instance):
             if not port.sequence or wraps_list:
                 return self._from_tuple(result)
         if result is None and not port.optional:
-            raise self._error(f"None instead of its output {names[0]!r}; is `return` missing?")
+            hint = "declare it `optional` to skip one" if self._yields else "is `return` missing?"
+            raise self._error(f"None instead of its output {names[0]!r}; {hint}")
         return {names[0]: result}
 
     def set_params(self, params: Mapping[str, Array]) -> None:
@@ -194,6 +195,9 @@ class _Async:
 
     def __init__(self, iterator: AsyncIterator[Any]) -> None:
         self._iterator = iterator
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("an async module reads an `iterate` input with `async for`")
 
     def __aiter__(self) -> "_Async":
         return self
