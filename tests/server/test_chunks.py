@@ -231,3 +231,11 @@ def test_shutdown_lets_a_stream_finish_and_cancels_an_endless_one(tmp_path):
             seen.extend(chunk["y"][0] for chunk in endless)
         assert seen == list(range(len(seen)))
         assert (server.wait(), bench.lines("closed")) == (0, ["60", "-1"])
+
+
+def test_a_hang_up_during_a_write_is_not_logged(served):
+    pipeline, before = served.start(counting(served, size=MB // 8)), len(served.server.log)
+    for count in range(1, 11):
+        next(pipeline.stream({"x": -1}))
+        wait_until_closed(served, pipeline, count)
+    assert "Traceback" not in served.server.log[before:]

@@ -1,5 +1,6 @@
 """The way of a call through any of the gRPC services: access, limits, the wait, the status."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import nullcontext
 from typing import Any, TypeAlias, TypeVar
@@ -166,8 +167,11 @@ def headers_of(context: Context) -> dict[str, Any]:
 
 
 def _fail(context: Context, error: Exception) -> None:
+    # A write to a caller who has gone. gRPC logs it as a fault, if it has not seen the hang-up.
+    if isinstance(error, grpc.aio.InternalError):
+        raise asyncio.CancelledError from None
     # gRPC's own, for a call that has ended.
-    if isinstance(error, grpc.aio.BaseError | grpc.aio.InternalError):
+    if isinstance(error, grpc.aio.BaseError):
         raise error
     # Not `abort`, whose exception keeps the request's bytes alive in a reference cycle.
     wanted = headers_of(context).get(ERROR_BYTES_HEADER, "")[:18]
