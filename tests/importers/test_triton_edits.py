@@ -54,3 +54,28 @@ def test_a_new_replica_runs_what_was_loaded(tmp_path, adapter):
         assert pipeline.infer({"x": [0]})["y"].tolist() == [1] * 4
     with stagewise.Pipeline(path, mode="serial") as pipeline:
         assert pipeline.infer({"x": [0]})["y"].tolist() == [2] * 4
+
+
+def test_a_spawned_process_finds_the_files_of_its_own_model(tmp_path):
+    body = """
+        import multiprocessing, above
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return {"y": np.array(pool.apply_async(above.four).get(15))}
+    """
+    for n in (1, 2):
+        code = python_model(body)
+        files = {"1/model.py": code, "above.py": f"def four(): return [{n}] * 4"}
+        write_model(tmp_path, f"m{n}", CONFIG % n, files)
+    step = "python: 'stagewise.importers.triton.steps:PythonStep', inputs: {x: inputs.x}"
+    path = tmp_path / "pipeline.yaml"
+    path.write_text(f"""
+        inputs: {{x: {{dtype: int64, shape: [1]}}}}
+        workers: {{w: {{replicas: 1}}}}
+        modules:
+          a: {{{step}, files: {{model: m1/1/model.py}}, outputs: [y], worker: w}}
+          b: {{{step}, files: {{model: m2/1/model.py}}, outputs: [y], worker: w}}
+        outputs: {{a: a.y, b: b.y}}
+    """)
+    with stagewise.Pipeline(path) as pipeline:
+        outputs = pipeline.infer({"x": [0]})
+    assert {name: y.tolist() for name, y in outputs.items()} == {"a": [1] * 4, "b": [2] * 4}

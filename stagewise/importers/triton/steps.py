@@ -4,6 +4,7 @@ import json
 import sys
 from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any
@@ -41,10 +42,17 @@ class ModelCode:
         if above not in self.folder.parts:
             self.folder.add_part(above)
         self.folder.acquire()
+        # Inside it, a process that the model spawns finds those files. That costs at each call.
+        self.running = self.folder if _shared_files(home) else nullcontext()
         self.cls = self.folder.import_file(path.name).TritonPythonModel
         if hasattr(self.cls, "auto_complete_config"):
             self.cls.auto_complete_config(config)
         self.config: dict[str, Any] = config.as_dict()
+
+
+def _shared_files(home: Path) -> list[str]:
+    """The modules and packages that lie beside a model's versions."""
+    return [str(f.relative_to(home)) for p in ("*.py", "*/__init__.py") for f in home.glob(p)]
 
 
 class PythonModel:
@@ -69,32 +77,32 @@ class PythonModel:
             return {}
         path = Path(given["model"])
         home = path.parent.parent
-        shared = [str(f.relative_to(home)) for p in ("*.py", "*/__init__.py") for f in home.glob(p)]
         return {
             "version": (str(path.parent), [path.name]),
-            "home": (str(home), [CONFIG_FILE, *shared]),
+            "home": (str(home), [CONFIG_FILE, *_shared_files(home)]),
         }
 
     def _new_model(self) -> Any:
         home, model = self._version.parent, self._code.cls()
         if hasattr(model, "initialize"):
-            model.initialize(
-                {
-                    "model_config": json.dumps(self._code.config),
-                    "model_instance_kind": "CPU",
-                    "model_instance_name": f"{home.name}_{len(self._models)}",
-                    "model_instance_device_id": "0",
-                    "model_repository": str(home),
-                    "model_version": self._version.name,
-                    "model_name": home.name,
-                }
-            )
+            arguments = {
+                "model_config": json.dumps(self._code.config),
+                "model_instance_kind": "CPU",
+                "model_instance_name": f"{home.name}_{len(self._models)}",
+                "model_instance_device_id": "0",
+                "model_repository": str(home),
+                "model_version": self._version.name,
+                "model_name": home.name,
+            }
+            with self._code.running:
+                model.initialize(arguments)
         self._models.append(model)
         return model
 
     def __call__(self, /, **inputs: Array | None) -> dict[str, Array]:
         model, request = self._prepare(inputs)
-        responses = model.execute([request])
+        with self._code.running:
+            responses = model.execute([request])
         if not isinstance(responses, list) or len(responses) != 1:
             raise TritonModelException(
                 "execute must return a list with a response for each request"
@@ -224,7 +232,9 @@ class DecoupledStep(PythonStep):
         try:
             model, request = self._prepare(inputs)
             request.sender = ResponseSender(responses)
-            if model.execute([request]) is not None:
+            with self._code.running:
+                returned = model.execute([request])
+            if returned is not None:
                 raise TritonModelException("the execute of a decoupled model must return None")
         except BaseException as error:
             responses.end(error)
