@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -312,3 +313,38 @@ def test_a_stopped_pipeline_leaves_nothing_behind(bench):
     pipeline.stop()
     assert not {"ops", "shapes", "zoo", "plain", "plain.net"} & sys.modules.keys()
     assert os.path.realpath(bench.folder) not in map(os.path.realpath, sys.path)
+
+
+@pytest.mark.parametrize("lib", ["lib", "../common"])
+def test_a_new_replica_runs_what_was_loaded_from_added_folders(bench, lib):
+    def write_stages(value):
+        for stage in ("one", "two"):
+            source = f"""
+                import os, sys
+                sys.path.insert(0, os.path.join(os.path.dirname(__file__), "{lib}"))
+                import early
+                def f(x):
+                    from kit.late import N
+                    return [early.N, N]
+            """
+            files = {
+                "ops": source,
+                f"{lib}/early": "from inner import N",
+                f"{lib}/inner": "N = VALUE",
+                f"{lib}/kit/__init__": "",
+                f"{lib}/kit/late": "from .last import N",
+                f"{lib}/kit/last": "N = VALUE",
+            }
+            (bench.folder / stage).mkdir(exist_ok=True)
+            write(bench.folder / stage, value, files)
+
+    write_stages(1)
+    targets = {stage: f"{stage}/ops.py:f" for stage in ("one", "two")}
+    pipeline = start(bench, targets, "parallel")
+    write_stages(22)
+    assert answers(pipeline) == {"one": [1, 1], "two": [1, 1]}
+    (bench.folder / "one" / lib / "inner.py").unlink()
+    os.kill(pipeline.stats()["workers"]["w"]["pids"][0], signal.SIGKILL)
+    assert answers(pipeline) == {"one": [1, 1], "two": [1, 1]}
+    write_stages(22)
+    assert answers(start(bench, targets, "parallel")) == {"one": [22, 22], "two": [22, 22]}

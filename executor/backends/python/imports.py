@@ -29,9 +29,12 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from ....scheduler.errors import ConfigError
 from ...system.files import changed_since_load, names_in
 from ...system.import_path import inherited_path
+from .added import find_added, read_added
 from .names import Owner, is_library, lock, table
 from .snapshot import Snapshot, files_named_in, imported_names
 
@@ -71,6 +74,7 @@ class Folder(Owner):
         self._changes = 0
         # What its code has put on `sys.path`, with links followed.
         self._added: set[str] = set()
+        self.added_sources: dict[str, bytes] = {}
         spec = ModuleSpec(self.package, None, is_package=True)
         spec.submodule_search_locations = [path]
         sys.modules[self.package] = importlib.util.module_from_spec(spec)
@@ -92,6 +96,7 @@ class Folder(Owner):
                     folder._forget()
                 folder = _by_path[path] = Folder(path)
             folder.sources |= kept
+            folder.added_sources |= snapshot.added if snapshot else {}
             folder._loaded_ns = original.taken_ns if original else None
             folder._list()
             return folder
@@ -163,7 +168,12 @@ class Folder(Owner):
 
     def snapshot(self, named: str, module: ModuleType) -> Snapshot:
         """The sources of `module`, and of the neighbours that it imports, now or in a call."""
-        return self.keep(named, [path for path in self._files_of(module) if path in self.sources])
+        own = self.keep(named, [path for path in self._files_of(module) if path in self.sources])
+        importers = {os.path.join(self.path, name): text for name, text in own.sources.items()}
+        # A module need not add a folder that another has added already.
+        added = {path for folder in list(_by_package.values()) for path in folder._added}
+        added &= {*self._added, *map(os.path.realpath, inherited_path())}
+        return replace(own, added=read_added(importers, added - {self.path}))
 
     def keep(self, named: str, files: Sequence[str]) -> Snapshot:
         """Those of the files that exist, and the neighbours that they import."""
@@ -251,7 +261,13 @@ class Folder(Owner):
         names = {file.partition(".")[0] for file in names_in(path) if not file.startswith("__")}
         if not any(self._clashes(name, path) for name in names if name.isidentifier()):
             return False
-        self.add_part(Folder.at(path), first=inherited_path()[-1] != entry)
+        kept = {
+            os.path.relpath(file, path): text
+            for file, text in self.added_sources.items()
+            if file.startswith(path + os.sep)
+        }
+        snapshot = Snapshot(path, path, self._loaded_ns or 0, kept) if kept else None
+        self.add_part(Folder.at(path, snapshot), first=inherited_path()[-1] != entry)
         return True
 
     def _clashes(self, name: str, path: str) -> bool:
@@ -290,10 +306,9 @@ class Folder(Owner):
         return any(self.sources.get(path, text) != text for path, text in sources.items())
 
     def _was_edited(self) -> bool:
+        sources = self.sources | self.added_sources
         try:
-            return any(
-                Path(path).read_bytes() != text for path, text in self.sources.copy().items()
-            )
+            return any(Path(path).read_bytes() != text for path, text in sources.items())
         except OSError:
             return True
 
@@ -432,10 +447,12 @@ class _Finder:
         if folder := _by_package.get(top):
             return folder.find(rest, path or ())
         # `importlib.import_module` and `torch.load` go round a folder's `__import__`.
-        if not any(folder.claims(top) for folder in list(_by_package.values())):
-            return None
-        asker = table.asker(name)
-        if not isinstance(asker, Folder) or not (found := asker.find(name, path or [asker.path])):
+        is_claimed = any(folder.claims(top) for folder in list(_by_package.values()))
+        if not isinstance(asker := table.asker(name) if is_claimed else None, Folder):
+            running = (each for each in table.running.copy() if isinstance(each, Folder))
+            kept = {file: text for each in running for file, text in each.added_sources.items()}
+            return find_added(name, path, kept)
+        if not (found := asker.find(name, path or [asker.path])):
             return None
         spec = ModuleSpec(name, _ByName(name, found.origin or "", asker), origin=found.origin)
         spec.submodule_search_locations = found.submodule_search_locations

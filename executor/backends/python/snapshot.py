@@ -19,6 +19,8 @@ class Snapshot(Struct, frozen=True):
     sources: dict[str, bytes]
     # The folders that the module imports from by itself, as its class's `_kept_files` names them.
     others: dict[str, "Snapshot"] = {}
+    # By whole path: the sources that it imports from folders that were added to `sys.path`.
+    added: dict[str, bytes] = {}
 
     def encode(self) -> bytes:
         return zlib.compress(msgpack.encode(self))
