@@ -58,12 +58,12 @@ def test_a_new_replica_runs_what_was_loaded(tmp_path, adapter):
 
 def test_a_spawned_process_finds_the_files_of_its_own_model(tmp_path):
     body = """
-        import multiprocessing, above
+        import multiprocessing
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             return {"y": np.array(pool.apply_async(above.four).get(15))}
     """
     for n in (1, 2):
-        code = python_model(body)
+        code = "import above\n" + python_model(body)
         files = {"1/model.py": code, "above.py": f"def four(): return [{n}] * 4"}
         write_model(tmp_path, f"m{n}", CONFIG % n, files)
     step = "python: 'stagewise.importers.triton.steps:PythonStep', inputs: {x: inputs.x}"

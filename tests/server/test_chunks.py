@@ -235,7 +235,9 @@ def test_shutdown_lets_a_stream_finish_and_cancels_an_endless_one(tmp_path):
 
 def test_a_hang_up_during_a_write_is_not_logged(served):
     pipeline, before = served.start(counting(served, size=MB // 8)), len(served.server.log)
-    for count in range(1, 11):
-        next(pipeline.stream({"x": -1}))
-        wait_until_closed(served, pipeline, count)
+    streams = [pipeline.stream({"x": -1}) for _ in range(4)]
+    count_once_suspended(served)
+    for chunks in streams:
+        chunks.close()
+    wait_until_closed(served, pipeline, 4)
     assert "Traceback" not in served.server.log[before:]
