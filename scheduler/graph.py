@@ -69,6 +69,8 @@ class Traits(Struct, frozen=True, omit_defaults=True):
     outputs_are_declared: bool = False
     # How to make a module of the kind accept parameters.
     params_advice: str = ""
+    # A generator of the kind may give each of its streams in elements of their own.
+    streams_may_come_apart: bool = False
 
 
 class Batch(Struct, frozen=True):

@@ -44,6 +44,7 @@ class _Linker:
         self._streams = {name for name in inputs if given.get(name, UNKNOWN).stream}
         self._sources = Sources(draft, self._marked(inputs))
         self._modules: dict[str, Module] = {}
+        self._zips = streams.Zips(self._report)
         self._absent = {
             source_of(INPUTS, name)
             for name, port in inputs.items()
@@ -134,6 +135,7 @@ class _Linker:
 
         streams.check_module(draft, signature, wholes, self._report)
         streamed = streams.stream_outputs(draft, signature, wholes)
+        self._zips.add(draft, bound, streamed)
         state = link_state(draft, signature, streamed, self._report)
         inputs |= {port: replace(each.type, optional=True) for port, each in state.items()}
         inner = body.modules.values() if body else ()

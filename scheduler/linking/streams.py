@@ -1,7 +1,9 @@
 """Finds which outputs are streams, and checks what is done with them."""
 
 from collections.abc import Mapping
+from itertools import combinations
 
+from ..graph import source_of, split_source
 from ..signature import Signature, TensorType
 from .draft import DraftModule
 from .report import KeyPath, Report, did_you_mean, listing
@@ -56,6 +58,39 @@ def check_module(
     if signature.is_async and module.concurrency is None and not module.side_effects:
         text = f"{subject} is async, but takes one call at a time; `concurrency: N` lets it take N"
         report.warn(at, text)
+
+
+class Zips:
+    """Warns of a zip that would skip every item, if a model sent its streams in turn."""
+
+    def __init__(self, report: Report) -> None:
+        self._report = report
+        # By stream: the streams of such models from which it has its skipped elements.
+        self._origins: dict[str, set[str]] = {}
+
+    def add(
+        self, module: DraftModule, bound: Mapping[str, list[Source]], streams: tuple[str, ...]
+    ) -> None:
+        ports = [
+            {origin for source in bound[port] for origin in self._origins.get(source.name, ())}
+            for port in module.for_each
+            if port in bound
+        ]
+        joined = set[str]().union(*ports)
+        for first, second in combinations(sorted(joined), 2):
+            is_new = not any({first, second} <= origins for origins in ports)
+            if is_new and split_source(first)[0] == split_source(second)[0]:
+                text = (
+                    f"module {module.name!r} zips {first!r} with {second!r}, but only elements "
+                    "that come in the same reply are paired, and the others are skipped; to pair "
+                    "those of separate replies, read both with `iterate`"
+                )
+                self._report.warn((*module.key_path, "for_each"), text, serious=True)
+                break
+        yields = module.signature is not None and module.signature.yields
+        for name in (source_of(module.name, output) for output in streams):
+            own = {name} if yields and module.traits.streams_may_come_apart else set()
+            self._origins[name] = joined | own
 
 
 def why_not_batched(module: DraftModule, signature: Signature) -> str | None:

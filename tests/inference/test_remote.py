@@ -330,3 +330,24 @@ def test_a_session_is_passed_on_only_by_a_module_that_says_so(streams_server, tm
         pytest.raises(stagewise.ModuleError, match="a request needs one"),
     ):
         pipeline.session().infer({"x": [1]})
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "is_doubtful"),
+    [("far.y", "far.square", True), ("near.y", "far.square", True), ("near.y", "far.y", False)],
+)
+def test_a_zip_of_two_remote_streams_is_warned_of(
+    streams_server, tmp_path, caplog, a, b, is_doubtful
+):
+    (tmp_path / "zips.py").write_text("def add(a, b=0): return a + b")
+    add = {"python": "zips.py:add", "outputs": ["y"]}
+    remote = {"target": streams_server.target, "model": "totals"}
+    modules = {
+        "far": {"remote": remote, "inputs": {"x": "inputs.x"}},
+        "near": add | {"inputs": {"a": "far.y"}, "for_each": ["a"]},
+        "zip": add | {"inputs": {"a": a, "b": b}, "for_each": ["a", "b"]},
+    }
+    path = caller(tmp_path, remote, top={"modules": modules, "outputs": {"y": "zip.y"}})
+    with stagewise.Pipeline(path) as pipeline:
+        assert pipeline.infer({"x": [3]})["y"] == ([0, 2, 6] if is_doubtful else [0, 2, 4])
+    assert ("zips 'far.square' with 'far.y'" in caplog.text) == is_doubtful

@@ -11,7 +11,7 @@ from numpy import ndarray
 from ....proto import open_inference_pb2 as pb
 from ....proto.wire import split_field
 from ....scheduler.errors import ConfigError, InputError
-from ....scheduler.graph import ModuleSpec
+from ....scheduler.graph import ModuleSpec, Traits
 from ....scheduler.signature import JSON, Signature
 from ...rpc.open_inference import (
     EMPTY_FINAL_PARAMETER,
@@ -39,6 +39,7 @@ _STARTED = "started"
 class RemoteBackend(Backend):
     """Inspects and loads a `remote` module."""
 
+    traits = Traits(streams_may_come_apart=True)
     concurrency = 64
     text_keys = ("target", "model", "version", "token")
 
