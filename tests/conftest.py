@@ -1,4 +1,5 @@
 import os
+import signal
 import threading
 
 import pytest
@@ -7,6 +8,8 @@ from support.behaviour import Bench
 from stagewise.executor.system.logs import writer
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+# A shell starts a background job with SIGINT ignored, and the tests' children would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)
