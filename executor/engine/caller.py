@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from ...scheduler.errors import StoppedError
+from ...scheduler.errors import StagewiseError, StoppedError
 from ..tensors.json_values import own_copy
 from .engine import Engine
 from .inbox import Mailbox, call, post
@@ -156,6 +156,11 @@ class Caller:
         """
         request = self._request(inputs, outputs, deadline, request_id)
         has_large_inputs, request.keep = bool(request.unpacked), True
+        if self._engine.is_sure_to_admit(request, len(self._unclaimed)):
+            # Waiting for the loop's word would cost two more wake-ups.
+            self._note_unclaimed(request)
+            post(self._accept_unawaited, request)
+            return request.ticket
         request = call(self._accept, request)
         if has_large_inputs:
             call(request.until, RUNNING)
@@ -238,13 +243,23 @@ class Caller:
         checker = self._engine.version.checker
         return checker.request(*arguments, session=self._session, streams=streams)
 
+    def _note_unclaimed(self, request: Request) -> None:
+        done: Mailbox[None] = Mailbox()
+        request.watch(DONE, partial(done.put, None))
+        self._unclaimed[request.ticket] = weakref.ref(request), done
+
+    def _accept_unawaited(self, request: Request) -> None:
+        """On the loop. Another thread may have stopped the pipeline meanwhile."""
+        try:
+            self._engine.submit(request)
+        except StagewiseError as error:
+            self._engine.keep_refusal(request, error)
+
     def _accept(self, request: Request) -> Request:
         """On the loop."""
         request, unclaimed = self._engine.submit(request), self._unclaimed
         if request.ticket not in unclaimed:
-            done: Mailbox[None] = Mailbox()
-            request.watch(DONE, partial(done.put, None))
-            unclaimed[request.ticket] = weakref.ref(request), done
+            self._note_unclaimed(request)
         # Expired tickets are reported by `get_output`, but must not pile up unasked.
         with suppress(RuntimeError, StopIteration):
             while len(unclaimed) > 2 * request.graph.limits.max_requests:

@@ -140,6 +140,18 @@ class Engine:
             self._admit(request)
         return request
 
+    def is_sure_to_admit(self, request: Request, pending: int) -> bool:
+        """On any thread: whether a small request has ample room, even behind `pending` others."""
+        current = self._versions.current
+        is_plain = not (request.identity or request.session or request.unpacked)
+        is_open = not (self._versions.is_stopped or current.crash)
+        return is_plain and is_open and self._table.has_ample_room(request, pending)
+
+    def keep_refusal(self, request: Request, error: StagewiseError) -> None:
+        """For a request whose caller has its ticket already."""
+        self._table.admit(request)
+        self.on_finish(request.ticket, Outcome(error=error))
+
     async def outcome(self, request: Request) -> Outcome:
         """Waits and fetches. If the wait is cancelled, the request is abandoned."""
         try:

@@ -22,6 +22,7 @@ _NAMES = {
     DeadlineError: "deadline",
     UnavailableError: "unavailable",
 }
+_SMALL_BYTES = 64 << 10
 _MB = 1 << 20
 # What a result costs beyond its tensors. It bounds the number of fetched results that are kept.
 _RESULT_OVERHEAD = 4096
@@ -95,6 +96,14 @@ class RequestTable:
                 + (f", and sessions {self.state_bytes / _MB:.1f} MB" if self.state_bytes else "")
             )
         return None
+
+    def has_ample_room(self, request: Request, pending: int) -> bool:
+        """Half of each limit is the margin for what other threads do meanwhile."""
+        each = max(self.last_result_bytes, _SMALL_BYTES)
+        size = self._held_bytes + self.state_bytes + (pending + 1) * each
+        count = self._running + len(self._unfetched) + pending + 1
+        is_small = request.size <= _SMALL_BYTES and not self.waiting
+        return is_small and 2 * count <= self.limits.max_requests and 2 * size <= self.max_bytes
 
     def refuse(self, error: OverloadedError) -> OverloadedError:
         self._counts["refused"] += 1

@@ -11,7 +11,7 @@ from support.behaviour import module
 from support.waiting import is_alive, wait_until
 
 import stagewise
-from stagewise.executor.engine.inbox import background_loop, call
+from stagewise.executor.engine.inbox import background_loop, call, post
 
 MB = 1 << 20
 AFTER_MAIN = """
@@ -74,3 +74,12 @@ def test_a_parameters_name_that_cannot_be_sent_harms_nothing(bench):
     with pytest.raises(stagewise.InputError, match="printable"):
         pipeline.set_params("p", {"by\udc80": 1})
     assert pipeline.infer({"x": 1})["y"] == 3
+
+
+def test_a_ticket_that_a_stop_has_overtaken_gives_the_refusal(bench):
+    pipeline, held = bench.start({"m": module("identity")}), threading.Event()
+    post(lambda: held.wait() and pipeline._engine.stop())
+    ticket = pipeline.run({"x": 1})
+    held.set()
+    with pytest.raises(stagewise.StoppedError):
+        pipeline.get_output(ticket)
