@@ -33,10 +33,9 @@ EMBED = Candidates(
 )
 DIRECT = Setup(direct=True)
 # The reader's batches share its messages, and a second source can send while the first waits.
-STREAMS = Candidates(PLAIN, Setup(batch=64), (Setup(batch=16), Setup(instances=2, batch=64)))
-SESSIONS = one(
-    Setup(batch=64), Setup(batch=16), Setup(instances=2, batch=32), Setup(batch=64, direct=True)
-)
+STREAMS = Candidates(Setup(batch=16), Setup(instances=2, batch=64), (PLAIN, Setup(batch=64)))
+# With larger batches of the oldest requests, Triton 2.51 crashes under this load.
+SESSIONS = one(Setup(batch=16), Setup(batch=64, direct=True))
 
 CANDIDATES: dict[str, dict[str, Candidates]] = {
     "triton": {"hop": HOP, "big": BIG, "embed": EMBED, "streams": STREAMS, "sessions": SESSIONS},

@@ -94,6 +94,7 @@ def write_streams(folder: Path) -> dict[str, Any]:
         "count": {"inputs": {"x": "inputs.x"}, "outputs": ["y"]},
         "double": {"inputs": {"x": "count.y"}, "for_each": ["x"], "outputs": ["y"]},
     }
+    modules["double"]["batch"] = {"max_size": 64}
     rows = np.random.default_rng(0).integers(0, 1 << 20, (61, 1, 16))
     answers = (rows[:, None] + np.arange(stream_steps.ELEMENTS)[:, None, None]) * 2
     return write_steps(folder, modules, rows, answers)

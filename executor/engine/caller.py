@@ -16,8 +16,9 @@ from .request import DONE, RUNNING, Outcome, Request, SessionUse
 
 Inputs = Mapping[str, object]
 Outputs = dict[str, Any]
-# For a ticket that `run` gave out: its request while that is kept, and a word when it is done.
-Unclaimed = OrderedDict[str, tuple[weakref.ref[Request], Mailbox[None]]]
+# For a ticket that `run` gave out: its request while that is kept, and a word when it is done,
+# which says whether it has been counted as fetched.
+Unclaimed = OrderedDict[str, tuple[weakref.ref[Request], Mailbox[bool]]]
 
 
 def own_outputs(outcome: Outcome) -> Outputs:
@@ -244,8 +245,8 @@ class Caller:
         return checker.request(*arguments, session=self._session, streams=streams)
 
     def _note_unclaimed(self, request: Request) -> None:
-        done: Mailbox[None] = Mailbox()
-        request.watch(DONE, partial(done.put, None))
+        done: Mailbox[bool] = Mailbox()
+        request.watch(DONE, partial(_tell_done, self._engine, request, done))
         self._unclaimed[request.ticket] = weakref.ref(request), done
 
     def _accept_unawaited(self, request: Request) -> None:
@@ -268,6 +269,12 @@ class Caller:
                     break
                 unclaimed.pop(ticket, None)
         return request
+
+
+def _tell_done(engine: Engine, request: Request, done: Mailbox[bool]) -> None:
+    if is_fetched := request.is_awaited:
+        engine.fetch(request)
+    done.put(is_fetched)
 
 
 def check_process(pid: int) -> None:

@@ -100,8 +100,8 @@ class FanOut(Run):
         vertex, channel, sources = self._vertex, self.channel, self._sources
         window = vertex.stage.window
         while self._has_more and self._issued - self._returned < window:
-            found = {source.look() for source in sources.values()}
-            if found != {Next.READY}:
+            found = [source.look() for source in sources.values()]
+            if found.count(Next.READY) < len(found):
                 self._on_no_item(found)
                 return
             if vertex.items_stream and len(self._items) >= window:
@@ -122,7 +122,7 @@ class FanOut(Run):
         self._issued += 1
         return self._issued - 1
 
-    def _on_no_item(self, found: set[Next]) -> None:
+    def _on_no_item(self, found: list[Next]) -> None:
         error: StagewiseError | None = None
         if Next.ERROR in found:
             error = next(c.channel.error for c in self.cursors if c.look() is Next.ERROR)
