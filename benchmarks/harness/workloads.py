@@ -94,6 +94,7 @@ def write_streams(folder: Path) -> dict[str, Any]:
         "count": {"inputs": {"x": "inputs.x"}, "outputs": ["y"]},
         "double": {"inputs": {"x": "count.y"}, "for_each": ["x"], "outputs": ["y"]},
     }
+    modules["double"]["batch"] = {"max_size": 64}
     rows = np.random.default_rng(0).integers(0, 1 << 20, (61, 1, 16))
     answers = (rows[:, None] + np.arange(stream_steps.ELEMENTS)[:, None, None]) * 2
     return write_steps(folder, modules, rows, answers)
@@ -102,6 +103,7 @@ def write_streams(folder: Path) -> dict[str, Any]:
 def write_sessions(folder: Path) -> dict[str, Any]:
     """The requests are in order, one session after another."""
     module = {"inputs": {"x": "inputs.x"}, "state": {"so_far": "so_far"}}
+    module["batch"] = {"max_size": SESSIONS}
     modules = {"accumulate": module | {"outputs": ["y", "so_far"]}}
     rows = np.random.default_rng(0).integers(0, 1 << 16, (SESSIONS, REQUESTS_A_SESSION, 16))
     cases = rows.reshape(-1, 1, 16), rows.cumsum(1).reshape(-1, 1, 16)

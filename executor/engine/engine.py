@@ -79,11 +79,11 @@ class Engine:
 
     @property
     def version(self) -> Version:
-        return self._current.version
+        return self._versions.current.version
 
     @property
     def graph(self) -> Graph:
-        return self._current.version.graph
+        return self._versions.current.version.graph
 
     @property
     def plan(self) -> Plan:
@@ -139,6 +139,18 @@ class Engine:
         else:
             self._admit(request)
         return request
+
+    def is_sure_to_admit(self, request: Request, pending: int) -> bool:
+        """On any thread: whether a small request has ample room, even behind `pending` others."""
+        current = self._versions.current
+        is_plain = not (request.identity or request.session or request.unpacked)
+        is_open = not (self._versions.is_stopped or current.crash)
+        return is_plain and is_open and self._table.has_ample_room(request, pending)
+
+    def keep_refusal(self, request: Request, error: StagewiseError) -> None:
+        """For a request whose caller has its ticket already."""
+        self._table.admit(request)
+        self.on_finish(request.ticket, Outcome(error=error))
 
     async def outcome(self, request: Request) -> Outcome:
         """Waits and fetches. If the wait is cancelled, the request is abandoned."""
@@ -439,7 +451,9 @@ def wait_timeout(seconds: float | None) -> WaitTimeout:
 
 
 def _size_of(outcome: Outcome) -> int:
-    size = sum(map(size_of, outcome.outputs.values()))
+    size = 0
+    for value in outcome.outputs.values():
+        size += size_of(value)
     if outcome.views:
         # The size of stored text is not in its description, but its buffer gives a bound.
         size = max(size, sum(map(len, outcome.views.values())) // 4)

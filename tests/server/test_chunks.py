@@ -231,3 +231,13 @@ def test_shutdown_lets_a_stream_finish_and_cancels_an_endless_one(tmp_path):
             seen.extend(chunk["y"][0] for chunk in endless)
         assert seen == list(range(len(seen)))
         assert (server.wait(), bench.lines("closed")) == (0, ["60", "-1"])
+
+
+def test_a_hang_up_during_a_write_is_not_logged(served):
+    pipeline, before = served.start(counting(served, size=MB // 8)), len(served.server.log)
+    streams = [pipeline.stream({"x": -1}) for _ in range(4)]
+    count_once_suspended(served)
+    for chunks in streams:
+        chunks.close()
+    wait_until_closed(served, pipeline, 4)
+    assert "Traceback" not in served.server.log[before:]

@@ -17,7 +17,7 @@ from ...proto.wire import field_header, joined_field, split_field
 from ...scheduler.errors import StagewiseError
 from ..catalog import Catalog
 from ..inference.metadata import is_decoupled
-from ..inference.requests import InferCall, flag, has_state, value_of
+from ..inference.requests import InferCall, flag, value_of
 from ..submission import Submission, result_of, run_anywhere
 from .calls import parse
 from .stream import Stream
@@ -66,11 +66,14 @@ class InferStream(Stream[InferCall]):
         call = message.message
         if (engine := self.catalog.engines.get(call.model_name)) is None:
             return None
-        graph, parameters = engine.graph, call.parameters
+        version = engine.version
+        if not (version.has_stream_outputs or version.has_state):
+            return None
+        parameters = call.parameters
         session = value_of(parameters["sequence_id"]) if "sequence_id" in parameters else None
-        if session and (is_decoupled(graph) or has_state(graph)):
+        if session:
             return engine.name, str(session)
-        return object() if is_decoupled(graph) else None
+        return object() if version.has_stream_outputs else None
 
     def prepare(self, message: InferCall, received_at: float) -> Submission:
         return message.submission(self.traceparent, received_at)

@@ -17,13 +17,12 @@ from ...executor.tensors.arrays import Data
 from ...executor.tensors.raw import Piece
 from ...proto import open_inference_pb2 as pb
 from ...scheduler.errors import CodedError, InputError, TooLargeError
-from ...scheduler.graph import Graph
 from ...scheduler.signature import MAX_RANK
 from ..catalog import Catalog
 from ..parts import check_parts
 from ..regions import Span
 from ..submission import LONG_WORK_ELEMENTS, Submission, leave_loop
-from .metadata import check_version, is_decoupled
+from .metadata import check_version
 
 _Input = pb.ModelInferRequest.InferInputTensor
 _Output = pb.ModelInferRequest.InferRequestedOutputTensor
@@ -53,7 +52,7 @@ class InferCall:
         engine = self._catalog.accepting_engine(message.model_name)
         version, graph = engine.version, engine.graph
         check_version(graph, message.model_version)
-        if streams := is_decoupled(graph):
+        if streams := version.has_stream_outputs:
             if no_streams:
                 raise CodedError(no_streams.format(message.model_name), status="UNIMPLEMENTED")
             flag(message.parameters, EMPTY_FINAL_PARAMETER)
@@ -77,7 +76,8 @@ class InferCall:
             _read_deadline(parameters) if parameters else None,
             None,
             received_at,
-            session=_read_session(parameters, graph) if parameters else None,
+            # As in Triton, a model with no state passes over a sequence id.
+            session=_read_session(parameters) if version.has_state else None,
             streams=streams,
         )
         request.traceparent = traceparent
@@ -172,19 +172,14 @@ def _read_deadline(parameters: Mapping[str, pb.InferParameter]) -> float | None:
     return microseconds / 1e6 or None
 
 
-def _read_session(parameters: Mapping[str, pb.InferParameter], graph: Graph) -> SessionUse | None:
-    """As in Triton, a model with no state passes over a sequence id."""
+def _read_session(parameters: Mapping[str, pb.InferParameter]) -> SessionUse | None:
     name = value_of(parameters["sequence_id"]) if "sequence_id" in parameters else None
-    if not name or not has_state(graph):
+    if not name:
         return None
     if type(name) not in (int, str):
         raise InputError("parameter 'sequence_id' must be a whole number or a string")
     starts, ends = flag(parameters, "sequence_start"), flag(parameters, "sequence_end")
     return SessionUse(str(name), starts, ends, restarts=True)
-
-
-def has_state(graph: Graph) -> bool:
-    return any(module.needs_session or module.stateful for module in graph.walk())
 
 
 def flag(parameters: Mapping[str, pb.InferParameter], name: str) -> bool:
