@@ -1,16 +1,27 @@
 """Decides when a task may wait at a busy replica, which hides the time that dispatch takes.
 
-Only a call that no other replica could take is prefetched. Otherwise a task that turned out slow
-would hold up those behind it while another replica stood idle.
+A task that turns out slow holds up those behind it, even while another replica stands idle. So a
+call is prefetched only if no other replica could take it, or among the brief tasks around a batch.
 """
 
-from .state import Replica, StageState
+from .state import Replica, StageState, WorkerState
 
 # Tasks this short are mostly dispatch time, so more than one may wait.
 _BRIEF_S = 0.0005
 _DEPTH = 16
 # Well within a socket's buffer, or a revocation could be stuck behind the tasks that it is for.
 _WAITING_BYTES = 64 * 1024
+
+
+def among_brief_tasks(stage: StageState, worker: WorkerState) -> Replica | None:
+    """A busy replica to wait at. A batch has a brief call before and after it for each row."""
+    is_bound = stage.stays_open or stage.head.per_session
+    if stage.typical_s < _BRIEF_S and not is_bound and any(s.head.batch for s in worker.stages):
+        for replica in worker.ready:
+            tasks = replica.tasks.values()
+            if all(t.stage.typical_s < _BRIEF_S and not t.stage.head.batch for t in tasks):
+                return replica
+    return None
 
 
 def may_prefetch(stage: StageState, replica: Replica) -> bool:

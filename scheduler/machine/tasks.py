@@ -23,7 +23,7 @@ from .flow import Flow
 from .locality import nearest
 from .messages import Failure, Grant, NeedBuffer, Report, RunTask, Step
 from .open_calls import OpenCall
-from .prefetch import may_prefetch
+from .prefetch import among_brief_tasks, may_prefetch
 from .sessions import Session
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
 from .stateful import StatefulTasks
@@ -73,12 +73,14 @@ class Tasks:
                 continue
             if replica.tasks and not _has_room(replica, head):
                 is_only = head.replica or worker.size == 1
-                if not (may_wait and is_only and may_prefetch(stage, replica)):
+                host = replica if is_only else among_brief_tasks(stage, worker)
+                if not (may_wait and host and host.tasks and may_prefetch(stage, host)):
                     if head.deaths and worker.concurrency > 1:
                         return False
                     # It needs an idle replica, and younger calls must not keep every one busy.
                     may_wait = False
                     continue
+                replica = host
             if head.replica:
                 self._send(stage, [head], replica)
                 return True
