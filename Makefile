@@ -4,7 +4,7 @@ INSTALL := "$(BIN)/pip" install --quiet --constraint constraints.txt --editable
 MYPY := .ci/typecheck "$(BIN)/mypy" --config-file ../pyproject.toml
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-installs test-torch test-triton lint format bench image-test docker-lint constraints
+.PHONY: help demo test test-cluster test-installs test-torch test-triton lint format bench image-test docker-lint constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -13,7 +13,11 @@ demo: .venv/.examples ## Serve the embed example and rank sentences against a qu
 	"$(BIN)/python" configs/embed/demo.py
 
 test: lint ## Run every check and test
-	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --durations 10 $(ARGS)
+	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --durations 10 \
+		--ignore tests/ray/test_cluster.py $(ARGS)
+
+test-cluster: .venv/.dev ## Test on a Ray cluster of three nodes, in network namespaces
+	"$(BIN)/pytest" tests/ray/test_cluster.py $(ARGS)
 
 test-torch: .venv/torch/.installed ## Test modules that use torch, in an environment of their own
 	.venv/torch/bin/pytest tests/with_torch $(ARGS)

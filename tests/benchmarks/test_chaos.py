@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import mmap
 from argparse import Namespace
 
 import pytest
@@ -37,7 +38,9 @@ def test_memory_that_grows_is_a_fault(monkeypatch):
     kept = []
 
     def memory_mb(pids, real=endless.memory_mb):
-        kept.append(b"x" * (2 << 20))
+        # Fresh pages: malloc would reuse what earlier tests have freed.
+        kept.append(mmap.mmap(-1, 2 << 20, mmap.MAP_PRIVATE))
+        kept[-1].write(b"x" * (2 << 20))
         return real(pids)
 
     monkeypatch.setattr(endless, "memory_mb", memory_mb)

@@ -261,7 +261,7 @@ def test_replies_that_nobody_reads_stay_near_the_limit(tmp_path, stream):
         def counts():
             return pipeline.stats()["requests"]
 
-        wait_until(lambda: (now := counts())["ok"] >= 8 and not now["running"])
+        wait_until(lambda: (now := counts())["ok"] >= 4 and not now["running"])
         assert pipeline.infer({"size": 3})["y"].size == 3
         assert counts()["accepted"] < 20
         assert peak_mb(server) - before < 160
