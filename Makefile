@@ -12,7 +12,7 @@ help: ## List the targets
 demo: .venv/.examples ## Serve the embed example and rank sentences against a query
 	"$(BIN)/python" configs/embed/demo.py
 
-test: lint ## Run every check and test
+test: lint ## Run the checks and the main tests
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --durations 10 \
 		--ignore tests/ray/test_cluster.py $(ARGS)
 

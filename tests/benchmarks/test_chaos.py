@@ -1,8 +1,8 @@
 """The checks of benchmarks/chaos.py pass on a small run, and notice what they look for."""
 
+import mmap
 import subprocess
 import sys
-import mmap
 from argparse import Namespace
 
 import pytest
