@@ -66,6 +66,9 @@ class Bench:
         return ticket
 
     def open_gate(self):
+        # `run` may return before its request is queued, and `stats` is answered after that.
+        for pipeline in self.pipelines:
+            pipeline.stats()
         if RAY_ADDRESS:
             # A cancel may still be on its way to an actor, and nothing tells when it has arrived.
             time.sleep(1)
