@@ -26,6 +26,7 @@ from harness.results import Results
 from harness.sections import SECTIONS, Bench, run_sections, tune
 from harness.systems import SYSTEMS, Site
 from harness.tables import TABLES, fill_page
+from harness.topics import load_topics
 from harness.workloads import ROOT, write_workload
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
@@ -105,7 +106,6 @@ def measure(args: argparse.Namespace) -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.cores])
     keep_heap()
     results = Results(args.results)
-    results.begin()
     site = Site(args.peers.resolve(), args.prepared, args.client == "grpcio")
     bench = Bench(site, results, args.systems, args.rounds, args.seconds)
 
@@ -131,6 +131,7 @@ def render(results: Results) -> None:
 
 
 def main() -> None:
+    load_topics()
     args = parse_arguments()
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     try:

@@ -4,6 +4,7 @@ import json
 import os
 import platform
 import re
+import subprocess
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -24,27 +25,26 @@ class Results:
         self._data = json.loads(path.read_text()) if path.exists() else {}
         self._run = datetime.now(UTC).isoformat(timespec="seconds")
 
-    @property
-    def machine(self) -> str:
-        return str(self._data.get("machine", ""))
-
-    def begin(self) -> None:
-        """Figures from another machine cannot stand beside this one's."""
-        if self.machine != (machine := describe_machine()):
-            self._data = {"machine": machine}
-
     def section(self, name: str) -> dict[str, Any]:
-        """By system: its `figures`, the `setups` of its turns, and the `run` that took them."""
+        """By system: its `figures`, the `setups` of its turns, and its run, machine and commit."""
         return dict(self._data.get("sections", {}).get(name, {}))
 
     def record(
         self, section: str, system: str, figures: Figures, setups: dict[str, str], client: str
     ) -> None:
-        """No figures means that the system failed, and its old ones go."""
-        entries = self._data.setdefault("sections", {}).setdefault(section, {})
-        entries[system] = {"run": self._run, "client": client, "setups": setups, "figures": figures}
-        if not figures:
-            del entries[system]
+        """No figures means that the system failed, and its old ones go.
+
+        So do this section's figures from another machine, which cannot stand beside these.
+        """
+        origin = {"run": self._run, "machine": describe_machine(), "commit": describe_commit()}
+        entries = {
+            name: entry
+            for name, entry in self.section(section).items()
+            if name != system and entry["machine"] == origin["machine"]
+        }
+        if figures:
+            entries[system] = origin | {"client": client, "setups": setups, "figures": figures}
+        self._data.setdefault("sections", {})[section] = entries
         self._save()
 
     def trials(self, system: str, workload: str) -> dict[str, Figures]:
@@ -72,6 +72,11 @@ class Results:
         partial = self.path.with_suffix(".partial")
         partial.write_text(text + "\n")
         partial.replace(self.path)
+
+
+def describe_commit() -> str:
+    command = ["git", "-C", Path(__file__).parent, "rev-parse", "--short=7", "HEAD"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() or "unknown"
 
 
 def describe_machine() -> str:

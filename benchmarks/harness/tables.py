@@ -8,7 +8,7 @@ from statistics import median
 
 from .candidates import CANDIDATES
 from .results import Results
-from .sections import CLIENT_COUNTS, STAGE_COUNTS
+from .sections import CLIENT_COUNTS, SECTIONS, STAGE_COUNTS
 from .systems import SYSTEMS
 from .targets import rounds_of, verdicts
 
@@ -47,6 +47,15 @@ def measured(results: Results, section: str) -> list[str]:
 
 
 def caveats(results: Results, section: str) -> str:
+    """What stands under a table: where it was measured, and what may have spoilt it."""
+    if not (entries := list(results.section(section).values())):
+        return ""
+    commits = " and ".join(sorted({f"`{entry['commit']}`" for entry in entries}))
+    origin = f"Commit {commits} on {entries[0]['machine']}."
+    return "\n\n" + " ".join([origin, *warnings(results, section)])
+
+
+def warnings(results: Results, section: str) -> list[str]:
     entries, notes = results.section(section).values(), []
     foreign = [
         value
@@ -60,7 +69,7 @@ def caveats(results: Results, section: str) -> str:
         notes.append("These rows come from more than one run.")
     if any(entry["client"] == "grpcio" for entry in entries):
         notes.append("Measured with the grpcio client.")
-    return "\n\n" + " ".join(notes) if notes else ""
+    return notes
 
 
 def by_system(section: str, ranged: list[Column], plain: list[Column], results: Results) -> str:
@@ -85,9 +94,8 @@ def targets(results: Results) -> str:
         outcome += "" if each.interleaved else " (separate runs)"
         target = f"{each.test} {each.bound:g}"
         rows.append([each.workload, each.measure, target, spread(each.values), outcome])
-    sections = ("hop", "big", "embed", "ocr", "streams", "sessions", "memory", "overload")
     notes = "".join(
-        f"\n\n{name}: {text}" for name in sections if (text := caveats(results, name).strip())
+        f"\n\n{name}: {text}" for name in SECTIONS if (text := " ".join(warnings(results, name)))
     )
     return table(["Workload", "Measure", "Target", "Measured", "Outcome"], rows) + notes
 
@@ -137,7 +145,6 @@ COSTS = [
     IDLE,
 ]
 TABLES: dict[str, Callable[[Results], str]] = {
-    "machine": lambda results: f"{results.machine}." if results.machine else UNMEASURED,
     "targets": targets,
     **{name: partial(by_system, name, SPEED, COSTS) for name in ("hop", "big", "embed")},
     "ocr": partial(by_system, "ocr", [("Pages a second", "loaded", "rate")], [IDLE]),

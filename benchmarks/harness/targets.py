@@ -1,7 +1,7 @@
 """The targets, each worked out from the rounds in the results."""
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from statistics import median
 
@@ -52,7 +52,7 @@ def ratios(
     return [a / b for a, b in zip(own, theirs[best], strict=True)], True
 
 
-def verdicts(results: Results) -> Iterator[Verdict]:
+def first_verdicts(results: Results) -> Iterator[Verdict]:
     triton, graph = ("triton",), ("ray-graph",)
     api, shipped = "Python API, a process per module", "embed, as shipped"
     for workload, measure, test, bound, *sides in [
@@ -105,3 +105,10 @@ def verdicts(results: Results) -> Iterator[Verdict]:
         yield Verdict(
             f"{workload}, at twice capacity", "throughput / peak", "at least", 0.9, values
         )
+
+
+TARGETS: list[Callable[[Results], Iterable[Verdict]]] = [first_verdicts]
+
+
+def verdicts(results: Results) -> list[Verdict]:
+    return [verdict for target in TARGETS for verdict in target(results)]

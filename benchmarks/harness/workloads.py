@@ -6,6 +6,7 @@ The answers come from none of the systems under test, except that RapidOCR is th
 import json
 import random
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -30,23 +31,15 @@ WORDS = """
 
 
 def write_workload(name: str, folder: Path) -> None:
-    """`name` is hop, big, embed, ocr, streams, sessions, or chainN for hop with N models."""
+    """`name` is one of `WRITERS`, or chainN for hop with N models."""
     folder.mkdir(parents=True)
-    if name == "embed":
-        facts = write_embed(folder)
-    elif name == "ocr":
-        facts = write_ocr(folder)
-    elif name == "streams":
-        facts = write_streams(folder)
-    elif name == "sessions":
-        facts = write_sessions(folder)
-    elif name == "big":
-        facts = write_chain(folder, 3, width=1 << 20, requests=5) | {"concurrency": 4}
+    if name in WRITERS:
+        facts = WRITERS[name](folder)
     else:
-        length = 3 if name == "hop" else int(name.removeprefix("chain"))
-        facts = write_chain(folder, length, width=16, requests=509)
+        facts = write_chain(folder, int(name.removeprefix("chain")))
     (folder / "workload.json").write_text(json.dumps({"concurrency": 16} | facts))
-    write_split(pipeline_file(folder), folder / "split.yaml")
+    if pipeline_file(folder).exists():
+        write_split(pipeline_file(folder), folder / "split.yaml")
 
 
 def pipeline_file(folder: Path, checkout: Path = ROOT, *, split: bool = False) -> Path:
@@ -70,7 +63,9 @@ def write_split(source: Path, target: Path) -> None:
     target.write_text(yaml.safe_dump(document, sort_keys=False))
 
 
-def write_chain(folder: Path, length: int, *, width: int, requests: int) -> dict[str, Any]:
+def write_chain(
+    folder: Path, length: int = 3, *, width: int = 16, requests: int = 509
+) -> dict[str, Any]:
     from support.models import add_model
 
     files, modules, source = {}, {}, "inputs.x"
@@ -156,3 +151,13 @@ def write_ocr(folder: Path) -> dict[str, Any]:
         "pages": [str(page) for page in pages],
         "lines": [read(page.read_bytes()).txts for page in pages],
     }
+
+
+WRITERS: dict[str, Callable[[Path], dict[str, Any]]] = {
+    "hop": write_chain,
+    "big": lambda folder: write_chain(folder, width=1 << 20, requests=5) | {"concurrency": 4},
+    "embed": write_embed,
+    "ocr": write_ocr,
+    "streams": write_streams,
+    "sessions": write_sessions,
+}

@@ -59,3 +59,17 @@ def test_a_target_is_judged_against_the_best_peer_once_all_are_measured(tmp_path
     verdict = verdict_after({"mosec": 200, "ray-serve": 50, "ray-graph": 70})
     assert (verdict.values, verdict.is_met) == ([1.2], False)
     assert verdict_after({"stagewise": 260}).is_met
+
+
+def test_a_run_on_another_machine_replaces_only_its_own_sections(tmp_path, monkeypatch):
+    from harness import results, tables
+
+    path = tmp_path / "results.json"
+    runs = [("old", "hop", "triton"), ("old", "big", "triton"), ("new", "big", "stagewise")]
+    for machine, section, system in runs:
+        monkeypatch.setattr(results, "describe_machine", machine.__str__)
+        results.Results(path).record(section, system, {"loaded": {"rate": [1]}}, {}, "lean")
+    saved = results.Results(path)
+    assert [list(saved.section(name)) for name in ("hop", "big")] == [["triton"], ["stagewise"]]
+    assert tables.TABLES["hop"](saved).endswith(f"`{results.describe_commit()}` on old.")
+    assert tables.TABLES["big"](saved).endswith(" on new.")
