@@ -13,6 +13,7 @@ from .processes import BenchError
 REQUIREMENTS = {
     "triton": ["nvidia-pytriton==0.7.0"],
     "mosec": ["mosec==0.9.8"],
+    "litserve": ["litserve==0.2.19"],
     "ray": ["ray[serve]==2.61.0"],
 }
 # Peers run the models with the very libraries that Stagewise does.
