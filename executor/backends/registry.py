@@ -1,12 +1,12 @@
 """Finds the backend of a module kind. A backend's code is imported when it is first asked for."""
 
-import os
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ...scheduler.errors import ConfigError
 from ...scheduler.signature import closest
+from ..system.telemetry import switch_off_telemetry
 from .base import Backend
 
 if TYPE_CHECKING:
@@ -22,21 +22,24 @@ _BUILT_IN = {
     "remote": (".remote", "RemoteBackend"),
     FUSED_KIND: (".onnx.fused", "FusedBackend"),
 }
+# Kinds that need an extra. A plug-in of the same name outranks them, as it may be older.
+_EXTRAS = {
+    "openvino": (".openvino.backend", "OpenVinoBackend"),
+}
 
 
 def kinds() -> tuple[str, ...]:
     """The keys that can give a module its kind, apart from `pipeline`."""
-    return tuple(kind for kind in {**_BUILT_IN, **_entry_points()} if kind != FUSED_KIND)
+    return tuple(kind for kind in {**_BUILT_IN, **_EXTRAS, **_entry_points()} if kind != FUSED_KIND)
 
 
 @cache
 def find_backend(kind: str) -> Backend:
-    # Any kind's code may import ONNX Runtime, which reads this once, at import.
-    if not os.environ.get("ORT_DISABLE_TELEMETRY"):
-        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    if kind not in _BUILT_IN:
+    # Any kind's code may import a runtime.
+    switch_off_telemetry()
+    if kind not in _BUILT_IN and (kind not in _EXTRAS or kind in _entry_points()):
         return _load_plugin(kind)
-    module, name = _BUILT_IN[kind]
+    module, name = (_BUILT_IN | _EXTRAS)[kind]
     backend: Backend = getattr(import_module(module, __package__), name)()
     return backend
 

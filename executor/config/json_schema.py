@@ -24,7 +24,9 @@ def json_schema() -> dict[str, Any]:
     _, definitions = msgspec.json.schema_components([schema.Pipeline])
     for definition in definitions.values():
         _as_typed(definition)
-    definitions["Module"]["oneOf"] = [{"required": [kind]} for kind in schema.KINDS]
+    module = definitions["Module"]
+    module["properties"] |= {k: {"description": text} for k, text in schema.EXTRA_KINDS.items()}
+    module["oneOf"] = [{"required": [kind]} for kind in (*schema.KINDS, *schema.EXTRA_KINDS)]
     for name in ("Output", "Input"):
         definitions[name]["properties"]["dtype"]["examples"] = list(DTYPES)
     root = definitions.pop("Pipeline")

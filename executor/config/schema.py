@@ -8,6 +8,10 @@ from ...scheduler.signature import MAX_RANK
 
 # Other kinds come from plug-ins.
 KINDS = ("onnx", "python", "pipeline", "remote")
+# These are read as a plug-in's key is, since a plug-in can take their place.
+EXTRA_KINDS = {
+    "openvino": "An OpenVINO IR model (`.xml`).",
+}
 _MAX_MS = 10**9
 
 

@@ -1,0 +1,1 @@
+"""OpenVINO: the `openvino` kind, and the engine of that name for ONNX models."""

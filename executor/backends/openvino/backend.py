@@ -1,0 +1,99 @@
+"""The `openvino` kind. Importing it, and `locate`, leave OpenVINO unloaded."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from msgspec.structs import replace
+
+from ....scheduler.errors import ConfigError, ModuleError
+from ....scheduler.graph import ModuleSpec, Traits
+from ....scheduler.signature import Signature
+from ...system.files import changed_since_load, resolve_file
+from ...tensors.arrays import Data
+from ..base import Backend, Call, Instance, Resources
+from ..cache import Cache, key_of
+from ..onnx.model_file import check_file
+from ..onnx.ports import refine
+from . import runtime
+
+_WEIGHTS = "weights"
+
+
+class OpenVinoBackend(Backend):
+    """Finds, inspects and loads the IR model of an `openvino` module."""
+
+    traits = Traits(is_model=True)
+
+    def locate(self, spec: ModuleSpec) -> ModuleSpec:
+        if not isinstance(spec.target, str) or not spec.target.endswith(".xml"):
+            raise ConfigError(f"`openvino` must be the path of an .xml model, not {spec.target!r}")
+        if spec.args or spec.files:
+            raise ConfigError(
+                "an OpenVINO module takes no `args` or `files`; its settings are `options`"
+            )
+        path = resolve_file(spec.target, spec.folder)
+        check_file(path)
+        # As one of `files`, the weights follow the model to a cluster's nodes.
+        weights = resolve_file(spec.target.removesuffix("xml") + "bin", spec.folder)
+        return replace(spec, target=path, files={_WEIGHTS: weights})
+
+    def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
+        digest = _digest_of(spec)
+        signature = runtime.read_signature(_compile(spec, resources))
+        return replace(refine(signature, spec.outputs), snapshot=digest)
+
+    def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
+        try:
+            compiled = _compile(spec, resources)
+        finally:
+            if _digest_of(spec) != signature.snapshot:
+                raise ConfigError(changed_since_load(spec.target))
+        return OpenVinoInstance(spec.name, compiled)
+
+
+class OpenVinoInstance(Instance):
+    """A loaded IR model."""
+
+    gives_up_outputs = True
+
+    def __init__(self, name: str, compiled: runtime.Model) -> None:
+        signature = runtime.read_signature(compiled)
+        self._name = name
+        self._outputs = tuple(port for port in signature.outputs if port not in signature.refused)
+        self._runner = runtime.Runner(compiled, signature)
+
+    def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
+        try:
+            return self._runner.run(inputs, call.outputs or self._outputs)
+        except Exception as error:
+            reason = runtime.reason_of(error)
+        raise ModuleError(f"module {self._name!r} failed: {reason}", self._name)
+
+    def close(self) -> None:
+        vars(self).pop("_runner", None)
+
+
+def _compile(spec: ModuleSpec, resources: Resources) -> runtime.Model:
+    if resources.device != "cpu":
+        raise ConfigError(
+            f"OpenVINO runs on the CPU, and the worker's device is {resources.device}"
+        )
+    changes = {
+        key: ("YES" if value else "NO") if isinstance(value, bool) else str(value)
+        for key, value in spec.options.items()
+    }
+    with runtime.loading(spec.target):
+        model = runtime.core().read_model(spec.target, spec.files[_WEIGHTS])
+        if model.get_variables():
+            raise ConfigError(
+                f"{spec.target} keeps state between calls, so one request would see another's; "
+                "export it with that state as inputs and outputs, and use `state`"
+            )
+        properties = runtime.properties_for(resources.threads, changes)
+        return runtime.core().compile_model(model, "CPU", properties)
+
+
+def _digest_of(spec: ModuleSpec) -> bytes:
+    paths = (spec.target, spec.files[_WEIGHTS])
+    return key_of([os.path.isfile(path) and Cache().digest(path) for path in paths]).encode()

@@ -1,0 +1,137 @@
+"""Compiles and calls models. The only file that imports OpenVINO, and only when first needed."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ....scheduler.errors import ConfigError, InputError
+from ....scheduler.signature import Signature, TensorType
+from ...system.telemetry import switch_off_telemetry
+from ...tensors.arrays import NUMPY_DTYPES, Array, conform
+
+# An openvino.Model, or an openvino.CompiledModel.
+Model = Any
+
+_DTYPES = {
+    "boolean": "bool",
+    "bf16": "bfloat16",
+    **{f"f{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
+# OpenVINO computes with these as int32, and says nothing when a value does not fit.
+_NARROWED = ("int64", "uint32", "uint64")
+_INT32 = np.iinfo(np.int32)
+_PROPERTIES = {
+    # Its own default is bfloat16, where the CPU has that.
+    "INFERENCE_PRECISION_HINT": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+    # The planner shares out the cores. Pinned replicas would all take the first one.
+    "NUM_STREAMS": "1",
+    "ENABLE_CPU_PINNING": "NO",
+    "ENABLE_HYPER_THREADING": "YES",
+}
+
+
+@cache
+def library() -> Any:
+    switch_off_telemetry()
+    try:
+        import openvino
+    except ImportError as error:
+        advice = "pip install 'stagewise[openvino]'"
+        raise ConfigError(f"cannot import OpenVINO ({error}); it is an extra: {advice}") from None
+    return openvino
+
+
+@cache
+def core() -> Any:
+    made = library().Core()
+    # An edit of a mapped file would change a running model.
+    made.set_property({"ENABLE_MMAP": False})
+    return made
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Turns OpenVINO's errors into ConfigError."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:  # Its exceptions have no common base.
+        raise ConfigError(f"OpenVINO cannot load {what}: {reason_of(error)}") from None
+
+
+def properties_for(threads: int, changes: Mapping[str, str]) -> dict[str, str]:
+    return {**_PROPERTIES, "INFERENCE_NUM_THREADS": str(threads), **changes}
+
+
+def read_signature(model: Model) -> Signature:
+    """A port with no name is called by its position."""
+    refused = {}
+
+    def read(ports: Iterable[Any]) -> dict[str, TensorType]:
+        types: dict[str, TensorType] = {}
+        for index, port in enumerate(ports):
+            name = next((n for n in sorted(port.get_names()) if n not in types), str(index))
+            element, axes = port.get_element_type().get_type_name(), port.get_partial_shape()
+            if element not in _DTYPES:
+                refused[name] = f"OpenVINO's {element} tensors are not supported"
+            shape = None
+            if axes.rank.is_static:
+                shape = tuple(axis.get_length() if axis.is_static else -1 for axis in axes)
+            types[name] = TensorType(_DTYPES.get(element), shape, sequence=False)
+        return types
+
+    return Signature(read(model.inputs), read(model.outputs), refused)
+
+
+class Runner:
+    """Runs one compiled model on arrays, a call at a time."""
+
+    def __init__(self, compiled: Model, signature: Signature) -> None:
+        """`signature` has the model's ports in the model's order."""
+        self._request = compiled.create_infer_request()
+        self._tensor = library().Tensor
+        self._inputs = [
+            (name, kind, port.get_element_type())
+            for (name, kind), port in zip(signature.inputs.items(), compiled.inputs, strict=True)
+        ]
+        self._outputs = {
+            name: (index, NUMPY_DTYPES.get(kind.dtype or ""))
+            for index, (name, kind) in enumerate(signature.outputs.items())
+        }
+
+    def run(self, inputs: Mapping[str, Any], names: Iterable[str]) -> dict[str, Array]:
+        for index, (name, kind, element) in enumerate(self._inputs):
+            array = np.asarray(conform(inputs[name], kind, f"input {name!r}"))
+            if kind.dtype in _NARROWED and array.size:
+                _check_fits(name, array)
+            # OpenVINO does not borrow a read-only array.
+            tensor = self._tensor(element, array.shape)
+            tensor.data.view(array.dtype)[...] = array
+            self._request.set_input_tensor(index, tensor)
+        self._request.infer(share_outputs=True)
+        outputs = {}
+        for name in names:
+            index, dtype = self._outputs[name]
+            # The next call writes to the same memory.
+            outputs[name] = self._request.get_output_tensor(index).data.view(dtype).copy()
+        return outputs
+
+
+def reason_of(error: Exception) -> str:
+    """OpenVINO's message, without its source locations."""
+    text = re.sub(r"(Exception from|Check '.*' failed at) \S+:\d+:", "", str(error))
+    return " ".join(text.split()) or type(error).__name__
+
+
+def _check_fits(name: str, array: Array) -> None:
+    for value in (int(array.min()), int(array.max())):
+        if not _INT32.min <= value <= _INT32.max:
+            raise InputError(f"input {name!r} holds {value}, and OpenVINO computes in int32")
