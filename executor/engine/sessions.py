@@ -85,7 +85,8 @@ class Sessions:
 
     def release(self, live: LiveSession) -> None:
         live.open -= 1
-        size = sum(ELEMENT_BYTES + size_of(value) for value in live.shared.state.values())
+        state = live.shared.state
+        size = ELEMENT_BYTES * len(state) + sum(map(size_of, state.values()))
         self.state_bytes += size - live.size
         live.size = size
         if live.open:

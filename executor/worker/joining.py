@@ -38,6 +38,8 @@ class Joiner:
         """The positions of the calls that cannot run with the first."""
         first = calls[0]
         whole = [port for port, data in first.items() if self.is_whole(port, data)]
+        if self.keeps_rows and not whole:
+            return []
         misfits = [
             position
             for position, call in enumerate(calls[1:], start=1)
@@ -62,7 +64,7 @@ class JoinedCalls:
         self._signature = joiner.module.signature
         self._output_axes = joiner.module.spec.output_axes
         self.count = len(calls)
-        self._rows: list[int] = []
+        self._rows: tuple[int, ...] = ()
         self._row_counts: set[int] = set()
         # Every call's true size: on the input axes of each name, and on those that are padded.
         self._named: dict[str, set[tuple[int, ...]]] = {}
@@ -78,23 +80,24 @@ class JoinedCalls:
         row_axis, first = self._joiner.module.spec.input_axes.get(port, 0), parts[0]
         if row_axis:
             parts = [np.moveaxis(part, row_axis, 0) for part in parts]
-        self._rows = [len(part) for part in parts]
+        shapes = [part.shape for part in parts]
+        self._rows, *sizes_by_axis = zip(*shapes, strict=True)
         self._row_counts.add(sum(self._rows))
         names = rows_first(self._signature.inputs[port].shape or (), row_axis)
         shape = [sum(self._rows)]
-        for axis in range(1, parts[0].ndim):
-            sizes = tuple(part.shape[axis] for part in parts)
+        is_ragged = False
+        for axis, sizes in enumerate(sizes_by_axis, start=1):
             shape.append(max(sizes))
             name = names[axis] if len(names) == parts[0].ndim else -1
             if min(sizes) < max(sizes):
                 self._padded.add(sizes)
+                is_ragged = True
             if port in self._joiner.batch.pad and name != max(sizes):
                 self._longest = max(self._longest, *sizes)
             if isinstance(name, str) and name != "?":
                 self._named.setdefault(name, set()).add(sizes)
         if len(parts) == 1:
             return first
-        is_ragged = any(part.shape[1:] != parts[0].shape[1:] for part in parts)
         joined = _pad(parts, shape, self._joiner.batch.pad[port]) if is_ragged else np.concat(parts)
         if row_axis:
             joined = np.ascontiguousarray(np.moveaxis(joined, 0, row_axis))
@@ -137,8 +140,10 @@ class JoinedCalls:
         trims = [self._trim(port, result, axis) for axis in range(1, result.ndim)]
         parts, row = [], 0
         for call, rows in enumerate(self._rows):
-            others = (slice(sizes[call] if sizes else None) for sizes in trims)
-            parts.append(result[(slice(row, row + rows), *others)])
+            part = result[row : row + rows]
+            if self._padded:
+                part = part[:, *(slice(sizes[call] if sizes else None) for sizes in trims)]
+            parts.append(part)
             row += rows
         return [np.moveaxis(part, 0, row_axis) for part in parts] if row_axis else parts
 

@@ -6,12 +6,14 @@ from collections.abc import Callable, Generator, Mapping
 from contextvars import copy_context
 from typing import Any
 
+from msgspec import msgpack
+
 from ...scheduler.errors import InputError
 from ...scheduler.machine.messages import Progress
 from ..backends.base import Call
 from ..backends.current import current_call
 from ..tensors.arrays import Data
-from ..tensors.packing import Packer
+from ..tensors.packing import Packer, pack_small
 from .feeds import Feed
 from .guard import Copies, check_unchanged
 from .program import Instruction, Result
@@ -100,6 +102,8 @@ class ResumableCall(Call):
                 )
             if self._digest and data is None:
                 self._digest.update(b"absent")
+            elif self._digest and data is not None and (inline := pack_small(data)):
+                self._digest.update(msgpack.encode(inline))
             elif self._digest and data is not None:
                 Packer(data, result.type.dtype).digest_into(self._digest.update)
         return self._digest.digest() if self._digest else b""

@@ -29,7 +29,7 @@ from ..backends.registry import find_backend
 from ..system.logs import current_module
 from ..tensors.arrays import Array, Data, conform, decode_json_inputs, is_numeric_array
 from ..tensors.json_values import is_null
-from ..tensors.packing import unpack
+from ..tensors.packing import pack_small, unpack
 from .context import TaskContext
 from .failures import describe_failure
 from .guard import Copies, check_unchanged, copy_inputs
@@ -275,7 +275,9 @@ def _join_inputs(
     rows: list[list[Any]] = [transfer.unpack(row) for row in task.calls]
     calls = [{port: row[at] for port, at in only.reads if row[at] is not None} for row in rows]
     report.unjoined = joiner.misfits(calls)
-    joined = joiner.join([call for at, call in enumerate(calls) if at not in report.unjoined])
+    for at in reversed(report.unjoined):
+        del calls[at]
+    joined = joiner.join(calls)
     return [joined.inputs.get(port) for port, _ in only.reads], joined
 
 
@@ -333,9 +335,13 @@ def _separate_outputs(
     for output, result in program.kept:
         parts: Sequence[Value | None] = [None] * joined.count
         if (data := cells[result.cell]) is not None:
-            packed = transfer.pack(output, joined.separate(result.port, data), result.type.dtype)
-            assert isinstance(packed, TensorList)
-            parts = packed.items
+            arrays = joined.separate(result.port, data)
+            if pack_small(data):
+                parts = list(map(pack_small, arrays))
+            else:
+                packed = transfer.pack(output, arrays, result.type.dtype)
+                assert isinstance(packed, TensorList)
+                parts = packed.items
         for row, part in zip(rows, parts, strict=True):
             row.append(part)
     return rows

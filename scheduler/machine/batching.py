@@ -19,6 +19,24 @@ _LOOSE_FIT = (4.0, 8)
 def classify(call: Call, batch: Batch) -> None:
     """Sets the call's key, rows and lengths. A call that cannot be joined keeps no key."""
     stage = call.vertex.stage
+    kind: list[object] = [call.vertex.keep]
+    for value in call.inputs:
+        if type(value) is not Inline or not value.shape or batch.shared:
+            _classify(call, batch)
+            return
+        kind += value.dtype, value.shape
+    # Only types matter here, and most calls have those of the call before.
+    if kind != stage.last_kind:
+        _classify(call, batch)
+        stage.last_kind, stage.last_class = (
+            kind,
+            (call.batch_key, call.rows, call.padded, call.length),
+        )
+    call.batch_key, call.rows, call.padded, call.length = stage.last_class
+
+
+def _classify(call: Call, batch: Batch) -> None:
+    stage = call.vertex.stage
     key: list[object] = [call.vertex.keep]
     rows = set()
     padded = []

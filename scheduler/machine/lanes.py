@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from ..errors import StagewiseError, TooLargeError
-from ..values import buffers_of, size_of
+from ..values import Inline, buffers_of, size_of
 from .events import KeepState
 from .messages import Row
 from .state import Call, Frame, Lane, Request, Shared, StageState, Vertex
@@ -47,7 +47,10 @@ class Lanes:
             lane.order.pop(request, None)
             if lane.active is request:
                 lane.active = None
-            self._flow.pending.append((Lanes._advance, self, lane))
+            if lane.order:
+                self._flow.pending.append((Lanes._advance, self, lane))
+            else:
+                self._advance(lane)
 
     def leave_all(self, request: Request) -> None:
         """For a request that has finished."""
@@ -69,22 +72,28 @@ class Lanes:
         for port, column in call.vertex.state_columns:
             if (value := results[column]) is not None:
                 key = call.vertex.stage.head.name, port
-                leases.hold(request, buffers_of(value))
-                leases.drop(request, buffers_of(request.state.get(key)))
+                if type(value) is not Inline or request.state:
+                    leases.hold(request, buffers_of(value))
+                    leases.drop(request, buffers_of(request.state.get(key)))
                 request.state[key] = value
 
     def commit(self, request: Request) -> StagewiseError | None:
         """For a request that has succeeded. Returns why its state cannot be kept."""
         if (session := request.session) is None:
             return None
-        state = session.state | request.state
-        size = sum(max(size_of(v), self._shared.pool.text_bytes(v)) for v in state.values())
+        state, size, is_inline = session.state | request.state, 0, True
+        for value in state.values():
+            if type(value) is Inline:
+                size += len(value.data)
+            else:
+                size += max(size_of(value), self._shared.pool.text_bytes(value))
+                is_inline = is_inline and not buffers_of(value)
         if size > self._shared.max_bytes:
             return TooLargeError(
                 f"the session's state would take {size / (1 << 20):.1f} MB, and "
                 f"limits.max_memory_mb is {self._shared.max_bytes / (1 << 20):g}"
             )
-        if not any(map(buffers_of, request.state.values())):
+        if is_inline:
             session.state = state
             return None
         # It outlives this machine's memory, so it is copied out. The lanes wait for that.

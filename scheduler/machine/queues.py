@@ -38,7 +38,10 @@ class Queues:
             else:
                 queue, worker.waiting[stage] = stage.queue, None
             call.task = None
-            request.calls[call] = queue[call] = self._shared.needs_dispatch[worker] = None
+            # Behind another call it changes nothing, unless a batch is being left to fill.
+            if first or not queue or (stage.head.batch and stage.head.batch.max_wait_s):
+                self._shared.needs_dispatch[worker] = None
+            request.calls[call] = queue[call] = None
             if first:
                 queue.move_to_end(call, last=False)
 

@@ -79,6 +79,9 @@ class StageState(Struct, eq=False):
     # A moving average of a task's time in the replica.
     typical_s: float = float("inf")
     batch_timer: int = 0
+    # The types of the latest call that was classified for batching, and what was found.
+    last_kind: object = None
+    last_class: tuple[object, int, tuple[tuple[int, ...], ...], int] = (None, 1, (), 0)
     # A generator, or a reader with `iterate`.
     stays_open: bool = False
     # By session, or under None for all.
