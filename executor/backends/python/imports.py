@@ -9,24 +9,19 @@ of the process. Only a file that is named like a library keeps its private name.
 import builtins
 import importlib
 import importlib.util
-import io
 import itertools
-import linecache
 import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib.machinery import (
-    EXTENSION_SUFFIXES,
     ExtensionFileLoader,
-    FileFinder,
     ModuleSpec,
     PathFinder,
-    SourceFileLoader,
 )
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -35,6 +30,7 @@ from ....scheduler.errors import ConfigError
 from ...system.files import changed_since_load, names_in
 from ...system.import_path import inherited_path
 from .added import find_added, read_added
+from .finding import KeptSourceLoader, OwnFinder, find_elsewhere, find_in, places_of
 from .names import Owner, is_library, lock, table
 from .snapshot import Snapshot, files_named_in, imported_names
 
@@ -88,8 +84,8 @@ class Folder(Owner):
         path = original.real_folder if original else os.path.realpath(path)
         kept = {os.path.join(path, n): s for n, s in snapshot.sources.items()} if snapshot else {}
         with lock:
-            if _Finder not in sys.meta_path:
-                sys.meta_path.insert(0, _Finder)
+            if _FINDER not in sys.meta_path:
+                sys.meta_path.insert(0, _FINDER)
             folder = _by_path.get(path)
             if folder is None or (folder._differs_from(kept) if snapshot else folder._was_edited()):
                 if folder and not folder.users:
@@ -125,7 +121,7 @@ class Folder(Owner):
         return any(name in self._found and not self.claims(name) for name in tuple(self._elsewhere))
 
     def would_hide(self, name: str) -> bool:
-        return name not in self._found and _find_elsewhere(name, self.path) is not None
+        return name not in self._found and find_elsewhere(name, self.path) is not None
 
     def modules(self) -> dict[str, ModuleType]:
         changes, modules = self._modules
@@ -150,7 +146,7 @@ class Folder(Owner):
     def find(self, name: str, directories: Sequence[str]) -> ModuleSpec | None:
         """The module of this real name, under its private one."""
         private = f"{self.package}.{name}"
-        specs = [spec for each in directories if (spec := _find(self, private, each))]
+        specs = [spec for each in directories if (spec := find_in(self, private, each))]
         if not specs:
             return None
         spec = next((spec for spec in specs if spec.loader), specs[0])
@@ -233,11 +229,11 @@ class Folder(Owner):
         return self._neighbours[name]
 
     def _look_for(self, name: str) -> _Neighbour | None:
-        if (spec := _find(self, name, self.path)) is None:
+        if (spec := find_in(self, name, self.path)) is None:
             return None
-        if (other := _find_elsewhere(name, self.path)) is None:
+        if (other := find_elsewhere(name, self.path)) is None:
             return _Neighbour(None, hides_library=False)
-        hides = other.origin in ("built-in", "frozen") or any(map(is_library, _places_of(other)))
+        hides = other.origin in ("built-in", "frozen") or any(map(is_library, places_of(other)))
         if spec.loader is None and (hides or other.loader):
             return None  # A folder of data called `onnx` or `tokenizers` must not hide the library.
         if not hides and spec.origin == (path := os.path.join(self.path, f"{name}.py")):
@@ -275,12 +271,12 @@ class Folder(Owner):
         if PathFinder.find_spec(name, [path]) is None:
             return False
         module = table.displaced.get(name) if name in table.shown else sys.modules.get(name)
-        other = getattr(module, "__spec__", None) or _find_elsewhere(name, path)
+        other = getattr(module, "__spec__", None) or find_elsewhere(name, path)
         if other is None or other.origin in ("built-in", "frozen"):
             return False
         return any(
             os.path.realpath(os.path.dirname(place)) not in (self.path, *self._added)
-            for place in _places_of(other)
+            for place in places_of(other)
             if not is_library(place)
         )
 
@@ -350,93 +346,12 @@ def public_text(text: str) -> str:
     return text
 
 
-def _places_of(spec: ModuleSpec) -> list[str]:
-    return list(spec.submodule_search_locations or [spec.origin or ""])
-
-
-def _find_elsewhere(name: str, folder: str) -> ModuleSpec | None:
-    path = [entry for entry in inherited_path() if os.path.realpath(entry) != folder]
-    for finder in sys.meta_path:
-        if finder is PathFinder:
-            specs = [spec for entry in path if (spec := PathFinder.find_spec(name, [entry]))]
-            spec = next((spec for spec in specs if spec.loader), None)
-            if specs and not spec:
-                # As a plain list: importlib's own would follow `sys.path`, and so find the folder.
-                spec = ModuleSpec(name, None, is_package=True)
-                parts = (os.path.join(entry, name) for entry in path)
-                spec.submodule_search_locations = list(filter(os.path.isdir, parts))
-        else:
-            spec = None if finder is _Finder else finder.find_spec(name, None)
-        # An editable install may lead to the folder itself.
-        if spec and os.path.dirname(os.path.realpath(_places_of(spec)[0])) != folder:
-            return spec
-    return None
-
-
 def _escape(stem: str) -> str:
     # A dot in a module's name would be read as a package. No file name holds a slash.
     return stem.replace(".", "/")
 
 
-def _find(folder: Folder, name: str, directory: str) -> ModuleSpec | None:
-    def loader(name: str, path: str) -> _SourceLoader:
-        return _SourceLoader(name, path, folder)
-
-    last = name.rpartition(".")[2]
-    stem = os.path.join(directory, last.replace("/", "."))
-    for path in (os.path.join(stem, "__init__.py"), f"{stem}.py"):
-        if path in folder.sources or ("/" in last and path == f"{stem}.py"):
-            return importlib.util.spec_from_file_location(name, path, loader=loader(name, path))
-    # A new finder each time, since one remembers the listing of its folder.
-    loaders: list[Any] = [
-        (ExtensionFileLoader, EXTENSION_SUFFIXES),
-        (loader, [".py"]),
-    ]
-    if any(path.startswith(stem + os.sep) for path in folder.sources.copy()):
-        # A folder with no __init__.py, which may be gone by now.
-        spec = ModuleSpec(name, None, is_package=True)
-        spec.submodule_search_locations = [stem]
-        if not os.path.isdir(stem):
-            return spec
-    return FileFinder(directory, *loaders).find_spec(name)
-
-
-class _SourceLoader(SourceFileLoader):
-    def __init__(self, name: str, path: str, folder: Folder) -> None:
-        super().__init__(name, path)
-        self._folder = folder
-
-    def get_code(self, fullname: str | None) -> CodeType:
-        # Never from a .pyc, which misses an edit that keeps the file's size and second.
-        source = self._folder.read(self.path)
-        code = compile(source, self.path, "exec", dont_inherit=True)
-        # Tracebacks quote the lines that ran, whatever the file holds by then.
-        lines = io.StringIO(importlib.util.decode_source(source)).readlines()
-        linecache.cache[self.path] = len(source), None, lines, self.path
-        return code
-
-    def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = self._folder.builtins
-        private = module.__name__
-        self._folder.note_change()
-        table.update()
-        name = module.__name__
-        try:
-            super().exec_module(module)
-            with lock:
-                if (replacement := table.replacement_of(name)) and not _is_ours(replacement, name):
-                    sys.modules[private] = table.shown[name] = replacement
-        finally:
-            self._folder.note_change()
-
-
-def _is_ours(module: object, name: str) -> bool:
-    """Whether it is some folder's module of this name, which another thread is importing."""
-    loader = getattr(module, "__loader__", None)
-    return isinstance(loader, _SourceLoader) and getattr(module, "__name__", None) == name
-
-
-class _Finder:
+class _Finder(OwnFinder):
     """Finds the modules of the private packages, and neighbours that are asked for by name."""
 
     @staticmethod
@@ -459,8 +374,13 @@ class _Finder:
         return spec
 
 
-class _ByName(_SourceLoader):
+_FINDER = _Finder()
+
+
+class _ByName(KeptSourceLoader):
     """Gives the folder's module in place of a second one."""
+
+    _folder: Folder
 
     def exec_module(self, module: ModuleType) -> None:
         # importlib's blank module must not pass for one of the host's.
