@@ -33,7 +33,7 @@ from .changes import Changes
 from .dispatcher import Dispatcher
 from .observer import Observer, Observers
 from .request import ADMITTED, DONE, RUNNING, WAITING, Outcome, Request
-from .sessions import LiveSession, Sessions
+from .sessions import LiveSession, Sessions, lose_state
 from .table import RequestTable
 from .version import Version
 from .versions import Versions
@@ -115,7 +115,7 @@ class Engine:
         if request.graph is not version.graph:
             version.checker.check_again(request)
         if use := request.session:
-            self._sessions.check(use.id, version.graph, starts=use.starts, restarts=use.restarts)
+            self._sessions.check(use, version.graph)
         # Ending a session makes room, so it must not need any.
         is_free = request.is_empty and not (request.keep or request.identity)
         refusal = None if is_free else table.refusal(request)
@@ -124,10 +124,7 @@ class Engine:
         if refusal or (wait and table.waiting):
             table.wait(request, held_bytes)
         if use:
-            live = request.live_session = self._sessions.open(use.id, starts=use.starts)
-            request.shared_session = live.shared
-            if use.ends:
-                self._sessions.end(live, "has ended")
+            self._sessions.join(request, use)
         if request.state == WAITING:
             if request.deadline is not None:
                 late = DeadlineError("the request's deadline passed while it waited for room")
@@ -242,8 +239,7 @@ class Engine:
             # No later chunk may follow the gap, and the request must not succeed.
             request.outcome = chunk
             # It may yet finish, and so commit its state, before the cancel arrives.
-            if (session := request.shared_session) and request.graph.needs_session:
-                session.loss = session.loss or f"lost its state: {chunk.error}"
+            lose_state(request, chunk.error)
             request.dispatcher.post(request.dispatcher.cancel, request)
             return
         if not request.is_warmup:
@@ -294,8 +290,7 @@ class Engine:
         for request in self._open_requests():
             if request.dispatcher is dispatcher:
                 # Whether its state was committed is in doubt too.
-                if (session := request.shared_session) and request.graph.needs_session:
-                    session.loss = session.loss or f"lost its state: {error}"
+                lose_state(request, error)
                 try:
                     self.on_finish(request.ticket, Outcome(error=error))
                 except Exception:
@@ -381,9 +376,7 @@ class Engine:
     # Sessions.
 
     def _run_held(self, live: LiveSession) -> None:
-        """After a reload, a session's requests wait until it has none on the older version."""
-        while live.held and not (live.running and live.dispatcher is not self._current):
-            request, current = live.held.pop(0), self._current
+        while request := live.next_for(current := self._current):
             try:
                 if current.crash:
                     raise UnavailableError(current.crash)
@@ -391,19 +384,12 @@ class Engine:
             except StagewiseError as error:
                 self.on_finish(request.ticket, Outcome(error=error))
             else:
-                self._sessions.move(live, current)
-                live.running += 1
+                live.run_on(current)
                 self._run(request, current)
 
     def _leave_session(self, request: Request, *, has_run: bool) -> None:
-        live: LiveSession = request.live_session
-        request.live_session = request.shared_session = None
-        live.running -= has_run
-        if request in live.held:
-            live.held.remove(request)
-        if live.held:
+        if (live := self._sessions.leave(request, has_run)).held:
             self._loop.call_soon(self._run_held, live)
-        self._sessions.release(live)
         self._table.state_bytes = self._sessions.state_bytes
         self._expire_within(self._table.limits.session_ttl_s)
 

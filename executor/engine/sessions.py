@@ -10,7 +10,7 @@ from ...scheduler.machine.events import EndSession
 from ...scheduler.machine.sessions import Session
 from ...scheduler.values import ELEMENT_BYTES, size_of
 from .dispatcher import Dispatcher
-from .request import Request
+from .request import Request, SessionUse
 
 
 class LiveSession:
@@ -38,6 +38,32 @@ class LiveSession:
         self.has_ended = False
         self.size = 0
 
+    def next_for(self, current: Dispatcher) -> Request | None:
+        """After a reload, its requests are held until it has none on the older version."""
+        if self.held and not (self.running and self.dispatcher is not current):
+            return self.held.pop(0)
+        return None
+
+    def run_on(self, dispatcher: Dispatcher) -> None:
+        """Its next request runs on this dispatcher. None may be running on another."""
+        shared, old, types = self.shared, self.dispatcher, dispatcher.version.state_types
+        if old and old is not dispatcher:
+            when = "after an internal error" if old.crash else "in a reload"
+            before = old.version.state_types
+            changed = (key for key in shared.state if types.get(key) != before[key])
+            if shared.replicas:
+                lost = f"module {next(iter(shared.replicas))!r} was loaded again {when}"
+                shared.loss = shared.loss or f"lost its state: {lost}"
+            elif key := next(changed, None):
+                what = "changed type" if key in types else "was removed"
+                shared.loss = f"lost its state: {key[1]!r} of module {key[0]!r} {what} {when}"
+            if shared.replicas:
+                old.post(old.handle, EndSession(shared))
+            if shared.loss:
+                shared.state = {}
+        self.dispatcher = dispatcher
+        self.running += 1
+
 
 class Sessions:
     """Touched only by its engine's loop."""
@@ -55,46 +81,52 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._live)
 
-    def check(self, name: str, graph: Graph, *, starts: bool, restarts: bool = False) -> None:
+    def check(self, use: SessionUse, graph: Graph) -> None:
         """Raises what a request to this session would get. Changes nothing that a caller sees."""
-        live = self._live.get(name)
+        live = self._live.get(name := use.id)
         if live and live.shared.loss:
             self.end(live, live.shared.loss)
             live = None
-        if not starts:
+        if not use.starts:
             if live is None:
                 ending = self._endings.get(name, "was never started, or ended long ago")
                 raise SessionError(f"session {name!r} {ending}")
-        elif live and not restarts:
+        elif live and not use.restarts:
             raise InputError(f"session {name!r} is live, and cannot be started again")
         elif not live and len(self._live) >= graph.limits.max_sessions:
             raise OverloadedError(f"limits.max_sessions of {graph.limits.max_sessions} is reached")
         self._most_endings = graph.limits.max_sessions
 
-    def open(self, name: str, *, starts: bool) -> LiveSession:
-        """After `check`. The session is busy until `release`."""
-        if starts:
-            if earlier := self._live.get(name):
+    def join(self, request: Request, use: SessionUse) -> None:
+        """After `check`. The session is busy until the request has left it."""
+        if use.starts:
+            if earlier := self._live.get(use.id):
                 self.end(earlier, "was started again")
-            self._endings.pop(name, None)
-            self._live[name] = LiveSession(Session(name, next(self._keys)))
-        live = self._live[name]
+            self._endings.pop(use.id, None)
+            self._live[use.id] = LiveSession(Session(use.id, next(self._keys)))
+        live = request.live_session = self._live[use.id]
+        request.shared_session = live.shared
         self._idle.pop(live, None)
         live.open += 1
-        return live
+        if use.ends:
+            self.end(live, "has ended")
 
-    def release(self, live: LiveSession) -> None:
+    def leave(self, request: Request, has_run: bool) -> LiveSession:
+        live: LiveSession = request.live_session
+        request.live_session = request.shared_session = None
         live.open -= 1
+        live.running -= has_run
+        if request in live.held:
+            live.held.remove(request)
         state = live.shared.state
         size = ELEMENT_BYTES * len(state) + sum(map(size_of, state.values()))
         self.state_bytes += size - live.size
         live.size = size
-        if live.open:
-            return
-        if live.has_ended:
+        if not live.open and live.has_ended:
             self._drop(live)
-        else:
+        elif not live.open:
             live.idle_since, self._idle[live] = monotonic(), None
+        return live
 
     def end(self, live: LiveSession, ending: str) -> None:
         """Requests that it has accepted still run."""
@@ -113,25 +145,6 @@ class Sessions:
         for live in list(self._live.values()):
             self.end(live, ending)
 
-    def move(self, live: LiveSession, dispatcher: Dispatcher) -> None:
-        """Its next request runs on this dispatcher. None may be running on another."""
-        shared, old, types = live.shared, live.dispatcher, dispatcher.version.state_types
-        if old and old is not dispatcher:
-            when = "after an internal error" if old.crash else "in a reload"
-            before = old.version.state_types
-            changed = (key for key in shared.state if types.get(key) != before[key])
-            if shared.replicas:
-                lost = f"module {next(iter(shared.replicas))!r} was loaded again {when}"
-                shared.loss = shared.loss or f"lost its state: {lost}"
-            elif key := next(changed, None):
-                what = "changed type" if key in types else "was removed"
-                shared.loss = f"lost its state: {key[1]!r} of module {key[0]!r} {what} {when}"
-            if shared.replicas:
-                old.post(old.handle, EndSession(shared))
-            if shared.loss:
-                shared.state = {}
-        live.dispatcher = dispatcher
-
     def expire(self, ttl_s: float) -> float | None:
         """Ends the sessions whose time is up. Returns the seconds until the next one's is."""
         now = monotonic()
@@ -147,3 +160,9 @@ class Sessions:
         live.shared.state, live.size = {}, 0
         if live.dispatcher and live.shared.replicas:
             live.dispatcher.post(live.dispatcher.handle, EndSession(live.shared))
+
+
+def lose_state(request: Request, cause: Exception) -> None:
+    """For a request that has failed, but may have committed its session's state."""
+    if (session := request.shared_session) and request.graph.needs_session:
+        session.loss = session.loss or f"lost its state: {cause}"
