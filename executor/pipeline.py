@@ -71,18 +71,15 @@ class Pipeline(Caller):
         if entry is None or (request := entry[0]()) is None:
             return own_outputs(call(lambda: engine.get_output(engine.find(ticket), timeout)))
         try:
-            request.is_awaited = timeout is None
-            # The word is put back, for any other thread that waits for the same ticket.
-            entry[1].put(is_fetched := entry[1].get(timeout))
+            # The signal is put back, for any other thread that waits for the same ticket.
+            entry[1].put(entry[1].get(timeout))
         except BaseException as error:
-            request.is_awaited = False
             if is_oldest:
                 unclaimed[ticket] = entry
                 unclaimed.move_to_end(ticket, last=False)
             raise wait_timeout(timeout) if isinstance(error, Empty) else error from None
         unclaimed.pop(ticket, None)
-        if not is_fetched:
-            post(engine.fetch, request)
+        post(engine.fetch, request)
         return own_outputs(request.outcome)
 
     def map(

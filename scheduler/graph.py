@@ -223,6 +223,10 @@ class Graph(Struct, frozen=True):
     def needs_session(self) -> bool:
         return any(module.needs_session for module in self.modules.values())
 
+    @property
+    def has_stream_outputs(self) -> bool:
+        return any(port.stream for port in self.output_types.values())
+
     def walk(self) -> Iterator[Module]:
         """Every module at any depth, nested pipelines too."""
         for module in self.modules.values():

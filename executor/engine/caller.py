@@ -16,9 +16,8 @@ from .request import DONE, RUNNING, Outcome, Request, SessionUse
 
 Inputs = Mapping[str, object]
 Outputs = dict[str, Any]
-# For a ticket that `run` gave out: its request while that is kept, and a word when it is done,
-# which says whether it has been counted as fetched.
-Unclaimed = OrderedDict[str, tuple[weakref.ref[Request], Mailbox[bool]]]
+# For a ticket that `run` gave out: its request while that is kept, and a signal that it is done.
+Unclaimed = OrderedDict[str, tuple[weakref.ref[Request], Mailbox[None]]]
 
 
 def own_outputs(outcome: Outcome) -> Outputs:
@@ -158,7 +157,7 @@ class Caller:
         request = self._request(inputs, outputs, deadline, request_id)
         has_large_inputs, request.keep = bool(request.unpacked), True
         if self._engine.is_sure_to_admit(request, len(self._unclaimed)):
-            # Waiting for the loop's word would cost two more wake-ups.
+            # Waiting for the loop's answer would cost two more wake-ups.
             self._note_unclaimed(request)
             post(self._accept_unawaited, request)
             return request.ticket
@@ -245,8 +244,8 @@ class Caller:
         return checker.request(*arguments, session=self._session, streams=streams)
 
     def _note_unclaimed(self, request: Request) -> None:
-        done: Mailbox[bool] = Mailbox()
-        request.watch(DONE, partial(_tell_done, self._engine, request, done))
+        done: Mailbox[None] = Mailbox()
+        request.watch(DONE, partial(done.put, None))
         self._unclaimed[request.ticket] = weakref.ref(request), done
 
     def _accept_unawaited(self, request: Request) -> None:
@@ -269,12 +268,6 @@ class Caller:
                     break
                 unclaimed.pop(ticket, None)
         return request
-
-
-def _tell_done(engine: Engine, request: Request, done: Mailbox[bool]) -> None:
-    if is_fetched := request.is_awaited:
-        engine.fetch(request)
-    done.put(is_fetched)
 
 
 def check_process(pid: int) -> None:

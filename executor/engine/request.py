@@ -83,8 +83,6 @@ class Request(Struct, eq=False, weakref=True):
     traceparent: str | None = None
     # Its result is kept for whoever has its ticket.
     keep: bool = False
-    # Set by a thread that waits for that result, which then need not wake the loop to fetch it.
-    is_awaited: bool = False
     wants_all: bool = True
     session: SessionUse | None = None
     # It only starts or ends its session.

@@ -38,7 +38,7 @@ class Version:
         self.checker = InputChecker(graph)
         self.max_bytes = graph.limits.max_memory_bytes or memory_budget() // 4
         self.has_streams = any(module.streams or module.iterate for module in graph.walk())
-        self.has_stream_outputs = any(port.stream for port in graph.output_types.values())
+        self.has_stream_outputs = graph.has_stream_outputs
         self.has_state = any(module.needs_session or module.stateful for module in graph.walk())
         self.state_types = {
             (module.name, port): without_axis_names(replace(state.type, optional=False))

@@ -178,5 +178,10 @@ class Chunks:
         if self._shared.now < sent_at + ttl_s:
             self.timer = self._shared.timers.add(sent_at + ttl_s, self._watch)
         else:
-            text = f"a chunk of the stream was left unread for limits.result_ttl_s of {ttl_s:g} s"
-            self._flow.finish(self._request, CancelledError(text))
+            self._flow.finish(self._request, left_unread(ttl_s))
+
+
+def left_unread(ttl_s: float) -> CancelledError:
+    return CancelledError(
+        f"a chunk of the stream was left unread for limits.result_ttl_s of {ttl_s:g} s"
+    )

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from ...executor.engine.request import DONE, RUNNING, Outcome, Request
 from ...executor.rpc.status import ACCEPTED_HEADER
-from ...scheduler.errors import CancelledError
+from ...scheduler.machine.taps import left_unread
 from ..submission import Submission, run_anywhere
 from .calls import Context
 from .stream import BURST_BYTES
@@ -95,8 +95,7 @@ class ChunkWriter:
             async with asyncio.timeout(ttl_s):
                 await self._context.write(b"".join(burst))
         except TimeoutError:
-            text = f"a chunk of the stream was left unread for limits.result_ttl_s of {ttl_s:g} s"
-            raise CancelledError(text) from None
+            raise left_unread(ttl_s) from None
         self._written += len(burst)
         self._count_read()
 

@@ -16,7 +16,6 @@ from ...proto import open_inference_pb2 as pb
 from ...proto.wire import field_header, joined_field, split_field
 from ...scheduler.errors import StagewiseError
 from ..catalog import Catalog
-from ..inference.metadata import is_decoupled
 from ..inference.requests import InferCall, flag, value_of
 from ..submission import Submission, result_of, run_anywhere
 from .calls import parse
@@ -80,7 +79,7 @@ class InferStream(Stream[InferCall]):
 
     def encode_reply(self, message: InferCall, request: Request, outcome: Outcome) -> bytes:
         call, outputs = message.message, result_of(outcome)
-        is_empty = request.streams or (request.is_empty and is_decoupled(request.graph))
+        is_empty = request.streams or (request.is_empty and request.graph.has_stream_outputs)
         if is_empty and not flag(call.parameters, EMPTY_FINAL_PARAMETER):
             return b""
         return _wrap(_encode_reply(message, outputs))

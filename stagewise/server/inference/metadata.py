@@ -36,10 +36,6 @@ def check_version(graph: Graph, text: str) -> None:
         )
 
 
-def is_decoupled(graph: Graph) -> bool:
-    return any(port.stream for port in graph.output_types.values())
-
-
 def metadata_of(graph: Graph) -> pb.ModelMetadataResponse:
     versions = [str(graph.model_version)]
     reply = pb.ModelMetadataResponse(name=graph.name, versions=versions, platform=_PLATFORM)
@@ -55,7 +51,7 @@ def config_of(graph: Graph) -> pb.ModelConfig:
         config.input.add(name=name, data_type=_type(port), dims=_dims(port), optional=port.optional)
     for name, port in _carried(graph.output_types).items():
         config.output.add(name=name, data_type=_type(port), dims=_dims(port))
-    if is_decoupled(graph):
+    if graph.has_stream_outputs:
         config.model_transaction_policy.decoupled = True
     if graph.needs_session:
         idle_us = min(graph.limits.session_ttl_s * 1e6, 2**63)
