@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 INSTALL := "$(BIN)/pip" install --quiet --constraint constraints.txt --editable
 MYPY := .ci/typecheck "$(BIN)/mypy" --config-file ../pyproject.toml
+SITE := import site; print(site.getsitepackages()[0])
 export ORT_DISABLE_TELEMETRY := 1
 
 .PHONY: help demo test test-cluster test-installs test-torch test-triton lint format bench image-test docker-lint constraints
@@ -19,8 +20,8 @@ test: lint ## Run the checks and the main tests
 test-cluster: .venv/.dev ## Test on a Ray cluster of three nodes, in network namespaces
 	"$(BIN)/pytest" tests/ray/test_cluster.py $(ARGS)
 
-test-torch: .venv/torch/.installed ## Test modules that use torch, in an environment of their own
-	.venv/torch/bin/pytest tests/with_torch $(ARGS)
+test-torch: .venv/torch/.installed ## Test with torch, TVM and OpenVINO, in an environment of their own
+	.venv/torch/bin/python -P -m pytest tests/with_torch $(ARGS)
 
 test-installs: .venv/.dev ## Test the README's commands, the lower bounds and the newest Python
 	"$(BIN)/pytest" --numprocesses 2 --dist load --durations 3 -ra tests/packaging/check_environments.py $(ARGS)
@@ -69,9 +70,15 @@ constraints: ## Pin every dependency again, at the newest versions that fit toge
 	"$(BIN)/pip" install --quiet --no-deps cohere==7.4.0
 	@touch .venv/.examples $@
 
-.venv/torch/.installed: pyproject.toml constraints.txt | .venv/bin/pip
-	"$(BIN)/python" -m venv .venv/torch
-	.venv/torch/bin/pip install --quiet --constraint constraints.txt --editable . pytest pytest-timeout torch==2.13.0
+# It also sees the packages of .venv, so only the large runtimes are installed here.
+.venv/torch/.installed: .venv/.dev Makefile
+	"$(BIN)/python" -m venv --without-pip .venv/torch
+	echo "import site; site.addsitedir('$$("$(BIN)/python" -c '$(SITE)')')" \
+		> "$$(.venv/torch/bin/python -c '$(SITE)')/development.pth"
+	.venv/torch/bin/python -m pip install --quiet --no-compile --constraint constraints.txt \
+		torch==2.13.0 apache-tvm==0.27.*
+	@# Compiles the part of them that the tests import, which is quicker than pip's compiling all.
+	PYTHONDONTWRITEBYTECODE= .venv/torch/bin/python -P -c 'import torch._dynamo, torch._export.serde.serialize, tvm.relax'
 	@touch $@
 
 .venv/bin/pip:

@@ -26,7 +26,9 @@ if __name__ == "__main__":
     if sys.version_info[:2] != (3, 11):
         sys.exit("Pin with Python 3.11, the oldest supported: make constraints PYTHON=python3.11")
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [item for extra in project["optional-dependencies"].values() for item in extra]
+    # The Makefile pins these two, since torch's dependencies differ from one build to another.
+    optional = project["optional-dependencies"]
+    extras = [item for name in optional.keys() - {"torch", "tvm"} for item in optional[name]]
     versions = resolve(project["dependencies"] + extras)
     pins = [f"{name}=={version}\n" for name, version in sorted(versions.items())]
     (ROOT / "constraints.txt").write_text(HEADER + "".join(pins))

@@ -25,6 +25,7 @@ _BUILT_IN = {
 # Kinds that need an extra. A plug-in of the same name outranks them, as it may be older.
 _EXTRAS = {
     "openvino": (".openvino.backend", "OpenVinoBackend"),
+    "torch": (".torch.backend", "TorchBackend"),
 }
 
 

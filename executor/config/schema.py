@@ -11,6 +11,7 @@ KINDS = ("onnx", "python", "pipeline", "remote")
 # These are read as a plug-in's key is, since a plug-in can take their place.
 EXTRA_KINDS = {
     "openvino": "An OpenVINO IR model (`.xml`).",
+    "torch": "A `torch.export` file (`.pt2`), or TorchScript.",
 }
 _MAX_MS = 10**9
 

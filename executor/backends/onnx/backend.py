@@ -14,11 +14,11 @@ from ...system.files import HUB_PREFIX, fetch_siblings, resolve_file
 from ...tensors.arrays import Array, Data
 from ..base import Backend, Call, Instance, Move, Resources
 from ..cache import Cache
+from ..declared import refine
 from .caller import Caller, check_inputs
 from .compiler import Compiler
 from .lone import LoneCaller
 from .model_file import ModelFile, check_file, external_locations
-from .ports import refine
 from .rows.cached import row_proof
 from .runtime import reason_of
 from .settings import describe_unknown_keys, read_settings, with_libraries

@@ -6,8 +6,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ....scheduler.errors import ConfigError
-from ....scheduler.signature import DTYPES, Signature, TensorType, closest
+from ....scheduler.signature import DTYPES, Signature, TensorType
 from .model_file import ModelFile
 from .runtime import OnnxSession
 
@@ -85,51 +84,3 @@ def _with_graph_facts(signature: Signature, file: ModelFile) -> Signature:
         annotated = () if name in scalar_outputs else kind.shape
         outputs[name] = replace(kind, shape=reconcile(annotated, derived.get(name), input_axes))
     return Signature(inputs, outputs, signature.refused, accepts_params)
-
-
-def refine(signature: Signature, declared: Mapping[str, TensorType]) -> Signature:
-    outputs = dict(signature.outputs)
-    problems = []
-    for name, wanted in declared.items():
-        if name in signature.refused:
-            problems.append(f"output {name!r} cannot be used: {signature.refused[name]}")
-        elif name not in outputs:
-            guess = closest(name, outputs)
-            problems.append(
-                f"the model has no output {name!r}; it has: {', '.join(outputs)}"
-                + (f"; did you mean {guess!r}?" if guess else "")
-            )
-        elif _contradicts(wanted, outputs[name]):
-            problems.append(
-                f"output {name!r} is declared {wanted}, but the model gives {outputs[name]}"
-            )
-        else:
-            outputs[name] = _merge(wanted, outputs[name])
-    if problems:
-        raise ConfigError("\n".join(problems))
-    return replace(signature, outputs=outputs)
-
-
-def is_fixed(axis: int | str) -> bool:
-    return isinstance(axis, int) and axis >= 0
-
-
-def _contradicts(declared: TensorType, found: TensorType) -> bool:
-    if declared.dtype not in (None, found.dtype) or declared.sequence not in (None, found.sequence):
-        return True
-    if declared.shape is None or found.shape is None:
-        return False
-    return len(declared.shape) != len(found.shape) or any(
-        is_fixed(said) and is_fixed(axis) and said != axis
-        for said, axis in zip(declared.shape, found.shape, strict=True)
-    )
-
-
-def _merge(declared: TensorType, found: TensorType) -> TensorType:
-    shape = found.shape if declared.shape is None else declared.shape
-    if declared.shape and found.shape:
-        shape = tuple(
-            axis if is_fixed(axis) or said == -1 else said
-            for said, axis in zip(declared.shape, found.shape, strict=True)
-        )
-    return replace(found, shape=shape, optional=found.optional or declared.optional)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ....scheduler.graph import ModuleSpec, source_of, split_source
 from ....scheduler.signature import Signature, TensorType
-from .ports import is_fixed
+from ..declared import is_fixed
 
 Shape = tuple[int | str, ...]
 

@@ -13,8 +13,8 @@ from ...system.files import changed_since_load, resolve_file
 from ...tensors.arrays import Data
 from ..base import Backend, Call, Instance, Resources
 from ..cache import Cache, key_of
+from ..declared import refine
 from ..onnx.model_file import check_file
-from ..onnx.ports import refine
 from . import runtime
 
 _WEIGHTS = "weights"

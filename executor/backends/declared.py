@@ -1,0 +1,56 @@
+"""Refines a model's signature with what the pipeline file declares."""
+
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from ...scheduler.errors import ConfigError
+from ...scheduler.signature import Signature, TensorType, closest
+
+
+def refine(signature: Signature, declared: Mapping[str, TensorType]) -> Signature:
+    outputs = dict(signature.outputs)
+    problems = []
+    for name, wanted in declared.items():
+        if name in signature.refused:
+            problems.append(f"output {name!r} cannot be used: {signature.refused[name]}")
+        elif name not in outputs:
+            guess = closest(name, outputs)
+            problems.append(
+                f"the model has no output {name!r}; it has: {', '.join(outputs)}"
+                + (f"; did you mean {guess!r}?" if guess else "")
+            )
+        elif _contradicts(wanted, outputs[name]):
+            problems.append(
+                f"output {name!r} is declared {wanted}, but the model gives {outputs[name]}"
+            )
+        else:
+            outputs[name] = _merge(wanted, outputs[name])
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return replace(signature, outputs=outputs)
+
+
+def is_fixed(axis: int | str) -> bool:
+    return isinstance(axis, int) and axis >= 0
+
+
+def _contradicts(declared: TensorType, found: TensorType) -> bool:
+    if declared.dtype not in (None, found.dtype) or declared.sequence not in (None, found.sequence):
+        return True
+    if declared.shape is None or found.shape is None:
+        return False
+    return len(declared.shape) != len(found.shape) or any(
+        is_fixed(said) and is_fixed(axis) and said != axis
+        for said, axis in zip(declared.shape, found.shape, strict=True)
+    )
+
+
+def _merge(declared: TensorType, found: TensorType) -> TensorType:
+    shape = found.shape if declared.shape is None else declared.shape
+    if declared.shape and found.shape:
+        shape = tuple(
+            axis if is_fixed(axis) or said == -1 else said
+            for said, axis in zip(declared.shape, found.shape, strict=True)
+        )
+    return replace(found, shape=shape, optional=found.optional or declared.optional)

@@ -1,0 +1,55 @@
+"""What the kinds share that run one model file on a runtime from an extra."""
+
+from collections.abc import Mapping
+from importlib.util import find_spec
+
+from msgspec.structs import replace
+
+from ...scheduler.errors import ConfigError, InputError
+from ...scheduler.graph import ModuleSpec
+from ...scheduler.signature import TensorType
+from ..system.files import changed_since_load, resolve_file
+from ..tensors.arrays import Data, conform
+from .cache import Cache
+from .onnx.model_file import check_file
+
+
+def require_extra(kind: str) -> None:
+    """The kind, its extra and its runtime's package have one name."""
+    if find_spec(kind) is None:
+        raise ConfigError(f"a `{kind}` module needs the extra: pip install 'stagewise[{kind}]'")
+
+
+def locate_model(spec: ModuleSpec, options: tuple[str, ...]) -> ModuleSpec:
+    """The spec with a local path, if it has no other `options` than these."""
+    if not isinstance(spec.target, str):
+        raise ConfigError(f"`{spec.kind}` must be the path of a model, not {spec.target!r}")
+    if spec.args or spec.files:
+        raise ConfigError(f"a `{spec.kind}` module takes no `args` or `files`")
+    for key in spec.options:
+        if key not in options:
+            raise ConfigError(f"`{spec.kind}` has no option {key!r}; it has: {', '.join(options)}")
+    path = resolve_file(spec.target, spec.folder)
+    check_file(path)
+    return replace(spec, target=path)
+
+
+def check_unchanged(path: str, digest: str) -> None:
+    """A replica that starts late must not run another model than the others do."""
+    try:
+        if Cache().digest(path) == digest:
+            return
+    except OSError:
+        pass
+    raise ConfigError(changed_since_load(path))
+
+
+def checked_inputs(inputs: Mapping[str, Data], ports: Mapping[str, TensorType]) -> dict[str, Data]:
+    """The inputs that are present, in the ports' order."""
+    checked = {}
+    for name, port in ports.items():
+        if name in inputs:
+            checked[name] = conform(inputs[name], port, f"input {name!r}")
+        elif not port.optional:
+            raise InputError(f"input {name!r} ({port}) is missing")
+    return checked
