@@ -71,6 +71,8 @@ class Traits(Struct, frozen=True, omit_defaults=True):
     params_advice: str = ""
     # A generator of the kind may give each of its streams in elements of their own.
     streams_may_come_apart: bool = False
+    # A replica computes the steps of its open calls as one batch, so they need cores.
+    batches_steps: bool = False
 
 
 class Batch(Struct, frozen=True):

@@ -28,6 +28,8 @@ class Resources:
 
     threads: int = 1
     device: str = "cpu"
+    # How many calls the module gets at once.
+    calls: int = 1
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Call:
     ends_session = False
     # Other calls run beside it, and it has no side effects, so a cancel may end it at any point.
     may_be_interrupted = False
+    # A generator that sets this before each `yield` is not run again from its start after a death.
+    # It gets those of the delivered elements, joined, as `resumes_from`, and gives the rest.
+    checkpoint: bytes | None = None
+    resumes_from = b""
 
     def __init__(self, outputs: tuple[str, ...], deadline: float | None = None) -> None:
         # The outputs that someone reads. Others may be left out.
@@ -101,7 +107,7 @@ class Backend(ABC):
     """A module kind. Its methods report a user's mistake by raising ConfigError."""
 
     # How many calls an instance takes at once, each on a thread. More than one is for kinds
-    # that wait instead of computing.
+    # that wait instead of computing, or that have the trait `batches_steps`.
     concurrency: ClassVar[int] = 1
 
     # The next two, and the methods after `load`, serve the built-in kinds, and may change.

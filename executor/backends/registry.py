@@ -24,6 +24,7 @@ _BUILT_IN = {
 }
 # Kinds that need an extra. A plug-in of the same name outranks them, as it may be older.
 _EXTRAS = {
+    "generate": (".generate.backend", "GenerateBackend"),
     "openvino": (".openvino.backend", "OpenVinoBackend"),
     "torch": (".torch.backend", "TorchBackend"),
 }

@@ -170,6 +170,8 @@ class Drafter:
         elif kind:
             if backend := _backend_of(kind):
                 module.traits = backend.traits
+                if backend.traits.batches_steps and not stateful:
+                    module.concurrency = module.concurrency or backend.concurrency
             self._check_replicas(file, module)
             self._locate(file, module)
         return module

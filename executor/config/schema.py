@@ -10,6 +10,7 @@ from ...scheduler.signature import MAX_RANK
 KINDS = ("onnx", "python", "pipeline", "remote")
 # These are read as a plug-in's key is, since a plug-in can take their place.
 EXTRA_KINDS = {
+    "generate": "A folder with an ONNX decoder, its config and its tokenizer.",
     "openvino": "An OpenVINO IR model (`.xml`).",
     "torch": "A `torch.export` file (`.pt2`), or TorchScript.",
 }

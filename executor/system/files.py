@@ -74,6 +74,11 @@ def fetch_siblings(text: str, names: Iterable[str]) -> None:
         _download(f"{text.rpartition('/')[0]}/{os.path.normpath(name)}")
 
 
+def fetch_matching(text: str, names: Iterable[str]) -> str:
+    """The local path of the hf:// folder `text`, with those of `names` that it has."""
+    return _download(text, list(names))
+
+
 def names_in(folder: str) -> list[str]:
     try:
         return os.listdir(folder)
@@ -81,7 +86,7 @@ def names_in(folder: str) -> list[str]:
         return []
 
 
-def _download(text: str) -> str:
+def _download(text: str, only: list[str] | None = None) -> str:
     parts = _HUB_FILE.fullmatch(text)
     if not parts or ".." in parts["path"].split("/"):
         raise ConfigError(
@@ -89,17 +94,21 @@ def _download(text: str) -> str:
         )
     revision = unquote(parts["revision"] or "") or None
     try:
-        return _fetch(parts["repository"], revision, parts["path"].strip("/"))
+        return _fetch(parts["repository"], revision, parts["path"].strip("/"), only)
     except ImportError:
         raise ConfigError(f"{text!r} needs huggingface_hub: pip install huggingface_hub") from None
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
         raise ConfigError(f"cannot fetch {text!r}: {_reason_of(error, revision)}") from None
 
 
-def _fetch(repository: str, revision: str | None, path: str) -> str:
+def _fetch(repository: str, revision: str | None, path: str, only: list[str] | None) -> str:
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+    if only:
+        patterns = [glob.escape(os.path.join(path, name)) for name in only]
+        root = snapshot_download(repository, revision=revision, allow_patterns=patterns)
+        return os.path.join(root, path)
     if not path:
         return snapshot_download(repository, revision=revision)
     try:

@@ -44,7 +44,7 @@ class ResumableCall(Call):
         outputs = module.signature.outputs.items() if module.signature.yields else ()
         self.streams = {name for name, port in outputs if not port.final}
         self.session, self.may_be_interrupted = first.session, first.may_be_interrupted
-        self.ends_session = first.ends_session
+        self.ends_session, self.resumes_from = first.ends_session, first.resumes_from
         self._step: Call | None = first
         self._on_cancel: Callable[[], object] | None = None
         self._changed = threading.Condition()
@@ -91,6 +91,7 @@ class ResumableCall(Call):
         if outcome is None:
             return None, progress
         results, progress.has_ended = outcome
+        progress.checkpoint = self.checkpoint
         return results, progress
 
     def note_element(self, outputs: list[tuple[Result, Data | None]]) -> bytes:

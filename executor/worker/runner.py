@@ -70,7 +70,8 @@ class Runner:
             for number, stage in self._setup.stages.items():
                 for step in stage.steps:
                     name, module = step.parts[0], step.module
-                    resources = Resources(worker.threads or 1, module.device or worker.device)
+                    device = module.device or worker.device
+                    resources = Resources(worker.threads or 1, device, module.calls_at_once)
                     current_module.set(name)
                     backend = find_backend(module.spec.kind)
                     instance = backend.load(module.spec, module.signature, resources)
@@ -209,6 +210,7 @@ class Runner:
             inputs = _inputs_of(instruction, row)
             iterated = [instruction.reads[at][0] for at in step.iterated]
             copies = _prepare(instruction, inputs)
+            transfer.resumes_from = step.resumes_from
             announce = partial(self._context.announce, Resumed(step.call))
             self._open_calls[step.call] = ResumableCall(
                 instruction, inputs, copies, iterated, transfer, announce

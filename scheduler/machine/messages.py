@@ -22,6 +22,8 @@ class Step(Struct, array_like=True, gc=False):
     # For each iterator: how many elements the row has, and whether they are its last.
     counts: list[int] = []
     ends: list[bool] = []
+    # When it is opened again after a death: the checkpoints of its elements, joined.
+    resumes_from: bytes = b""
 
 
 class Progress(Struct, array_like=True, gc=False):
@@ -34,6 +36,8 @@ class Progress(Struct, array_like=True, gc=False):
     wanted: list[int]
     # Of all its elements so far.
     digest: bytes
+    # With an element, from a generator that can go on after it in another replica.
+    checkpoint: bytes | None = None
 
 
 class RunTask(Message, tag=0):

@@ -6,6 +6,7 @@ The rules:
 - A generator gets a step only if its channel has credit.
 - After a death it is opened again and fed what it had read. The elements that it had given are
   passed over, and must have the same digest. One with side effects fails instead.
+- One that gives a checkpoint with each element is sent those, and goes on after its last.
 """
 
 from collections.abc import Iterable
@@ -66,6 +67,7 @@ class OpenCall(Run):
         self._keeps_log, self._log_bytes = not head.side_effects, 0
         # The elements that have been committed, and their digest.
         self._given, self._digest = 0, b""
+        self._checkpoints = bytearray()
         self._deaths = 0
         self._steps: dict[Call, None] = {}
         self._reset()
@@ -76,7 +78,8 @@ class OpenCall(Run):
         self.replica: Replica | None = None
         self._is_opening = True
         self._has_returned = self._has_resumed = False
-        self._at_replica = self._made = 0
+        self._at_replica = 0
+        self._made = self._given if self._checkpoints else 0
         self._wanted: list[_Feed] = []
         for feed in self._feeds.values():
             feed.sent = feed.read = 0
@@ -115,6 +118,7 @@ class OpenCall(Run):
         elif progress.has_ended:
             self._end(results)
         elif not progress.wanted:
+            self._checkpoints += progress.checkpoint or b""
             self._on_element(results, progress.digest)
         self.wake()
 
@@ -186,6 +190,7 @@ class OpenCall(Run):
         inputs: Row = []
         if self._is_opening:
             self._is_opening, step.iterated = False, list(self._feeds)
+            step.resumes_from = bytes(self._checkpoints)
             inputs = [None if at in self._feeds else value for at, value in enumerate(call.inputs)]
         for feed in self._feeds.values():
             elements = self._next_elements(feed)
@@ -194,6 +199,9 @@ class OpenCall(Run):
             step.ends.append(feed.look() is Next.END)
         new = self._flow.new_call(call.frame, call.vertex, inputs, self, call.item)
         new.step, new.replica, new.deaths = step, self.replica, self._deaths
+        if self._head.traits.batches_steps:
+            # So it keeps its place in the batch, and later calls wait until one is free.
+            new.rank = call.rank
         self._steps[new] = None
         self._flow.queues.enqueue(new)
 

@@ -89,11 +89,14 @@ def place_waiting_modules(plan: Plan, concurrency: Mapping[str, int]) -> Plan:
     plan = replace(plan, root=root)
     homes: dict[str, str] = {}
     names: dict[str, str] = {}
+    workers: dict[str, Worker] = {}
     for head in (stage.head for stage in unplaced(plan) if stage.head.calls_at_once > 1):
-        wanted = head.spec.kind if concurrency[head.spec.kind] > 1 else head.name
-        taken = {*plan.workers, *names.values()}
-        homes[head.name] = names.setdefault(wanted, free_name(wanted, taken))
-    return assign(plan, homes, dict.fromkeys(names.values(), Worker(threads=1)))
+        name = free_name(head.name, {*plan.workers, *workers})
+        if concurrency[kind := head.spec.kind] > 1 and not head.traits.batches_steps:
+            name = names.setdefault(kind, free_name(kind, {*plan.workers, *workers}))
+        homes[head.name] = name
+        workers[name] = Worker(threads=None if head.traits.batches_steps else 1)
+    return assign(plan, homes, workers)
 
 
 def count_concurrency(plan: Plan) -> Plan:
@@ -103,8 +106,17 @@ def count_concurrency(plan: Plan) -> Plan:
         calls = [stage.head.calls_at_once for stage in stages]
         if max(calls) > 1:
             totals[name] = sum(each for each in calls if each > 1) + (1 in calls)
-    reason = "worker {!r} takes {} calls at once: its modules wait, and hold no core"
-    return replace(plan, concurrency=totals).noting(*(reason.format(*x) for x in totals.items()))
+    batching = _batching_workers(plan)
+    reasons = (
+        f"worker {name!r} takes {total} calls at once: "
+        + ("they share each step" if name in batching else "its modules wait, and hold no core")
+        for name, total in totals.items()
+    )
+    return replace(plan, concurrency=totals).noting(*reasons)
+
+
+def _batching_workers(plan: Plan) -> set[str | None]:
+    return {stage.worker for stage in plan.root.walk() if stage.head.traits.batches_steps}
 
 
 def place_apart(plan: Plan, cores: int, stages: Sequence[Stage] | None = None) -> Plan:
@@ -135,7 +147,7 @@ def share_threads(plan: Plan, cores: int, measured: Measurements | None = None) 
     budget = counted(cores, "core")
     if _server_is_the_limit(plan, measured):
         cores, budget = cores - 1, f"{budget}, less one for the server's own process"
-    idle = plan.concurrency.keys() | _light_workers(plan, measured)
+    idle = (plan.concurrency.keys() - _batching_workers(plan)) | _light_workers(plan, measured)
     computing = [worker for name, worker in workers.items() if name not in idle]
     spoken_for = sum(worker.replicas * (worker.threads or 0) for worker in computing)
     sharers = sum(worker.replicas for worker in computing if worker.threads is None)

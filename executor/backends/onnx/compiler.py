@@ -33,7 +33,7 @@ _OPTIMIZER_ENTRIES = (
     "session.optimized_model",
     "session.save_",
 )
-_SPIN_DURING_A_CALL = {"session.intra_op.allow_spinning": "1", "session.force_spinning_stop": "1"}
+SPIN_DURING_A_CALL = {"session.intra_op.allow_spinning": "1", "session.force_spinning_stop": "1"}
 
 # Opens an ONNX session on the original files, and saves the optimised model if given a path.
 Build = Callable[[Path | None], OnnxSession]
@@ -114,7 +114,7 @@ class Compiler:
         """Opens a second ONNX session on a cached model, to use cores that are idle."""
         if not self._can_save or "intra_op_num_threads" in self.settings.attributes:
             return None
-        settings = replace(self.settings, entries=_SPIN_DURING_A_CALL | self.settings.entries)
+        settings = replace(self.settings, entries=SPIN_DURING_A_CALL | self.settings.entries)
         wider = Compiler(settings, threads, self.cache)
         return wider._open_entry(self._key("model", digest))
 

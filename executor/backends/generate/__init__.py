@@ -1,0 +1,1 @@
+"""The `generate` kind: a decoder's token loop, with continuous batching."""
