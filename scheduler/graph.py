@@ -48,6 +48,9 @@ class ModuleSpec(Struct, frozen=True):
     side_effects: bool = False
     # False if the outputs' types only describe them: a call may give any tensor, or none.
     check_outputs: bool = True
+    # How it computes inside, for a kind that `has_engines`. None is the kind's default.
+    engine: str | None = None
+    precision: str | None = None
     # The inputs that `batch` joins, unless they are scalars. Empty with no batching.
     joined: tuple[str, ...] = ()
     # Those of them that `batch` pads.
@@ -65,6 +68,8 @@ class Traits(Struct, frozen=True, omit_defaults=True):
     is_model: bool = False
     # Adjacent modules of the kind can become one.
     can_fuse: bool = False
+    # It takes `engine` and `precision`.
+    has_engines: bool = False
     # The pipeline file's `outputs` are all that it has, so they are known even if it fails to load.
     outputs_are_declared: bool = False
     # How to make a module of the kind accept parameters.

@@ -138,6 +138,10 @@ class Backend(ABC):
             return replace(spec, target=move("data", spec.target))
         return spec
 
+    def content_of(self, signature: Signature) -> bytes:
+        """Stands for the code or model that was inspected, and is equal as long as that is."""
+        return signature.snapshot
+
     def on_cpu(self, spec: ModuleSpec) -> ModuleSpec:
         """The spec without whatever asks for another device: an equal one, if nothing does."""
         return spec

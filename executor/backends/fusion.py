@@ -10,7 +10,7 @@ from .base import Resources
 from .onnx.fused import check_joinable
 from .onnx.ports import unreturnable_bfloat16
 from .onnx.recipe import Part, Recipe
-from .onnx.settings import read_settings
+from .onnx.settings import FLOAT32, ONNX_RUNTIME, read_settings
 from .registry import FUSED_KIND, find_backend
 
 
@@ -73,6 +73,8 @@ def _check_module(module: Module, first: Module) -> None:
         "timeout_ms": module.timeout_s,
         "stateful": module.stateful,
         "side_effects": module.side_effects,
+        "engine": module.spec.engine not in (None, ONNX_RUNTIME),
+        "precision": module.spec.precision not in (None, FLOAT32),
     }
     for key, value in keys.items():
         if value:

@@ -143,6 +143,7 @@ class Drafter:
             side_effects,
             check_outputs=entry.check_outputs,
         )
+        spec = _with_engine(use, entry, spec, key_path)
         negated = _NEGATED.match(entry.when or "")
         outer_timeout_s = outer.timeout_s if outer else None
         module = DraftModule(
@@ -291,6 +292,19 @@ def _backend_of(kind: str) -> Backend | None:
         return registry.find_backend(kind)
     except ConfigError:
         return None
+
+
+def _with_engine(use: _Use, entry: schema.Module, spec: ModuleSpec, at: KeyPath) -> ModuleSpec:
+    """A nested pipeline hands both keys down to the models inside it that have neither."""
+    backend = _backend_of(spec.kind) if spec.kind != _PIPELINE else None
+    if backend and not backend.traits.has_engines:
+        for key in ("engine", "precision"):
+            if getattr(entry, key):
+                text = f"`{key}` is for ONNX models, and module {spec.name!r} is `{spec.kind}`"
+                use.file.report.error((*at, key), text, key=True)
+        return spec
+    source = entry if entry.engine or entry.precision or not use.outer else use.outer.spec
+    return replace(spec, engine=source.engine, precision=source.precision)
 
 
 def _check_has_effects(file: SourceFile, modules: Iterable[DraftModule]) -> None:

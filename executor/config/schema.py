@@ -125,6 +125,13 @@ class Module(Entry, kw_only=True):
     options: Annotated[
         dict[str, Any], _about("Settings of the kind: for `onnx`, `providers` and `session`.")
     ] = {}
+    engine: (
+        Annotated[Literal["onnxruntime", "openvino"], _about("What runs an ONNX model.")] | None
+    ) = None
+    precision: (
+        Annotated[Literal["float32", "bfloat16", "int8"], _about("How an ONNX model computes.")]
+        | None
+    ) = None
     worker: Annotated[
         Name | Worker | None, _about("A name from `workers`, or a worker of the module's own.")
     ] = None

@@ -1,8 +1,13 @@
 """Decides which modules may be measured, and computes their costs from the timings."""
 
+import hashlib
 import os
+import sysconfig
 from collections.abc import Collection
 from math import inf
+
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from ...scheduler.errors import ConfigError
 from ...scheduler.graph import Graph
@@ -10,11 +15,15 @@ from ...scheduler.passes.costs import Cost, Measurements
 from ...scheduler.passes.workers import unplaced
 from ...scheduler.plan import Plan, Stage
 from ...scheduler.redaction import Redactor
+from ..backends.cache import Cache, key_of
 from ..backends.registry import find_backend
+from ..system.budget import describe_cpu
 from ..system.helper import HelperDied, HelperLost
 from .helper import PlanningHelper
 from .messages import Began, Failed, Measure, Measured, Timed
 
+# Raise it when modules are measured differently.
+_FORMAT = 1
 _LIMIT_VARIABLE = "STAGEWISE_MEASURE_S"
 _MADE_UP_LIMIT_S = 2.0
 # The workers will load the modules and run these samples anyway, however long that takes.
@@ -38,12 +47,16 @@ def measure(graph: Graph, plan: Plan, helper: PlanningHelper) -> Measurements:
     if allowed.isdisjoint(stage.head.name for stage in free):
         return Measurements(notes=tuple(notes))
 
+    question, cache = Measure(plan.root, allowed, graph.warmup), Cache()
+    key = _key_of(question, seconds, graph)
+    if known := cache.recall(key, Measurements):
+        return known
     # By module and sample.
     runs: dict[str, dict[int, list[Cost]]] = {}
     failed: set[str] = set()
     latest, request_bytes = "", 0
     try:
-        for answer in helper.ask(Measure(plan.root, allowed, graph.warmup), seconds):
+        for answer in helper.ask(question, seconds):
             if isinstance(answer, Began):
                 latest = answer.module
             elif isinstance(answer, Timed):
@@ -64,7 +77,30 @@ def measure(graph: Graph, plan: Plan, helper: PlanningHelper) -> Measurements:
         notes.append(f"the process that measured {what}")
     samples = len({sample for by_sample in runs.values() for sample in by_sample})
     costs = {name: _typical(runs[name].values(), samples) for name in runs if name not in failed}
-    return Measurements(costs, request_bytes, tuple(notes))
+    measurements = Measurements(costs, request_bytes, tuple(notes))
+    # What failed or ran out of time may do better at the next start.
+    if not failed:
+        cache.note(key, measurements)
+    return measurements
+
+
+def _key_of(question: Measure, seconds: float, graph: Graph) -> str:
+    """Covers the modules with their code and models, the samples, and the machine."""
+    facts: list[object] = [question.root.outputs, question.root.defaults]
+    for stage in question.root.walk():
+        module, body = stage.head, stage.body
+        content = b"" if body else find_backend(module.spec.kind).content_of(module.signature)
+        signature = replace(module.signature, snapshot=content)
+        facts += [replace(module, signature=signature, body=None, location="")]
+        facts += [body.outputs, body.defaults] if body else []
+    # The folder of packages changes when one is installed or upgraded.
+    paths = [sysconfig.get_path("purelib")]
+    paths += [path for module in graph.leaves() for path in module.spec.files.values()]
+    stamps = [os.path.exists(path) and os.stat(path).st_ctime_ns for path in paths]
+    asked = hashlib.sha256(msgpack.encode((facts, question.samples))).hexdigest()
+    return key_of(
+        "costs", _FORMAT, asked, sorted(question.modules), seconds, stamps, describe_cpu()
+    )
 
 
 def _may_call(stage: Stage, plan: Plan, has_samples: bool) -> bool:

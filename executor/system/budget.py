@@ -1,11 +1,27 @@
 """How much of the machine this process may use."""
 
 import os
+import platform
+from contextlib import suppress
 from math import ceil
 from pathlib import Path
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIPS = Path("/proc/self/cgroup")
+_CPU_FACTS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
+
+
+def describe_cpu() -> tuple[str, ...]:
+    """Its model and its instructions, on which compiled models and measured costs depend."""
+    facts = [platform.machine()]
+    with suppress(OSError), open("/proc/cpuinfo") as lines:
+        for line in lines:
+            if not line.strip():  # The end of the first processor's entry.
+                return tuple(facts)
+            if line.partition(":")[0].strip() in _CPU_FACTS:
+                facts.append(line)
+    # With no way to tell processors apart, share nothing with other machines.
+    return (*facts, platform.node())
 
 
 def usable_cpus() -> set[int]:

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from functools import partial
 from pathlib import Path
 
 from .options import Subparsers, hide_tokens, number
@@ -19,6 +20,13 @@ def add_parser(subparsers: Subparsers) -> None:
         metavar="MS",
         type=number(float, 0.001),
         help="seek the most throughput at which 99%% of requests take at most this long",
+    )
+    add(
+        "--tolerance",
+        metavar="ERROR",
+        type=number(float, 0),
+        help="also choose each model's engine and precision, within this relative error, such as "
+        "0.02, of the outputs on the requests",
     )
     add("--seconds", type=number(float, 0.01), default=2.0, help="per measurement (default: 2)")
     add("--trials", metavar="N", type=number(int, 1), default=10, help="at most (default: 10)")
@@ -43,6 +51,9 @@ def run(args: argparse.Namespace) -> None:
     goal = Goal(args.seconds, args.trials, args.p99_ms and args.p99_ms / 1000)
     tuner = Tuner(Path(args.config), graph, args.output, replace_workers=args.replace_workers)
     requests = read_workload(args, graph)
+    if args.tolerance is not None:
+        say = partial(print, file=sys.stderr)
+        print(*tuner.choose_engines(requests, args.tolerance, args.seconds, say), sep="\n")
     with tqdm(total=goal.trials, unit=" placements", disable=None, leave=False) as bar:
 
         def show(trial: Trial) -> None:

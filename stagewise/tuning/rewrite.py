@@ -11,9 +11,11 @@ from ..executor.backends.onnx.session_keys import LIBRARIES
 from ..executor.backends.remote.settings import FILE_KEYS
 from ..executor.config import document
 from ..executor.config.scalars import BadValue, Variables, is_null, is_one_variable, resolve
+from ..executor.config.schema import EXTRA_KINDS
 from ..executor.config.writer import Verbatim, format_pipeline
 from ..scheduler.errors import ConfigError, InputError
 from ..scheduler.linking.report import Findings
+from .engines import Choice, Choices
 from .placements import Placement
 
 
@@ -43,10 +45,15 @@ class PipelineFile:
         if self._way_back != os.curdir:
             self._move_paths()
 
-    def format(self, placement: Placement, header: Iterable[str] = ()) -> str:
+    def format(
+        self, placement: Placement, header: Iterable[str] = (), choices: Choices | None = None
+    ) -> str:
         """Variables stay unexpanded. Anchors are written out, and comments are lost."""
         entries = dict(self._entries)
         modules = {name: dict(module) for name, module in entries.get("modules", {}).items()}
+        for name, choice in (choices or {}).items():
+            kept = {key: v for key, v in modules[name].items() if key not in Choice._fields}
+            modules[name] = kept if choice == Choice() else kept | choice._asdict()
         workers = dict(entries.get("workers", {}))
         before = {_text_of(module.get("worker")) for module in modules.values()}
         for group in placement:
@@ -64,8 +71,8 @@ class PipelineFile:
 
     def _move_paths(self) -> None:
         for module in self._entries.get("modules", {}).values():
-            for kind in ("onnx", "pipeline"):
-                if module.get(kind):
+            for kind in ("onnx", "pipeline", *EXTRA_KINDS):
+                if module.get(kind) and not isinstance(module[kind], dict | list):
                     module[kind] = self._moved(module[kind])
             session = module.get("onnx") and (module.get("options") or {}).get("session")
             if session and (paths := session.get(LIBRARIES)):

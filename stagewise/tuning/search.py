@@ -10,12 +10,14 @@ from pathlib import Path
 from ..executor.backends.registry import find_backend
 from ..executor.engine.engine import Engine
 from ..executor.engine.inbox import call
+from ..executor.pipeline import Pipeline
 from ..executor.planning.meter import private_bytes
 from ..executor.planning.planner import make_plan, scratch_folder
 from ..executor.system.budget import cpu_budget, memory_budget
 from ..scheduler.errors import InputError, StagewiseError
 from ..scheduler.graph import Graph, Module
 from ..scheduler.passes.costs import counted
+from .engines import Choices, EngineSearch
 from .load import Load, Requests, apply_load, running, saturating_concurrency
 from .placements import Placement, Placements, modules_to_place
 from .report import busy_shares
@@ -79,6 +81,22 @@ class Tuner:
         kept = {leaf.worker for leaf in graph.leaves()} - {m.worker for m in modules.values()}
         taken = {name for name in kept if name}
         self._placements = Placements(modules, taken, cpu_budget())
+        self._choices: Choices = {}
+        self._report: list[str] = []
+
+    def choose_engines(
+        self, requests: Requests, tolerance: float, seconds: float, say: Callable[[str], None]
+    ) -> list[str]:
+        """Decides the engines and precisions that `tune` then uses, and returns their report."""
+        placement = next(self._placements.starting_points())
+
+        def start(choices: Choices) -> Pipeline:
+            with self._draft(placement, [], choices) as draft:
+                return Pipeline(draft, optimize=False)
+
+        search = EngineSearch(self._graph, start, requests, tolerance, seconds, say)
+        self._choices, self._report = search.run()
+        return self._report
 
     def tune(self, requests: Requests, goal: Goal, show: Callable[[Trial], None]) -> Trial:
         """Writes the best placement to the output, and returns its trial."""
@@ -132,11 +150,13 @@ class Tuner:
         return Trial(placement, load, is_within_bound, busy_shares(engine.plan, load), memory)
 
     @contextmanager
-    def _draft(self, placement: Placement, header: list[str]) -> Iterator[Path]:
+    def _draft(
+        self, placement: Placement, header: list[str], choices: Choices | None = None
+    ) -> Iterator[Path]:
         """Writes beside the output, so that relative paths are the same as in the final file."""
         path = self._output.with_name(f".tuning-{secrets.token_hex(4)}.yaml")
         try:
-            path.write_text(self._file.format(placement, header), "utf-8")
+            path.write_text(self._file.format(placement, header, choices or self._choices), "utf-8")
             yield path
         finally:
             path.unlink(missing_ok=True)
@@ -151,6 +171,7 @@ class Tuner:
             f"- {best}",
             *(["Also tried:"] if others else []),
             *(f"- {trial}" for trial in others),
+            *self._report,
         ]
 
 

@@ -110,3 +110,29 @@ def test_a_bad_time_limit_is_named(write, monkeypatch):
     monkeypatch.setenv("STAGEWISE_MEASURE_S", "soon")
     with pytest.raises(ConfigError, match=r"STAGEWISE_MEASURE_S .* 'soon'"):
         planned(write({"a": {"python": "same"}}))
+
+
+def test_a_second_start_measures_nothing_until_something_changes(write, tmp_path):
+    add_model(tmp_path / "add.onnx", shape=["n"])
+    path = write({"same": {"python": "same"}, "add": {"onnx": "add.onnx"}}, warmup=WARMUP)
+    first, text = measured(path), path.read_text()
+
+    def is_measured_again():
+        graph = load_graph(path, mode="serial")
+        try:
+            assert measure(graph, lower(graph), helper=None) == first
+        except AttributeError:
+            return True
+        return False
+
+    assert set(first.costs) == {"same", "add"} and not is_measured_again()
+    path.write_text(text.replace("3.0", "4.0"))
+    assert is_measured_again()
+    path.write_text(text)
+    add_model(tmp_path / "add.onnx", 2.0, shape=["n"])
+    assert is_measured_again()
+    add_model(tmp_path / "add.onnx", shape=["n"])
+    assert not is_measured_again()
+    with open(tmp_path / "stages.py", "a") as code:
+        code.write("# An edit.\n")
+    assert is_measured_again()

@@ -17,17 +17,18 @@ from ..cache import Cache
 from ..declared import refine
 from .caller import Caller, check_inputs
 from .compiler import Compiler
+from .engines import check_ports
 from .lone import LoneCaller
 from .model_file import ModelFile, check_file, external_locations
 from .rows.cached import row_proof
 from .runtime import reason_of
-from .settings import describe_unknown_keys, read_settings, with_libraries
+from .settings import describe_unknown_keys, read_settings, settings_of, with_libraries
 
 
 class OnnxBackend(Backend):
     """Finds, inspects and loads the model of an `onnx` module."""
 
-    traits = Traits(is_model=True, can_fuse=True)
+    traits = Traits(is_model=True, can_fuse=True, has_engines=True)
 
     def locate(self, spec: ModuleSpec) -> ModuleSpec:
         if not isinstance(spec.target, str):
@@ -38,7 +39,9 @@ class OnnxBackend(Backend):
             )
         options = with_libraries(spec.options, lambda path: resolve_file(path, spec.folder))
         path = resolve_file(spec.target, spec.folder)
-        check_file(path)
+        is_ort_format = check_file(path)[4:8] == b"ORTM"
+        if settings_of(spec).converts and is_ort_format:
+            raise ConfigError("a model in ORT format takes no other `engine` or `precision`")
         if spec.target.startswith(HUB_PREFIX):
             fetch_siblings(spec.target, external_locations(path, Cache()))
         return replace(spec, target=path, options=options)
@@ -47,9 +50,15 @@ class OnnxBackend(Backend):
         return describe_unknown_keys(read_settings(spec.options))
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
-        compiler = compiler_for(spec, resources, Cache())
+        converter = compiler_for(spec, resources, Cache())
+        # The ports are always those that ONNX Runtime finds in the model as it is.
+        compiler = compiler_for(
+            replace(spec, engine=None, precision=None), resources, converter.cache
+        )
         file = ModelFile.at(os.path.join(spec.folder, spec.target), compiler.cache)
         signature = refine(compiler.signature(file), spec.outputs)
+        if converter.settings.converts:
+            check_ports(converter.open(file), signature, spec.inputs)
         return replace(signature, snapshot=file.snapshot(), rows=row_proof(spec, file, compiler))
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
@@ -123,7 +132,7 @@ class OnnxInstance(Instance):
 
 
 def compiler_for(spec: ModuleSpec, resources: Resources, cache: Cache) -> Compiler:
-    return Compiler(read_settings(spec.options, resources.device), resources.threads, cache)
+    return Compiler(settings_of(spec, resources.device), resources.threads, cache)
 
 
 def file_of(spec: ModuleSpec, signature: Signature) -> ModelFile:

@@ -63,7 +63,8 @@ class Caller:
     def _can_bind(self, inputs: list[Any]) -> bool:
         outputs = self._signature.outputs
         return (
-            all(port.type.startswith("tensor") and "string" not in port.type for port in inputs)
+            bool(inputs)
+            and all(port.type.startswith("tensor") and "string" not in port.type for port in inputs)
             # A bound input that is also an output would come back as a view of itself.
             and not any(port.name in outputs for port in inputs)
             and not any(kind.sequence or kind.optional for kind in outputs.values())

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import date
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -16,11 +17,14 @@ from ....scheduler.errors import ConfigError
 from ....scheduler.signature import Signature
 from ...tensors.arrays import Array
 from ..cache import Cache, key_of, size_of
-from . import runtime
+from . import engines, runtime
 from .model_file import SMALL_MODEL_BYTES, ModelFile
 from .ports import read_signature
 from .runtime import OnnxSession
 from .settings import Settings
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 # Raise it when the same model would be cached differently: its signature, or a fused graph.
 _FORMAT = 3
@@ -71,7 +75,7 @@ class Compiler:
         return signature
 
     def open(self, file: ModelFile) -> OnnxSession:
-        if file.size < SMALL_MODEL_BYTES or file.ort_format:
+        if (file.size < SMALL_MODEL_BYTES or file.ort_format) and not self.settings.converts:
             return self._open_original(file, None)
         return self.cached(file.digest, file.size, lambda path: self._open_original(file, path))
 
@@ -83,6 +87,8 @@ class Compiler:
         model = file.read()
         file.check_unchanged(self.cache)
         protos.replace_initializers(model, params, module)
+        if self.settings.converts:
+            return self._convert(model, None)
         if not file.locations:
             return self.open_draft(model.SerializeToString())
         with self.cache.scratch() as folder:
@@ -119,7 +125,12 @@ class Compiler:
         return wider._open_entry(self._key("model", digest))
 
     def _key(self, what: str, digest: str) -> str:
-        return key_of(what, _FORMAT, digest, self.settings, runtime.machine())
+        builds = runtime.machine(), engines.version_of(self.settings)
+        return key_of(what, _FORMAT, digest, self.settings, builds)
+
+    def _convert(self, model: "ModelProto", save_to: Path | None) -> OnnxSession:
+        with self.cache.scratch() as folder:
+            return engines.convert(model, folder, self.settings, self._threads, save_to)
 
     def _fill(self, key: str, build: Build) -> None:
         with suppress(ConfigError, OSError), self.cache.scratch() as folder:
@@ -130,9 +141,7 @@ class Compiler:
     def _open_entry(self, key: str) -> OnnxSession | None:
         if entry := self.cache.find(key):
             try:
-                return runtime.open_session(
-                    entry / _MODEL, self.settings, self._threads, optimized=True
-                )
+                return engines.open_saved(entry / _MODEL, self.settings, self._threads)
             except ConfigError:
                 self.cache.discard(key)
         return None
@@ -144,12 +153,15 @@ class Compiler:
         except ConfigError as error:
             if not file.ort_format:
                 file.read()  # Gives a clearer message for a corrupt file.
-            raise ConfigError(f"ONNX Runtime cannot load {file.path}: {error}") from None
+            failure = "cannot convert" if self.settings.converts else "ONNX Runtime cannot load"
+            raise ConfigError(f"{failure} {file.path}: {error}") from None
         # Otherwise an edited file would be cached under its old key.
         file.check_unchanged(self.cache)
         return session
 
     def _open_files(self, file: ModelFile, save_to: Path | None) -> OnnxSession:
+        if self.settings.converts:
+            return self._convert(file.read(), save_to)
         try:
             return runtime.open_session(
                 file.data or file.source,

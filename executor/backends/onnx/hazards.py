@@ -6,7 +6,7 @@ stay the same.
 
 from collections.abc import Mapping
 
-from onnx import ModelProto, TensorProto
+from onnx import ModelProto, NodeProto, TensorProto
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import split_source
@@ -66,9 +66,13 @@ def _has_own_random_sequence(model: ModelProto) -> bool:
         is_subgraph or any(attribute.name == "seed" for attribute in node.attribute)
         for is_subgraph, graph in enumerate(graphs_in(model.graph))
         for node in graph.node
-        # Dropout is random only in training mode, which is its third input.
-        if node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and any(node.input[2:]))
+        if is_random(node)
     )
+
+
+def is_random(node: NodeProto) -> bool:
+    # Dropout is random only in training mode, which is its third input.
+    return node.op_type.startswith(_RANDOM) or (node.op_type == "Dropout" and any(node.input[2:]))
 
 
 def _casts_to_float16(model: ModelProto) -> bool:

@@ -1,18 +1,18 @@
 """Opens ONNX sessions. The only file that imports ONNX Runtime, and only when first needed."""
 
 import os
-import platform
 import re
 import secrets
 import sys
 import threading
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.signature import closest
+from ...system.budget import describe_cpu
 from .builds import clash
 from .session_keys import ATTRIBUTES
 from .settings import NVIDIA, Settings
@@ -27,7 +27,6 @@ _DEFAULT_ENTRIES = {
 }
 _FATAL_ONLY = 4
 _WEIGHTS = "weights.bin"
-_CPU_FACTS = ("vendor_id", "model name", "flags", "Features", "CPU implementer", "CPU part")
 # The seed is global to the process, and an ONNX session reads it while it opens.
 _SEED_LOCK = threading.Lock()
 
@@ -51,15 +50,7 @@ def library() -> Any:
 @cache
 def machine() -> tuple[str, ...]:
     """Describes this machine, as far as an optimised model depends on it."""
-    facts = [library().__version__, library().get_build_info(), platform.machine()]
-    with suppress(OSError), open("/proc/cpuinfo") as lines:
-        for line in lines:
-            if not line.strip():  # The end of the first processor's entry.
-                return tuple(facts)
-            if line.partition(":")[0].strip() in _CPU_FACTS:
-                facts.append(line)
-    # With no way to tell processors apart, share nothing with other machines.
-    return (*facts, platform.node())
+    return (library().__version__, library().get_build_info(), *describe_cpu())
 
 
 @cache

@@ -1,15 +1,19 @@
-"""Reads an ONNX module's `options`, without importing ONNX Runtime."""
+"""Reads an ONNX module's `options`, `engine` and `precision`, without importing ONNX Runtime."""
 
 import re
 from collections.abc import Callable
 from typing import Any
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
+from ....scheduler.graph import ModuleSpec
 from ....scheduler.signature import closest
 from .session_keys import ATTRIBUTES, ENTRIES, LIBRARIES, OPEN_FAMILIES
 
+ONNX_RUNTIME, OPENVINO = "onnxruntime", "openvino"
+FLOAT32, BFLOAT16, INT8 = "float32", "bfloat16", "int8"
 CPU = "CPUExecutionProvider"
 _CUDA = "CUDAExecutionProvider"
 NVIDIA = (_CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider")
@@ -34,10 +38,29 @@ class Settings(Struct, frozen=True):
     entries: dict[str, str]
     attributes: dict[str, bool | int | str]
     libraries: tuple[str, ...]
+    engine: str = ONNX_RUNTIME
+    precision: str = FLOAT32
+
+    @property
+    def converts(self) -> bool:
+        """Whether anything but ONNX Runtime, on the model as it is, does the work."""
+        return (self.engine, self.precision) != (ONNX_RUNTIME, FLOAT32)
 
     @property
     def is_on_cpu(self) -> bool:
         return all(name == CPU for name, _ in self.providers)
+
+
+def settings_of(spec: ModuleSpec, device: str = "cpu") -> Settings:
+    engine, precision = spec.engine or ONNX_RUNTIME, spec.precision or FLOAT32
+    if precision == BFLOAT16 and engine != OPENVINO:
+        raise ConfigError("ONNX Runtime does not compute in bfloat16; add `engine: openvino`")
+    if engine == OPENVINO and spec.options:
+        raise ConfigError("`options` are ONNX Runtime's, and `engine: openvino` takes none")
+    settings = replace(read_settings(spec.options, device), engine=engine, precision=precision)
+    if settings.converts and not settings.is_on_cpu:
+        raise ConfigError(f"`engine: {engine}` with `precision: {precision}` runs only on the CPU")
+    return settings
 
 
 def read_settings(options: dict[str, Any], device: str = "cpu") -> Settings:

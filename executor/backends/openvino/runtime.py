@@ -78,7 +78,10 @@ def read_signature(model: Model) -> Signature:
     def read(ports: Iterable[Any]) -> dict[str, TensorType]:
         types: dict[str, TensorType] = {}
         for index, port in enumerate(ports):
-            name = next((n for n in sorted(port.get_names()) if n not in types), str(index))
+            # A tensor has several names where the converter removed a node that only copied it.
+            own = port.get_node().get_friendly_name().removesuffix("/sink_port_0")
+            names = sorted(port.get_names() - set(types), key=lambda name: (name != own, name))
+            name = names[0] if names else str(index)
             element, axes = port.get_element_type().get_type_name(), port.get_partial_shape()
             if element not in _DTYPES:
                 refused[name] = f"OpenVINO's {element} tensors are not supported"

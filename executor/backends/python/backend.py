@@ -107,6 +107,9 @@ class PythonBackend(Backend):
             kept_folders.reset(token)
         return PythonInstance(spec.name, signature, folder, built, {}, device, owned=True)
 
+    def content_of(self, signature: Signature) -> bytes:
+        return signature.snapshot and Snapshot.decode(signature.snapshot).content()
+
     def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
         spec = replace(spec, files={name: move("data", path) for name, path in spec.files.items()})
         source = spec.target.rpartition(":")[0]

@@ -25,6 +25,11 @@ class Snapshot(Struct, frozen=True):
     def encode(self) -> bytes:
         return zlib.compress(msgpack.encode(self))
 
+    def content(self) -> bytes:
+        """Its sources, without the time at which they were read."""
+        others = {name: other.content() for name, other in self.others.items()}
+        return msgpack.encode((self.sources, others, self.added), order="deterministic")
+
     @staticmethod
     def decode(data: bytes) -> "Snapshot":
         return msgpack.decode(zlib.decompress(data), type=Snapshot)

@@ -1,0 +1,100 @@
+"""Opens a model on the engine, and in the precision, that its module asks for."""
+
+from collections.abc import Collection, Mapping, Sequence
+from io import BytesIO
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ....scheduler.errors import ConfigError
+from ....scheduler.signature import Signature
+from ...tensors.arrays import Array
+from ..openvino import runtime as openvino
+from . import runtime
+from .runtime import OnnxSession
+from .settings import BFLOAT16, FLOAT32, INT8, OPENVINO, Settings
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+_PROPERTIES = {
+    FLOAT32: {},
+    BFLOAT16: {"INFERENCE_PRECISION_HINT": "bf16"},
+    # How many values of a row share a scale.
+    INT8: {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "128"},
+}
+
+
+class OpenVinoSession:
+    """A model compiled by OpenVINO, with the methods of an ONNX session that a call needs."""
+
+    def __init__(self, compiled: openvino.Model) -> None:
+        self.signature = openvino.read_signature(compiled)
+        self._runner = openvino.Runner(compiled, self.signature)
+
+    def run(self, names: Sequence[str], feed: Mapping[str, Any]) -> list[Array]:
+        try:
+            outputs = self._runner.run(feed, names)
+        except RuntimeError as error:
+            raise RuntimeError(openvino.reason_of(error)) from None
+        return [outputs[name] for name in names]
+
+    def get_inputs(self) -> list[Any]:
+        """None of its ports needs what ONNX Runtime's do: IO binding, or bfloat16 as raw bits."""
+        return []
+
+    get_outputs = get_overridable_initializers = get_inputs
+
+
+def version_of(settings: Settings) -> str:
+    """What a cached model depends on, beside ONNX Runtime's build."""
+    return openvino.library().__version__ if settings.engine == OPENVINO else ""
+
+
+def convert(
+    model: "ModelProto", folder: Path, settings: Settings, threads: int, save_to: Path | None
+) -> OnnxSession:
+    """Changes `model`, and writes it in `folder`. `save_to` is for `open_saved`."""
+    from . import hazards, int8, protos
+
+    if settings.precision == INT8:
+        int8.quantize(model, settings.engine)
+    path = protos.write(model, folder)
+    if settings.engine != OPENVINO:
+        return runtime.open_session(path, settings, threads, save_to=save_to)
+    if any(map(hazards.is_random, (n for g in protos.graphs_in(model.graph) for n in g.node))):
+        raise ConfigError("it has a random operator, whose numbers OpenVINO could repeat")
+    with openvino.loading("it"):
+        core, properties = openvino.core(), _properties(settings, threads)
+        compiled = core.compile_model(core.read_model(path), "CPU", properties)
+        if save_to:
+            compiled.export_model(saved := BytesIO())
+            save_to.write_bytes(saved.getbuffer())
+        return OpenVinoSession(compiled)
+
+
+def open_saved(path: Path, settings: Settings, threads: int) -> OnnxSession:
+    if settings.engine != OPENVINO:
+        return runtime.open_session(path, settings, threads, optimized=True)
+    with openvino.loading(str(path)):
+        mapped = openvino.library().tensor_from_file(path)
+        compiled = openvino.core().import_model(mapped, "CPU", _properties(settings, threads))
+        return OpenVinoSession(compiled)
+
+
+def check_ports(session: OnnxSession, signature: Signature, bound: Collection[str]) -> None:
+    """Raises ConfigError unless the engine has each port just as ONNX Runtime has it."""
+    if not isinstance(session, OpenVinoSession):
+        return
+    inputs = {n: kind for n, kind in signature.inputs.items() if n in bound or not kind.optional}
+    found = session.signature
+    for wanted, ports in ((inputs, found.inputs), (signature.outputs, found.outputs)):
+        for name, kind in wanted.items():
+            if kind.dtype == "float64":
+                raise ConfigError(f"{name!r} is float64, and OpenVINO would compute it in float32")
+            if kind.optional or kind.sequence or name not in ports or name in found.refused:
+                shown = f"{'optional ' * kind.optional}{kind}"
+                raise ConfigError(f"`engine: openvino` cannot carry {name!r} ({shown})")
+
+
+def _properties(settings: Settings, threads: int) -> dict[str, str]:
+    return openvino.properties_for(threads, _PROPERTIES[settings.precision])
