@@ -15,7 +15,11 @@ from .values import Value
 Binding = tuple[str, ...]
 Mode = Literal["parallel", "serial"]
 
+# As DLPack names it: a device type, such as 2 for CUDA, and a number.
+Device = tuple[int, int]
+
 INPUTS = "inputs"
+ANY_DEVICE: Device = (0, 0)
 
 
 def source_of(module: str, port: str) -> str:
@@ -58,6 +62,8 @@ class ModuleSpec(Struct, frozen=True):
     # The axis that holds a batch's rows, for the ports where that is not 0.
     input_axes: dict[str, int] = {}
     output_axes: dict[str, int] = {}
+    # A Python module takes and gives tensors that are on a device.
+    device_tensors: bool = False
 
 
 class Traits(Struct, frozen=True, omit_defaults=True):
@@ -143,6 +149,8 @@ class Module(Struct, frozen=True):
     # As the file gives it, and as it is once its kind's default applies.
     concurrency: int | None = None
     calls_at_once: int = 1
+    # Where it takes and gives tensors, if not only on the host. The planner asks its kind.
+    tensor_device: Device | None = None
 
     @property
     def name(self) -> str:
@@ -247,6 +255,16 @@ class Graph(Struct, frozen=True):
             for module in self.modules.values()
         )
         return trace_absence(self.inputs, self.defaults, writers)
+
+
+def takes_from(reader: Device | None, device: Device) -> bool:
+    """Whether a module with the `tensor_device` of `reader` takes a tensor where it is."""
+    return reader in (device, ANY_DEVICE)
+
+
+def share_a_device(one: Module, other: Module) -> bool:
+    first, second = one.tensor_device, other.tensor_device
+    return bool(first and second and (takes_from(first, second) or takes_from(second, first)))
 
 
 def trace_absence(

@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal
 from msgspec.structs import replace
 
 from ...scheduler.errors import InputError
-from ...scheduler.graph import ModuleSpec, Traits
+from ...scheduler.graph import Device, ModuleSpec, Traits
 from ...scheduler.signature import Signature
 from ..tensors.arrays import Array, Data
 
@@ -55,6 +55,9 @@ class Call:
     # It gets those of the delivered elements, joined, as `resumes_from`, and gives the rest.
     checkpoint: bytes | None = None
     resumes_from = b""
+    # The module's `Backend.tensor_device`, and the outputs that a later module would read there.
+    device: Device | None = None
+    device_outputs: tuple[str, ...] = ()
 
     def __init__(self, outputs: tuple[str, ...], deadline: float | None = None) -> None:
         # The outputs that someone reads. Others may be left out.
@@ -110,7 +113,7 @@ class Backend(ABC):
     # that wait instead of computing, or that have the trait `batches_steps`.
     concurrency: ClassVar[int] = 1
 
-    # The next two, and the methods after `load`, serve the built-in kinds, and may change.
+    # The next two, and the methods after `tensor_device`, serve the built-in kinds, and may change.
     traits: ClassVar[Traits] = Traits()
     # The keys of a mapping `target` that are text, even where they look like numbers.
     text_keys: ClassVar[tuple[str, ...]] = ()
@@ -126,6 +129,13 @@ class Backend(ABC):
     @abstractmethod
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         """Makes the module ready to run. Called once in each replica."""
+
+    def tensor_device(self, spec: ModuleSpec, resources: Resources) -> Device | None:
+        """The DLPack device on which the module takes and gives tensors, as well as arrays.
+
+        The planner asks too, so this imports nothing heavy.
+        """
+        return None
 
     def warnings_for(self, spec: ModuleSpec) -> list[str]:
         """What is probably a mistake in a spec that `locate` has returned."""

@@ -9,7 +9,8 @@ from ...scheduler.errors import ConfigError, InputError
 from ...scheduler.graph import ModuleSpec
 from ...scheduler.signature import TensorType
 from ..system.files import changed_since_load, resolve_file
-from ..tensors.arrays import Data, conform
+from ..tensors.arrays import Data
+from ..tensors.device import conform_input
 from .cache import Cache
 from .onnx.model_file import check_file
 
@@ -49,7 +50,7 @@ def checked_inputs(inputs: Mapping[str, Data], ports: Mapping[str, TensorType]) 
     checked = {}
     for name, port in ports.items():
         if name in inputs:
-            checked[name] = conform(inputs[name], port, f"input {name!r}")
+            checked[name] = conform_input(inputs[name], port, name)
         elif not port.optional:
             raise InputError(f"input {name!r} ({port}) is missing")
     return checked

@@ -123,6 +123,9 @@ class Drafter:
                 text = "`check_outputs` belongs on the modules inside a nested pipeline"
                 file.report.error((*key_path, "check_outputs"), text, key=True)
             outputs = {port: replace(each, optional=True) for port, each in outputs.items()}
+        if entry.device_tensors and kind not in ("", "python"):
+            text = "`device_tensors` is for Python modules; other kinds need no key"
+            file.report.error((*key_path, "device_tensors"), text, key=True)
         stateful = entry.stateful is True or bool(outer and outer.stateful)
         per_session = entry.stateful == "session" or bool(outer and outer.per_session)
         side_effects = entry.side_effects or bool(entry.stateful or (outer and outer.side_effects))
@@ -142,6 +145,7 @@ class Drafter:
             outputs if file.report.is_sound((*key_path, "outputs")) else {},
             side_effects,
             check_outputs=entry.check_outputs,
+            device_tensors=entry.device_tensors,
         )
         spec = _with_engine(use, entry, spec, key_path)
         negated = _NEGATED.match(entry.when or "")

@@ -120,6 +120,9 @@ class Module(Entry, kw_only=True):
     check_outputs: Annotated[
         bool, _about("`false` lets a call leave out outputs, or stray from their declared types.")
     ] = True
+    device_tensors: Annotated[
+        bool, _about("A Python module takes and gives tensors on a device, through DLPack.")
+    ] = False
     args: Annotated[dict[str, Any], _about("Keyword arguments for a Python module.")] = {}
     files: Annotated[dict[str, Name], _about("Files or folders, passed as local paths.")] = {}
     options: Annotated[

@@ -108,7 +108,7 @@ def _may_call(stage: Stage, plan: Plan, has_samples: bool) -> bool:
     if stage.body or module.side_effects:
         return False
     backend = find_backend(module.spec.kind)
-    if module.calls_at_once > 1:
+    if module.calls_at_once > 1 or module.tensor_device:
         return False
     if backend.concurrency > 1 or backend.on_cpu(module.spec) != module.spec:
         return False

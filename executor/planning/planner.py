@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from ...scheduler.graph import Graph
+from ...scheduler.graph import Device, Graph, Module
 from ...scheduler.passes.costs import Budget, Measurements
+from ...scheduler.passes.devices import mark_devices, note_host_copies, place_device_neighbours
 from ...scheduler.passes.fusion import fuse_models
 from ...scheduler.passes.lower import lower
 from ...scheduler.passes.merge import merge_stages
@@ -24,6 +25,7 @@ from ...scheduler.passes.workers import (
     share_threads,
 )
 from ...scheduler.plan import Plan
+from ..backends.base import Resources
 from ..backends.registry import find_backend
 from ..system.budget import cpu_budget, memory_budget
 from .helper import PlanningHelper, fuse_here
@@ -58,7 +60,7 @@ def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[
     # The server's cores, and what modules cost on them, say nothing about a cluster's nodes.
     if graph.ray_address is not None and not is_serial:
         budget = Budget(cores=1, memory_bytes=0)
-    yield "lower", (plan := lower(graph))
+    yield "lower", (plan := mark_devices(lower(graph), _tensor_device))
     with PlanningHelper() as helper:
         if is_serial:
             yield "place", (plan := count_concurrency(place_in_caller(plan, budget.cores)))
@@ -66,6 +68,7 @@ def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[
             kinds = {module.spec.kind for module in graph.leaves()}
             plan = place_waiting_modules(plan, {k: find_backend(k).concurrency for k in kinds})
             plan = count_concurrency(plan)
+            plan = place_device_neighbours(plan) if optimize else plan
             measured = measure(graph, plan, helper) if optimize else Measurements()
             plan = place(plan, measured, budget) if optimize else place_apart(plan, budget.cores)
             yield "place", plan
@@ -74,8 +77,12 @@ def run_passes(graph: Graph, *, optimize: bool, scratch: str) -> Iterator[tuple[
             plan = lend_cores(plan, budget.cores, open_workers) if optimize else plan
             yield "threads", plan
         if optimize:
-            yield "merge", (plan := merge_stages(plan))
+            yield "merge", (plan := note_host_copies(merge_stages(plan)))
             fuser = partial(fuse_here if is_serial else helper.fuse, folder=scratch)
             yield "fuse", (plan := fuse_models(plan, fuser))
     plan = separate_storage(plan)
     yield "storage", share_storage(plan) if optimize else plan
+
+
+def _tensor_device(module: Module, device: str) -> Device | None:
+    return find_backend(module.spec.kind).tensor_device(module.spec, Resources(device=device))

@@ -152,7 +152,7 @@ def _plain(value: Any, label: str, depth: int = 0) -> Any:
     if type(value) is ndarray or isinstance(value, np.generic) or not hasattr(value, "__array__"):
         return value
     try:
-        array = _from_torch(value) if _is_torch(value) else np.asanyarray(value)
+        array = from_torch(value) if is_torch(value) else np.asanyarray(value)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{label} is not a tensor: {error}") from None
     if type(array) is not ndarray and isinstance(array, np.ma.MaskedArray):
@@ -163,11 +163,11 @@ def _plain(value: Any, label: str, depth: int = 0) -> Any:
     return array
 
 
-def _is_torch(value: object) -> bool:
+def is_torch(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _from_torch(tensor: Any) -> Any:
+def from_torch(tensor: Any) -> Any:
     torch = sys.modules["torch"]
     if tensor.dtype == torch.bfloat16:
         bits = tensor.detach().resolve_neg().view(torch.int16)

@@ -3,13 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from ...scheduler.graph import Module
+from ...scheduler.graph import Device, Module, takes_from
 from ...scheduler.plan import Stage, Step
 from ...scheduler.signature import JSON, TensorType
 from ..backends.base import Instance
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Result:
     port: str
     type: TensorType
@@ -19,6 +19,8 @@ class Result:
     is_trusted: bool
     feeds_a_step: bool
     takes_any: bool
+    # The `tensor_device` of each step that reads it, and None if it leaves the stage.
+    readers: tuple[Device | None, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +39,10 @@ class Instruction:
     leaving: dict[str, int]
     # The cells that no later step reads.
     frees: tuple[int, ...]
+    # Its `tensor_device`, the inputs that it would take there, and the outputs that may stay.
+    device: Device | None
+    device_reads: tuple[tuple[str, int], ...]
+    device_outputs: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,9 +53,12 @@ class Program:
     blank_writes: tuple[None, ...]
     kept: tuple[tuple[int, Result], ...]
     has_several_steps: bool
+    uses_a_device: bool
 
 
-def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]) -> Program:
+def compile_stage(
+    stage: Stage, instances: list[Instance], devices: list[Device | None], keep: tuple[int, ...]
+) -> Program:
     slots, writes = stage.slots(), stage.writes
     cells = {slot.binding: cell for cell, slot in enumerate(slots)}
     cells |= {(source,): cell for cell, source in enumerate(writes, start=len(slots))}
@@ -57,13 +66,14 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
     running = {id(step) for step in stage.steps_for(set(kept))}
     private = _private_sources(stage, instances) - {(source,) for source in kept}
     read_later: set[int] = set()
+    readers: dict[int, list[Device | None]] = {cells[source,]: [None] for source in kept}
     instructions: list[Instruction] = []
     results_by_source: dict[str, Result] = {}
     for position in reversed(range(len(stage.steps))):
         step = stage.steps[position]
         if id(step) not in running:
             continue
-        module = step.module
+        module, device = step.module, devices[position]
         if len(stage.steps) == 1:
             reads = tuple((slot.port, cell) for cell, slot in enumerate(slots))
         else:
@@ -82,10 +92,13 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
                 if not module.spec.check_outputs and port_type.dtype != JSON:
                     port_type = TensorType(sequence=port_type.sequence, optional=port_type.optional)
                 takes_any = not (port_type.dtype or port_type.sequence) and port_type.shape is None
-                result = Result(
-                    port, port_type, label, cell, is_trusted, cell in read_later, takes_any
-                )
+                feeds, read_on = cell in read_later, tuple(readers[cell])
+                result = Result(port, port_type, label, cell, is_trusted, feeds, takes_any, read_on)
                 results.append(results_by_source.setdefault(source, result))
+        device_reads = tuple(r for r in reads if device and _takes_a_tensor(module, r[0]))
+        for port, cell in reads:
+            readers.setdefault(cell, []).append(device if (port, cell) in device_reads else None)
+        staying = (r for r in results if device and any(takes_from(d, device) for d in r.readers))
         last_read = {cell for _, cell in reads} - read_later
         read_later |= last_read
         instructions.append(
@@ -100,12 +113,19 @@ def compile_stage(stage: Stage, instances: list[Instance], keep: tuple[int, ...]
                 ports=tuple(result.port for result in results),
                 leaving={port: kept[s] for port, s in step.outputs.items() if s in kept},
                 frees=tuple(last_read - {len(slots) + output for output in keep}),
+                device=device,
+                device_reads=device_reads,
+                device_outputs=tuple(result.port for result in staying),
             )
         )
     outputs = tuple((position, results_by_source[source]) for source, position in kept.items())
-    return Program(
-        tuple(reversed(instructions)), (None,) * len(writes), outputs, len(stage.steps) > 1
-    )
+    blank, has_several = (None,) * len(writes), len(stage.steps) > 1
+    return Program(tuple(reversed(instructions)), blank, outputs, has_several, any(devices))
+
+
+def _takes_a_tensor(module: Module, port: str) -> bool:
+    kind = module.signature.inputs[port]
+    return kind.dtype != JSON and not kind.sequence
 
 
 def _decoded_inputs(module: Module, instance: Instance) -> tuple[tuple[str, TensorType], ...]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ...scheduler import plan
 from ...scheduler.errors import InputError
+from ...scheduler.graph import Device
 from ...scheduler.machine.messages import (
     ApplyParams,
     ParamsApplied,
@@ -31,6 +32,7 @@ from ..tensors.arrays import Array, Data, conform, decode_json_inputs, is_numeri
 from ..tensors.json_values import is_null
 from ..tensors.packing import pack_small, unpack
 from .context import TaskContext
+from .device_tensors import DeviceCells
 from .failures import describe_failure
 from .guard import Copies, check_unchanged, copy_inputs
 from .joining import JoinedCalls, Joiner, NotSeparable
@@ -53,6 +55,7 @@ class Runner:
         self._setup = setup
         self._context = context
         self._instances: dict[int, list[Instance]] = {}
+        self._devices: dict[int, list[Device | None]] = {}
         self._by_module: dict[str, tuple[plan.Step, Instance]] = {}
         self._joiners = {
             number: Joiner(stage.head) for number, stage in setup.stages.items() if stage.head.batch
@@ -76,6 +79,8 @@ class Runner:
                     backend = find_backend(module.spec.kind)
                     instance = backend.load(module.spec, module.signature, resources)
                     self._instances.setdefault(number, []).append(instance)
+                    device = backend.tensor_device(module.spec, resources)
+                    self._devices.setdefault(number, []).append(device)
                     self._by_module |= dict.fromkeys(step.parts, (step, instance))
             for name, updates in self._setup.params.items():
                 for update in updates:
@@ -139,7 +144,8 @@ class Runner:
                 _close(module, partial(instance.close_state, value))
 
     def _compile(self, stage: int, keep: tuple[int, ...]) -> Program:
-        return compile_stage(self._setup.stages[stage], self._instances[stage], keep)
+        instances, devices = self._instances[stage], self._devices[stage]
+        return compile_stage(self._setup.stages[stage], instances, devices, keep)
 
     def _set_params(self, module: str, params: dict[str, Value]) -> None:
         step, instance = self._by_module[module]
@@ -161,6 +167,7 @@ class Runner:
             else:
                 cells = transfer.unpack(task.calls[0])
             cells += program.blank_writes
+            on_device = DeviceCells(report) if program.uses_a_device else None
             for instruction in program.instructions:
                 if context.is_revoked(task.task):
                     return
@@ -168,18 +175,24 @@ class Runner:
                     context.before_step(instruction.position)
                 transfer.outputs, transfer.leaving = instruction.ports, instruction.leaving
                 inputs = _inputs_of(instruction, cells)
-                copies = _prepare(instruction, inputs)
+                if on_device:
+                    copies = _prepare_on_device(instruction, inputs, on_device, transfer)
+                else:
+                    copies = _prepare(instruction, inputs)
                 current_module.set(instruction.step.parts[0])
                 began = monotonic()
                 try:
                     results = instruction.instance.run(inputs, transfer)
+                    wanted = instruction.results
+                    if on_device:
+                        wanted, results = on_device.take_results(wanted, instruction, results)
                 finally:
                     report.compute_s += monotonic() - began
                     context.after_step()
                 if copies:
                     check_unchanged(copies)
                 del inputs, copies
-                _take_results(instruction.results, instruction, results, cells)
+                _take_results(wanted, instruction, results, cells)
             if joined:
                 joined.observe({result.port: cells[result.cell] for _, result in program.kept})
             if joined and joined.count > 1:
@@ -236,7 +249,9 @@ class Runner:
             cells: list[Data | None] = [None] * (len(instruction.reads) + len(program.blank_writes))
             if results is not None:
                 is_last = progress.has_ended
-                due = [r for r in instruction.results if (r.port in call.streams) != is_last]
+                due = tuple(r for r in instruction.results if (r.port in call.streams) != is_last)
+                if instruction.device:
+                    due, results = DeviceCells(report).take_results(due, instruction, results)
                 _take_results(due, instruction, results, cells)
                 if not is_last:
                     progress.digest = call.note_element([(r, cells[r.cell]) for r in due])
@@ -259,6 +274,18 @@ def _prepare(instruction: Instruction, inputs: dict[str, Data]) -> Copies:
     copies = copy_inputs(inputs, instruction.guarded) if instruction.guarded else []
     if instruction.decoded:
         decode_json_inputs(inputs, instruction.decoded)
+    return copies
+
+
+def _prepare_on_device(
+    instruction: Instruction, inputs: dict[str, Any], on_device: DeviceCells, call: Transfer
+) -> Copies:
+    call.device, call.device_outputs = instruction.device, instruction.device_outputs
+    tensors = on_device.inputs_of(instruction)
+    for port in tensors:
+        inputs.pop(port, None)
+    copies = _prepare(instruction, inputs)
+    inputs |= tensors
     return copies
 
 

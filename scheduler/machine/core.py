@@ -163,10 +163,13 @@ class Machine:
             "reused_tensors": self.pool.reused,
             "copies": self._tasks.copies,
             "bytes_moved": self._tasks.bytes_moved,
+            "device_to_host_copies": self._tasks.device_to_host_copies,
+            "device_to_host_bytes": self._tasks.device_to_host_bytes,
         }
 
     def reset_counters(self) -> None:
         self._tasks.copies = self._tasks.bytes_moved = 0
+        self._tasks.device_to_host_copies = self._tasks.device_to_host_bytes = 0
         for worker in self.workers.values():
             for stage in worker.stages:
                 stage.counters = StageCounters()

@@ -126,6 +126,8 @@ class Report(Message, tag=11):
     progress: Progress | None = None
     # The calls of a batch, by position, that the replica could not join and has not run.
     unjoined: list[int] = []
+    device_to_host_copies: int = 0
+    device_to_host_bytes: int = 0
 
 
 class NeedBuffer(Message, tag=12):

@@ -48,6 +48,8 @@ class Tasks:
         self._held_back: dict[WorkerState, None] = {}
         self.copies = 0
         self.bytes_moved = 0
+        self.device_to_host_copies = 0
+        self.device_to_host_bytes = 0
 
     def dispatch(self) -> None:
         workers = self._shared.needs_dispatch
@@ -336,6 +338,9 @@ class Tasks:
         if report.copies:
             self.copies += report.copies
             self.bytes_moved += report.bytes_moved
+        if report.device_to_host_copies:
+            self.device_to_host_copies += report.device_to_host_copies
+            self.device_to_host_bytes += report.device_to_host_bytes
         if self._keep_records and not calls[0].frame.request.is_warmup:
             tickets = tuple([call.frame.request.ticket for call in calls])
             where = task.stage.name, replica.worker.name, replica.index

@@ -113,11 +113,11 @@ def _across_stages(block: Block) -> Iterator[str]:
         for step in stage.steps:
             for source in step.module.reads if step.can_fuse else ():
                 if source in models and (other := block.stages[positions[source]]) is not stage:
-                    obstacle = _why_apart(other, stage, step.module)
+                    obstacle = why_apart(other, stage, step.module)
                     yield _not_fused(models[source], step.module, obstacle)
 
 
-def _why_apart(first: Stage, second: Stage, reader: Module) -> str:
+def why_apart(first: Stage, second: Stage, reader: Module) -> str:
     if first.worker != second.worker:
         return "they are in different workers"
     for module in (first.head, reader):

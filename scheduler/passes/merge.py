@@ -1,8 +1,10 @@
 """Joins consecutive stages of one worker into one task, which saves a trip to the dispatcher."""
 
+from collections.abc import Collection
+
 from msgspec.structs import replace
 
-from ..graph import Module
+from ..graph import Module, share_a_device
 from ..plan import Block, Plan, Stage
 from .ancestry import ancestors_of, producers_of
 
@@ -19,7 +21,10 @@ def merge_stages(plan: Plan) -> Plan:
 
 
 def _merge(block: Block, plan: Plan) -> Block:
-    """A stage joins the task of its latest producer, if that makes nothing else wait."""
+    """A stage joins the task of its latest producer, if that makes nothing else wait.
+
+    It joins even then if the two hold tensors on one device.
+    """
     stages, producers, ancestors = block.stages, producers_of(block), ancestors_of(block)
     absent, streams = block.sources_that_can_be_absent(), block.streams()
     # These wait for a stream's end, which the rest of a task must not have to.
@@ -34,6 +39,11 @@ def _merge(block: Block, plan: Plan) -> Block:
     tasks: dict[int, tuple[list[int], set[int]]] = {}
     first_of: list[int] = []
 
+    def reads_on_device(position: int, members: Collection[int]) -> bool:
+        module = stages[position].head
+        makers = (producers[s] for s in module.reads if producers.get(s) in members)
+        return any(share_a_device(stages[maker].head, module) for maker in makers)
+
     def are_siblings(firsts: set[int], position: int) -> bool:
         """Whether these tasks start together, always run, and share one process anyway."""
         members = {member for first in firsts for member in tasks[first][0]}
@@ -42,7 +52,10 @@ def _merge(block: Block, plan: Plan) -> Block:
             len({ancestors[first] for first in firsts}) == 1
             and not any(gathers[member] for member in (*firsts, position))
             and all(_may_share_a_task(stages[first], stages[position], plan) for first in firsts)
-            and plan.workers[stages[position].worker or ""].replicas == 1
+            and (
+                plan.workers[stages[position].worker or ""].replicas == 1
+                or all(reads_on_device(position, tasks[first][0]) for first in firsts)
+            )
             and all(_always_runs(stages[member], absent) for member in (*members, position))
             and _runs_with_task(stages[position], members, producers, absent)
             and all(reader == position or ancestors[reader] >> position & 1 for reader in readers)
@@ -67,8 +80,9 @@ def _merge(block: Block, plan: Plan) -> Block:
             and _runs_with_task(stage, set(tasks[first][0]), producers, absent)
             # All else that it reads is there before the task starts.
             and all(ancestors[first] >> other & 1 for other in before - {first})
-            and all(
-                _can_wait(other, position, stages, ancestors, plan) for other in tasks[first][1]
+            and (
+                all(_can_wait(r, position, stages, ancestors, plan) for r in tasks[first][1])
+                or reads_on_device(position, tasks[first][0])
             )
         )
         first_of.append(first if joins else position)

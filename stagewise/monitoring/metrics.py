@@ -43,6 +43,8 @@ _READINGS = {
         ("memory_limit_bytes", "limit_bytes", "The most that may be held."),
         ("shared_memory_bytes", "managed_bytes", "Shared buffers, in use or pooled."),
         ("shared_memory_leased_bytes", "leased_bytes", "Shared buffers in use."),
+        ("device_to_host_copies_total", "device_to_host_copies", "Tensors copied from a device."),
+        ("device_to_host_bytes_total", "device_to_host_bytes", "Bytes copied from a device."),
     ),
     "streams": (
         ("streams_open", "open", "Running requests whose results are read as a stream."),

@@ -1,10 +1,14 @@
 """What is asked of ONNX Runtime for a GPU. A stand-in for CUDA runs the sessions on the CPU."""
 
+import ctypes
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
-from support.models import add_model, text_model
+from support.models import add_model, text_model, unary_model
 
 import stagewise
+from stagewise.executor.backends import devices
 from stagewise.executor.backends.onnx import runtime
 from stagewise.executor.backends.onnx.settings import CPU, read_settings
 
@@ -37,6 +41,20 @@ class FakeCuda:
         monkeypatch.setattr(library, "get_available_providers", lambda: [CUDA, CPU])
         monkeypatch.setattr(library, "preload_dlls", preload)
         runtime._preload_cuda.cache_clear()
+
+        # An output that is bound to a GPU is in the host's memory, and says that it is on GPU 1.
+        self.bound, self.driver, bind = [], Mock(), library.IOBinding.bind_output
+
+        def bind_output(binding, name, *device):
+            self.bound.append((name, *device))
+            bind(binding, name)
+
+        monkeypatch.setattr(library.IOBinding, "bind_output", bind_output)
+        monkeypatch.setattr(library.OrtValue, "__dlpack_device__", lambda _: (2, 1))
+        for name in ("cuCtxPushCurrent_v2", "cuCtxSynchronize"):
+            getattr(self.driver, name).return_value = 0
+        monkeypatch.setattr(devices, "_primary_context", lambda _: (self.driver, ctypes.c_void_p()))
+        monkeypatch.setattr("stagewise.executor.backends.python.backend.check_device", Mock())
 
 
 @pytest.fixture
@@ -115,3 +133,81 @@ def test_what_would_change_a_result_is_not_fused_on_a_gpu_either(bench, cuda):
     text_model(bench.folder / "half.onnx", graph % "f = Cast<to = 1>(h) y = Add(f, w)")
     assert start(bench, model="half.onnx").infer({"x": [1]})["y"].tolist() == [3]
     assert {output for *_, output in cuda.events[1:]} == {"y"}
+
+
+LENT = """
+import numpy as np
+def peek(x):
+    lent = np.from_dlpack(x)
+    return x, f"{type(x).__name__} {lent.dtype} {lent.tolist()}"
+"""
+
+
+def start_around_python(bench, first, last, outputs=()):
+    (bench.folder / "lent.py").write_text(LENT)
+    peek = {"python": "lent.py:peek", "outputs": ["y", "seen"], "device_tensors": True}
+    modules = {
+        "a": {"onnx": first, "inputs": {"x": "inputs.x"}, "worker": "w"},
+        "b": {**peek, "inputs": {"x": "a.y"}, "worker": "w"},
+        "c": {"onnx": last, "inputs": {"x": "b.y"}, "worker": "w"},
+    }
+    outputs = {"y": "c.y", "seen": "b.seen", **dict(outputs)}
+    return bench.start(modules, outputs, mode="serial", workers={"w": {"device": "cuda:1"}})
+
+
+def copies(pipeline):
+    return pipeline.stats()["memory"]["device_to_host_copies"]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "int64"])
+def test_tensors_pass_between_sessions_and_python_through_dlpack(bench, cuda, dtype):
+    add_model(bench.folder / "add.onnx", dtype=dtype, shape=["n"])
+    pipeline = start_around_python(bench, "add.onnx", "add.onnx", {"first": "a.y"})
+    results = pipeline.infer({"x": [1, 2]}, outputs=["y", "seen"])
+    assert results["y"].tolist() == [3, 4] and cuda.bound == [("y", "cuda", 1)]
+    assert results["seen"].item() == f"DeviceTensor {dtype} {np.array([2, 3], dtype).tolist()}"
+    assert copies(pipeline) == 1
+    assert pipeline.infer({"x": [1, 2]})["first"].tolist() == [2, 3] and copies(pipeline) == 3
+    assert pipeline.infer({"x": []})["y"].tolist() == []
+
+
+def test_a_bool_output_goes_through_the_host(bench, cuda):
+    unary_model(bench.folder / "not.onnx", "Not", dtype="bool", shape=["n"])
+    pipeline = start_around_python(bench, "not.onnx", "not.onnx")
+    results = pipeline.infer({"x": [True, False]})
+    assert results["y"].tolist() == [True, False] and copies(pipeline) == 2
+    assert results["seen"].item() == "ndarray bool [False, True]"
+
+
+def test_a_device_tensor_of_the_wrong_type_is_named(bench, cuda):
+    add_model(bench.folder / "add.onnx", shape=["n"])
+    add_model(bench.folder / "int.onnx", dtype="int64", shape=["n"])
+    pipeline = start_around_python(bench, "add.onnx", "int.onnx")
+    with pytest.raises(stagewise.ModuleError, match=r"'c' failed: input 'x' must be int64, but"):
+        pipeline.infer({"x": [1]})
+    assert copies(pipeline) == 0
+
+
+def test_an_error_in_queued_work_fails_the_module_that_queued_it(bench, cuda):
+    add_model(bench.folder / "add.onnx", shape=["n"])
+    pipeline = start_around_python(bench, "add.onnx", "add.onnx")
+    cuda.driver.cuCtxSynchronize.return_value = 2
+    with pytest.raises(stagewise.ModuleError, match="'a' failed: the CUDA driver reports error 2"):
+        pipeline.infer({"x": [1]})
+    calls = [call[0] for call in cuda.driver.method_calls]
+    assert calls == ["cuCtxPushCurrent_v2", "cuCtxSynchronize", "cuCtxPopCurrent_v2"]
+
+
+def test_a_fused_module_takes_and_gives_device_tensors(bench, cuda):
+    add_model(bench.folder / "add.onnx", shape=["n"])
+    (bench.folder / "lent.py").write_text(LENT)
+    modules = {
+        name: {"onnx": "add.onnx", "inputs": {"x": source}, "worker": "w"}
+        for name, source in {"a": "inputs.x", "b": "a.y", "d": "c.y", "e": "d.y"}.items()
+    }
+    peek = {"python": "lent.py:peek", "outputs": ["y", "seen"], "device_tensors": True}
+    modules["c"] = {**peek, "inputs": {"x": "b.y"}, "worker": "w"}
+    workers = {"w": {"device": "cuda:1"}}
+    pipeline = bench.start(modules, {"y": "e.y"}, mode="serial", workers=workers)
+    assert pipeline.infer({"x": [1]})["y"].tolist() == [5]
+    assert cuda.bound == [("b.y", "cuda", 1)] and copies(pipeline) == 1

@@ -8,13 +8,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError, InputError, ModuleError
-from ....scheduler.graph import ModuleSpec, Traits
+from ....scheduler.graph import Device, ModuleSpec, Traits
 from ....scheduler.signature import Signature
 from ...system.files import HUB_PREFIX, fetch_siblings, resolve_file
 from ...tensors.arrays import Array, Data
 from ..base import Backend, Call, Instance, Move, Resources
 from ..cache import Cache
 from ..declared import refine
+from ..devices import dlpack_device
 from .caller import Caller, check_inputs
 from .compiler import Compiler
 from .engines import check_ports
@@ -64,6 +65,9 @@ class OnnxBackend(Backend):
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         compiler = compiler_for(spec, resources, Cache())
         return OnnxInstance(spec.name, signature, file_of(spec, signature), compiler, {})
+
+    def tensor_device(self, spec: ModuleSpec, resources: Resources) -> Device | None:
+        return dlpack_device(read_settings(spec.options, resources.device).device)
 
     def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
         options = with_libraries(spec.options, lambda path: move("data", path))

@@ -1,4 +1,4 @@
-"""Calls an ONNX session: the usual fast way, and two slower ways that some tensors need."""
+"""Calls an ONNX session: the usual fast way, and the ways that some tensors need."""
 
 import ctypes
 from collections.abc import Mapping
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from ....scheduler.signature import ITEM_SIZES, Signature, TensorType
-from ...tensors.arrays import NUMPY_DTYPES, Array, Data, conform
+from ...tensors.arrays import NUMPY_DTYPES, Array, Data
+from ...tensors.device import DeviceTensor, conform_input
 from ..base import Call
+from .device_values import DLPACK_DTYPES, DeviceValue, as_input
 from .runtime import OnnxSession, library
 
 # IO binding costs about as much as copying this many bytes.
@@ -41,11 +43,16 @@ class Caller:
             if kind.dtype == "string" or kind.sequence
         }
         self._layouts: dict[object, _Layout] = {}
-        self._binds = not self._has_bfloat16 and self._can_bind(inputs)
+        self._may_bind = not self._has_bfloat16 and self._can_bind(inputs)
+        self._binds = self._may_bind and any(
+            kind.shape and -1 not in kind.shape for kind in signature.outputs.values()
+        )
 
     def run(self, inputs: Mapping[str, Any], names: tuple[str, ...], call: Call) -> dict[str, Data]:
         if self._unchecked:
             check_inputs(inputs, self._unchecked)
+        if call.device and (call.device_outputs or DeviceTensor in map(type, inputs.values())):
+            return self._run_on_device(inputs, names, call.device_outputs, call.device[1])
         if self._binds:
             key = [*inputs]
             for array in inputs.values():
@@ -68,7 +75,6 @@ class Caller:
             # A bound input that is also an output would come back as a view of itself.
             and not any(port.name in outputs for port in inputs)
             and not any(kind.sequence or kind.optional for kind in outputs.values())
-            and any(kind.shape and -1 not in kind.shape for kind in outputs.values())
         )
 
     def _lay_out(self, key: object, inputs: Mapping[str, Array]) -> _Layout:
@@ -122,6 +128,32 @@ class Caller:
             outputs[name] = target if written and target is not None else value.numpy()
         return outputs
 
+    def _run_on_device(
+        self, inputs: Mapping[str, Any], names: tuple[str, ...], staying: tuple[str, ...], gpu: int
+    ) -> dict[str, Any]:
+        feed = {name: as_input(data) for name, data in inputs.items()}
+        if self._has_bfloat16:
+            return self._run_with_bfloat16(feed, names)
+        types = self._signature.outputs
+        staying = tuple(name for name in staying if types[name].dtype in DLPACK_DTYPES)
+        if not (staying and self._may_bind):
+            return dict(zip(names, self._run(names, feed), strict=True))
+        binding = self._session.io_binding()
+        for name, data in feed.items():
+            if isinstance(data, np.ndarray):
+                binding.bind_cpu_input(name, np.asarray(data, order="C"))
+            else:
+                binding.bind_ortvalue_input(name, data)
+        for name in names:
+            binding.bind_output(name, *(("cuda", gpu) if name in staying else ("cpu", 0)))
+        binding.synchronize_inputs()
+        self._session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+        # The outputs keep the binding alive, and it would keep the inputs.
+        binding.clear_binding_inputs()
+        values = zip(names, binding.get_outputs(), strict=True)
+        return {name: DeviceValue(v) if name in staying else v.numpy() for name, v in values}
+
     def _run_with_bfloat16(
         self, inputs: Mapping[str, Any], names: tuple[str, ...]
     ) -> dict[str, Data]:
@@ -141,7 +173,7 @@ class Caller:
 def check_inputs(inputs: Mapping[str, Data], ports: Mapping[str, TensorType]) -> None:
     for name, kind in ports.items():
         if name in inputs:
-            conform(inputs[name], kind, f"input {name!r}")
+            conform_input(inputs[name], kind, name)
 
 
 def _allocate(layout: _Layout, names: tuple[str, ...], call: Call) -> dict[str, Array]:
@@ -152,9 +184,10 @@ def _allocate(layout: _Layout, names: tuple[str, ...], call: Call) -> dict[str, 
     return targets
 
 
-def _to_value(array: Array) -> Any:
+def _to_value(array: Any) -> Any:
+    if isinstance(array, values := library().OrtValue):
+        return array
     array = np.asarray(array, order="C")
-    values = library().OrtValue
     if array.dtype == _BFLOAT16:
         return values.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), _ONNX_BFLOAT16)
     return values.ortvalue_from_numpy(array)

@@ -16,7 +16,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError, InputError, ModuleError
-from ....scheduler.graph import ModuleSpec, source_of, split_source
+from ....scheduler.graph import Device, ModuleSpec, source_of, split_source
 from ....scheduler.signature import Signature, TensorType
 from ...tensors.arrays import Array, Data, conform
 from ..base import Backend, Call, Instance, Move, Resources
@@ -43,6 +43,9 @@ class FusedBackend(Backend):
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         recipe = msgspec.convert(spec.target, Recipe)
         return FusedInstance(recipe, spec, resources)
+
+    def tensor_device(self, spec: ModuleSpec, resources: Resources) -> Device | None:
+        return OnnxBackend().tensor_device(spec, resources)
 
     def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
         # Each cluster node builds the fused model itself, since the result depends on its CPU.
@@ -105,7 +108,7 @@ class FusedInstance(Instance):
             else:
                 if not self._checks or self._passes_checks(outputs):
                     return outputs
-        return self._run_parts(inputs, names)
+        return self._run_parts(inputs, names, call)
 
     def set_params(self, params: Mapping[str, Array]) -> None:
         merged = {name: dict(values) for name, values in self._params.items()}
@@ -158,7 +161,9 @@ class FusedInstance(Instance):
                 return False
         return True
 
-    def _run_parts(self, inputs: Mapping[str, Data], names: tuple[str, ...]) -> dict[str, Any]:
+    def _run_parts(
+        self, inputs: Mapping[str, Data], names: tuple[str, ...], call: Call
+    ) -> dict[str, Any]:
         values = dict(inputs)
         needed = self._recipe.needed_for(names)
         read = {*names, *(s for name in needed for s in self._recipe.parts[name].inputs.values())}
@@ -171,7 +176,9 @@ class FusedInstance(Instance):
                 continue
             feed = {port: values[s] for port, s in part.inputs.items() if s in values}
             wanted = tuple(port for port in ports.outputs if source_of(name, port) in read)
-            for port, value in self._part(name).run(feed, Call(wanted)).items():
+            part_call = Call(wanted)
+            part_call.device = call.device
+            for port, value in self._part(name).run(feed, part_call).items():
                 if port in part.spec.outputs:
                     _check_declared(value, ports.outputs[port], name, port)
                 values[source_of(name, port)] = value

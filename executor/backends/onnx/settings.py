@@ -50,6 +50,13 @@ class Settings(Struct, frozen=True):
     def is_on_cpu(self) -> bool:
         return all(name == CPU for name, _ in self.providers)
 
+    @property
+    def device(self) -> str:
+        """The GPU that the first provider computes on, or else "cpu"."""
+        name, entries = self.providers[0]
+        number = entries.get("device_id", "0")
+        return f"cuda:{number}" if name in NVIDIA and number.isdecimal() else "cpu"
+
 
 def settings_of(spec: ModuleSpec, device: str = "cpu") -> Settings:
     engine, precision = spec.engine or ONNX_RUNTIME, spec.precision or FLOAT32

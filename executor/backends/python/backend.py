@@ -12,7 +12,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
-from ....scheduler.graph import ModuleSpec, Traits
+from ....scheduler.graph import ANY_DEVICE, Device, ModuleSpec, Traits
 from ....scheduler.signature import Signature, TensorType, closest
 from ...system.files import resolve_file
 from ..base import Backend, Instance, Move, Resources
@@ -109,6 +109,9 @@ class PythonBackend(Backend):
 
     def content_of(self, signature: Signature) -> bytes:
         return signature.snapshot and Snapshot.decode(signature.snapshot).content()
+
+    def tensor_device(self, spec: ModuleSpec, resources: Resources) -> Device | None:
+        return ANY_DEVICE if spec.device_tensors else None
 
     def relocate(self, spec: ModuleSpec, signature: Signature, move: Move) -> ModuleSpec:
         spec = replace(spec, files={name: move("data", path) for name, path in spec.files.items()})

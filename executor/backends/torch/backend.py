@@ -8,11 +8,12 @@ from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
-from ....scheduler.graph import ModuleSpec, Traits
+from ....scheduler.graph import Device, ModuleSpec, Traits
 from ....scheduler.signature import Signature
 from ..base import Backend, Instance, Resources
 from ..cache import Cache
 from ..declared import refine
+from ..devices import dlpack_device
 from ..models import check_unchanged, locate_model, require_extra
 from . import exported, scripted
 from .ports import input_names
@@ -56,6 +57,9 @@ class TorchBackend(Backend):
             else:
                 forward = scripted.load(spec, resources.device)
         return TorchInstance(forward, signature, resources)
+
+    def tensor_device(self, spec: ModuleSpec, resources: Resources) -> Device | None:
+        return dlpack_device(resources.device)
 
 
 def _exported_program(path: str) -> bytes:

@@ -9,6 +9,7 @@ import torch
 
 from ....scheduler.signature import Signature
 from ...tensors.arrays import Array, Data, conform
+from ...tensors.device import DeviceTensor
 from ..base import Call, Instance, Resources
 from ..models import checked_inputs
 from .ports import Forward
@@ -33,7 +34,9 @@ class TorchInstance(Instance):
                 [_to_torch(checked.get(name), device) for name in self._signature.inputs]
             )
         return {
-            name: conform(results[name], ports[name], f"output {name!r}")
+            name: results[name]
+            if name in call.device_outputs and isinstance(results[name], torch.Tensor)
+            else conform(results[name], ports[name], f"output {name!r}")
             for name in call.outputs
             if results.get(name) is not None
         }
@@ -42,7 +45,9 @@ class TorchInstance(Instance):
         vars(self).pop("_forward", None)
 
 
-def _to_torch(data: Data | None, device: str) -> Any:
+def _to_torch(data: Data | DeviceTensor | None, device: str) -> Any:
+    if isinstance(data, DeviceTensor):
+        return torch.from_dlpack(data).clone()
     if isinstance(data, list):
         return [_to_torch(item, device) for item in data]
     if data is None or data.dtype.hasobject:
