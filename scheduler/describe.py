@@ -92,6 +92,7 @@ def _module(module: Module, readers: Mapping[str, list[str]]) -> Json:
             "max_wait_ms": batch.max_wait_s * 1000,
             "pad": list(batch.pad),
             "shared": list(batch.shared),
+            **({"mask": batch.mask} if batch.mask else {}),
         },
         "timeout_ms": module.timeout_s and module.timeout_s * 1000,
         "side_effects": module.side_effects,

@@ -64,6 +64,8 @@ class ModuleSpec(Struct, frozen=True):
     output_axes: dict[str, int] = {}
     # A Python module takes and gives tensors that are on a device.
     device_tensors: bool = False
+    # The input that is 0 at padded positions, where nobody reads the outputs.
+    mask: str | None = None
 
 
 class Traits(Struct, frozen=True, omit_defaults=True):
@@ -93,6 +95,7 @@ class Batch(Struct, frozen=True):
     pad: dict[str, Any] = {}
     # Inputs that are passed whole. Calls are joined only where they are equal.
     shared: tuple[str, ...] = ()
+    mask: str | None = None
 
 
 class Condition(Struct, frozen=True):

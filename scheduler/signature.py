@@ -65,6 +65,14 @@ class RowProof(Struct, frozen=True, omit_defaults=True):
     filled: dict[str, str] = {}
 
 
+class Padding(Struct, frozen=True):
+    """What a backend has made of `ModuleSpec.mask`."""
+
+    is_skipped: bool
+    # What is skipped, or why nothing is.
+    reason: str
+
+
 class Signature(Struct, frozen=True, omit_defaults=True):
     """A module's ports, in their order."""
 
@@ -81,6 +89,8 @@ class Signature(Struct, frozen=True, omit_defaults=True):
     yields: bool = False
     # Its code is a coroutine, and so could take several calls at once.
     is_async: bool = False
+    # None if the module has no mask, or its backend makes no use of one.
+    padding: Padding | None = None
 
 
 def format_shape(shape: Iterable[int | str]) -> str:

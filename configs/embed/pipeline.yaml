@@ -16,7 +16,10 @@ modules:
     onnx: hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx
     inputs: {input_ids: tokenize.ids, attention_mask: tokenize.mask, token_type_ids: tokenize.types}
     # The mask hides the padding from the model, so joining requests changes no result.
-    batch: {max_size: 16, pad: {input_ids: 0, attention_mask: 0, token_type_ids: 0}}
+    batch:
+      max_size: 16
+      pad: {input_ids: 0, attention_mask: 0, token_type_ids: 0}
+      mask: attention_mask
   pool:
     python: stages.py:pool
     inputs: {hidden: encode.last_hidden_state, mask: tokenize.mask}

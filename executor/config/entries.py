@@ -115,7 +115,8 @@ def read_batch(file: SourceFile, entry: schema.Batch | None, key_path: KeyPath) 
             pad[port] = filler
         else:
             file.decoder.refuse((*key_path, "pad", port), "must be one number, bool or text")
-    return Batch(entry.max_size, entry.max_wait_ms / 1000, pad, read_binding(entry.shared))
+    shared = read_binding(entry.shared)
+    return Batch(entry.max_size, entry.max_wait_ms / 1000, pad, shared, entry.mask)
 
 
 def read_state(file: SourceFile, entry: schema.Module, key_path: KeyPath) -> dict[str, State]:

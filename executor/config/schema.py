@@ -96,6 +96,7 @@ class Batch(Entry, kw_only=True):
     shared: Annotated[
         Name | list[Name], _about("Inputs that are passed whole, and equal in joined calls.")
     ] = []
+    mask: Annotated[Name, _about("The input that is 0 where no output is read.")] | None = None
 
 
 class Module(Entry, kw_only=True):

@@ -28,14 +28,18 @@ def settle_batches(
         if module.batch:
             module.batch = _with_bound_names(module, module.batch, draft.report)
         elif given and not is_constant:
-            pad = {
-                port: given.pad[source]
+            direct = [
+                (port, source)
                 for port, binding in module.inputs.items()
                 for owner, source in map(split_source, binding)
-                if owner == INPUTS and source in given.pad and port not in whole
-            }
-            module.batch = replace(given, pad=pad, shared=whole)
+                if owner == INPUTS and port not in whole
+            ]
+            pad = {port: given.pad[source] for port, source in direct if source in given.pad}
+            mask = next((port for port, source in direct if source == given.mask), None)
+            module.batch = replace(given, pad=pad, shared=whole, mask=mask)
             module.batch_from = given_at
+        if module.batch:
+            module.spec = replace(module.spec, mask=module.batch.mask)
         if module.body:
             at = module.batch_from or (draft.report, (*module.key_path, "batch"))
             settle_batches(module.body, module.batch, at)
@@ -52,12 +56,14 @@ def settle_batches(
 
 
 def _with_bound_names(module: DraftModule, batch: Batch, report: Report) -> Batch:
-    """Reports the names under `pad` and `shared` that cannot be there, and leaves them out."""
+    """Reports the inputs that `batch` names and that cannot be there, and leaves them out."""
     key_path, bound = (*module.key_path, "batch"), module.inputs
     named: list[tuple[str, str, KeyPath]]
     named = [("pads", port, (*key_path, "pad", port)) for port in batch.pad]
     for index, port in enumerate(batch.shared):
         named.append(("shares", port, (*key_path, "shared", index)))
+    if batch.mask is not None:
+        named.append(("has the mask", batch.mask, (*key_path, "mask")))
     for verb, port, at in named:
         subject = f"module {module.name!r} {verb} {port!r}"
         if port not in bound and not report.is_damaged((*module.key_path, "inputs")):
@@ -68,8 +74,10 @@ def _with_bound_names(module: DraftModule, batch: Batch, report: Report) -> Batc
                 did_you_mean(report.guess(port, bound)),
                 key=True,
             )
-        elif verb == "pads" and port in batch.shared:
+        elif verb != "shares" and port in batch.shared:
             report.error(at, f"{subject}, which is `shared` and so is passed whole", key=True)
+        elif verb == "pads" and port == batch.mask and batch.pad[port] != 0:
+            report.error(at, f"{subject}, its mask, with another filler than 0")
     shared = tuple(dict.fromkeys(port for port in batch.shared if port in bound))
     pad = {port: filler for port, filler in batch.pad.items() if port in bound}
-    return replace(batch, pad=pad, shared=shared)
+    return replace(batch, pad=pad, shared=shared, mask=batch.mask if batch.mask in bound else None)

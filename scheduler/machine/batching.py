@@ -14,6 +14,8 @@ _SCAN_BATCHES = 8
 # but someone who sets `max_wait_ms` has said that full batches are worth a price.
 _TIGHT_FIT = (1.15, 2)
 _LOOSE_FIT = (4.0, 8)
+# Where a model skips its padding, that costs only the work across positions, such as attention.
+_SKIPPED_FIT = (1.5, 32)
 
 
 def classify(call: Call, batch: Batch) -> None:
@@ -102,6 +104,8 @@ def choose(stage: StageState, batch: Batch, idle: int, now: float) -> list[Call]
     if batch.pad and not in_order:
         others.sort(key=lambda call: abs(call.length - head.length))
     ratio, slack = _LOOSE_FIT if batch.max_wait_s else _TIGHT_FIT
+    if (padding := stage.head.signature.padding) and padding.is_skipped:
+        ratio, slack = max(ratio, _SKIPPED_FIT[0]), max(slack, _SKIPPED_FIT[1])
     chosen, shapes = [head], {head.padded}
     for call in others:
         # The lengths alone rule most calls out, and cost less than the shapes.

@@ -4,8 +4,9 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from ..graph import Graph
+from ..graph import Graph, Module
 from ..plan import Block, Plan, Stage, Step
+from ..signature import Padding
 from .flatten import flatten
 
 
@@ -15,7 +16,14 @@ def lower(graph: Graph) -> Plan:
     used = {stage.worker for stage in root.walk()}
     workers = {name: worker for name, worker in graph.workers.items() if name in used}
     reasons = (f"{name!r} is dropped: it feeds nothing and has no side effects" for name in dropped)
-    return Plan(root, workers).noting(*reasons)
+    masked = (s.head for s in root.walk() if s.head.spec.mask and not s.body)
+    return Plan(root, workers).noting(*reasons, *map(_use_of_mask, masked))
+
+
+def _use_of_mask(module: Module) -> str:
+    padding = module.signature.padding or Padding(False, "its kind cannot be rewritten")
+    verb = "skips" if padding.is_skipped else "computes on"
+    return f"{module.name!r} {verb} its padding: {padding.reason}"
 
 
 def _block(graph: Graph, with_params: Collection[str], dropped: list[str]) -> Block:

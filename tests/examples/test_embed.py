@@ -15,6 +15,8 @@ from support.pages import VOCABULARY
 from support.servers import Server
 
 import stagewise
+from stagewise.executor.config.loader import load_graph
+from stagewise.scheduler.passes.lower import lower
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +56,12 @@ def test_requests_are_batched_and_their_results_unchanged(embed, plain):
     results = np.concatenate([embed.get_output(ticket)["embedding"] for ticket in tickets])
     np.testing.assert_allclose(results, plain(texts), atol=1e-4, rtol=0)
     assert 0 < counters_of(embed, "encode")["tasks"] - before < len(texts)
+
+
+def test_the_model_skips_its_padding():
+    (reason,) = lower(load_graph(CONFIGS / "embed/pipeline.yaml", mode="serial")).reasons
+    assert reason.startswith("'encode' skips its padding")
+    assert "36 of 48 matrix products" in reason
 
 
 def test_the_demo_ranks_the_sentences_about_plants_first_and_its_curl_line_works(plain):

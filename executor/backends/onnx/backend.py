@@ -21,6 +21,7 @@ from .compiler import Compiler
 from .engines import check_ports
 from .lone import LoneCaller
 from .model_file import ModelFile, check_file, external_locations
+from .padding.cached import without_padding
 from .rows.cached import row_proof
 from .runtime import reason_of
 from .settings import describe_unknown_keys, read_settings, settings_of, with_libraries
@@ -58,9 +59,11 @@ class OnnxBackend(Backend):
         )
         file = ModelFile.at(os.path.join(spec.folder, spec.target), compiler.cache)
         signature = refine(compiler.signature(file), spec.outputs)
+        rows = row_proof(spec, file, compiler)
+        file, padding = without_padding(spec, file, compiler)
         if converter.settings.converts:
             check_ports(converter.open(file), signature, spec.inputs)
-        return replace(signature, snapshot=file.snapshot(), rows=row_proof(spec, file, compiler))
+        return replace(signature, snapshot=file.snapshot(), rows=rows, padding=padding)
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         compiler = compiler_for(spec, resources, Cache())

@@ -80,10 +80,13 @@ class Compiler:
         return self.cached(file.digest, file.size, lambda path: self._open_original(file, path))
 
     def open_with(self, file: ModelFile, params: Mapping[str, Array], module: str) -> OnnxSession:
-        """Opens the original model, since optimisation folds initializers into each other."""
+        """Opens the original model, since optimisation folds initializers into each other.
+
+        It computes on the padding again, since skipping that was checked with the file's weights.
+        """
         from . import protos
 
-        file = file.readable(self.cache, keep=True)
+        file = file.original.readable(self.cache, keep=True)
         model = file.read()
         file.check_unchanged(self.cache)
         protos.replace_initializers(model, params, module)
@@ -163,17 +166,18 @@ class Compiler:
         if self.settings.converts:
             return self._convert(file.read(), save_to)
         try:
-            return runtime.open_session(
-                file.data or file.source,
-                self.settings,
-                self._threads,
-                ort_format=file.ort_format,
-                save_to=save_to,
-            )
+            if not file.packing:
+                return runtime.open_session(
+                    file.data or file.source,
+                    self.settings,
+                    self._threads,
+                    ort_format=file.ort_format,
+                    save_to=save_to,
+                )
         except ConfigError:
+            # ONNX Runtime follows only some links to external data, depending on its version.
             if not (file.locations and os.path.islink(file.source)):
                 raise
-        # ONNX Runtime follows only some links to external data, and which depends on its version.
         from . import protos
 
         with self.cache.scratch() as folder:

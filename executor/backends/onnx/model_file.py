@@ -32,6 +32,17 @@ _MISTAKES = {
 }
 
 
+class Packing(Struct, frozen=True):
+    """How to rewrite a model so that it skips padded positions."""
+
+    mask: str
+    # The other inputs that have its rows and positions.
+    masked: tuple[str, ...]
+    # The numbers of the ONNX nodes that skip the padding, each with those of its packed inputs.
+    nodes: tuple[tuple[int, tuple[int, ...]], ...]
+    format: int
+
+
 class ModelFile(Struct, frozen=True):
     """Identifies the files of one ONNX model, as they were at load."""
 
@@ -46,6 +57,18 @@ class ModelFile(Struct, frozen=True):
     digest: str
     # Where to read it instead of `path`.
     copy: str | None = None
+    # How `read` rewrites the graph. `digest` then covers that too, and `files_digest` does not.
+    packing: Packing | None = None
+    files_digest: str = ""
+
+    def packed(self, packing: Packing) -> "ModelFile":
+        digest = key_of(self.digest, packing)
+        return replace(self, packing=packing, digest=digest, files_digest=self.digest)
+
+    @property
+    def original(self) -> "ModelFile":
+        """The model as its files have it."""
+        return replace(self, packing=None, digest=self.files_digest or self.digest, files_digest="")
 
     @property
     def source(self) -> str:
@@ -84,7 +107,7 @@ class ModelFile(Struct, frozen=True):
         """
         if self.data is not None:
             return self
-        key = key_of("original", self.digest)
+        key = key_of("original", self.original.digest)
         if not (entry := cache.find(key)):
             self.check_unchanged(cache)
             if keep and self.size <= cache.limit_bytes and cache.is_writable():
@@ -96,7 +119,7 @@ class ModelFile(Struct, frozen=True):
         if self.data is not None or self.copy:
             return
         with suppress(ConfigError, OSError):
-            if ModelFile.at(self.path, cache).digest == self.digest:
+            if ModelFile.at(self.path, cache).digest == self.original.digest:
                 return
         raise ConfigError(changed_since_load(self.path))
 
@@ -119,6 +142,10 @@ class ModelFile(Struct, frozen=True):
         model = protos.parse(self.source, self.data, self.path)
         for entry in protos.location_entries(model):
             entry.value = os.path.join(os.path.dirname(self.source), entry.value)
+        if self.packing:
+            from .padding.rewrite import skip_padding
+
+            return skip_padding(model, self.packing)
         return model
 
 

@@ -41,9 +41,22 @@ _UNDEFINED = Fact(unproved="the graph uses a tensor before it is made")
 def prove_rows(
     model: ModelProto, bound: Collection[str], joined: Mapping[str, int], cut: Mapping[str, int]
 ) -> RowProof:
-    """Modifies `model`. Bound inputs that are not joined are equal in the calls of a batch.
+    """Modifies `model`. `cut` has the row axis of the outputs where it is not 0."""
+    model, facts = follow_rows(model, bound, joined)
+    outputs = {port.name: facts.get(port.name, _UNDEFINED) for port in model.graph.output}
+    reasons = {name: _why_not_cut(fact, cut.get(name, 0)) for name, fact in outputs.items()}
+    return RowProof(
+        {name: reason for name, reason in reasons.items() if reason},
+        {name: fact.mixed for name, fact in outputs.items() if fact.mixed},
+    )
 
-    `joined` has each joined input's row axis, and `cut` that of the outputs where it is not 0.
+
+def follow_rows(
+    model: ModelProto, bound: Collection[str], joined: Mapping[str, int]
+) -> tuple[ModelProto, Facts]:
+    """The model with its functions inlined, and what is known of each tensor. Modifies `model`.
+
+    `joined` has each joined input's row axis. Other bound inputs are equal in the calls of a batch.
     """
     if model.functions:
         drop_weights(model)
@@ -52,13 +65,8 @@ def prove_rows(
     for port in model.graph.input:
         if port.name in bound or port.name not in facts:
             facts[port.name] = _with_unknown_values(_input(port, joined.get(port.name)))
-    _Walker(model).walk(model.graph, facts)
-    outputs = {port.name: facts.get(port.name, _UNDEFINED) for port in model.graph.output}
-    reasons = {name: _why_not_cut(fact, cut.get(name, 0)) for name, fact in outputs.items()}
-    return RowProof(
-        {name: reason for name, reason in reasons.items() if reason},
-        {name: fact.mixed for name, fact in outputs.items() if fact.mixed},
-    )
+    Walker(model).walk(model.graph, facts)
+    return model, facts
 
 
 def reached_by_filler(
@@ -130,27 +138,29 @@ def _nodes_in(node: NodeProto) -> Iterator[NodeProto]:
         yield from (inner for graph in graphs_in(subgraph) for inner in graph.node)
 
 
-def _reads(node: NodeProto) -> Iterator[str]:
+def reads_of(node: NodeProto) -> Iterator[str]:
     yield from (name for inner in _nodes_in(node) for name in inner.input)
     for subgraph in subgraphs_of(node):
         yield from (port.name for graph in graphs_in(subgraph) for port in graph.output)
 
 
-class _Walker:
+class Walker:
+    """Applies the operators' rules to the nodes of one model."""
+
     def __init__(self, model: ModelProto) -> None:
         self._imports = list(model.opset_import)
         self._opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in self._imports}
 
     def walk(self, graph: GraphProto, facts: Facts) -> None:
         for proto in graph.node:
-            facts.update(zip(proto.output, self._step(proto, facts), strict=False))
+            facts.update(zip(proto.output, self.step(proto, facts), strict=False))
 
-    def _step(self, proto: NodeProto, facts: Facts) -> list[Fact]:
+    def step(self, proto: NodeProto, facts: Facts) -> list[Fact]:
         if proto.op_type == "Constant" and proto.attribute[0].name == "value":
             return [constant(proto.attribute[0].t)]
         label = f"its {proto.op_type} node {proto.name or proto.output[0]!r}"
         inputs = [facts.get(name, _UNDEFINED) if name else None for name in proto.input]
-        read = [*filter(None, inputs), *(facts[n] for n in _reads(proto) if n and n in facts)]
+        read = [*filter(None, inputs), *(facts[n] for n in reads_of(proto) if n and n in facts)]
         varies = any(fact.varies for fact in read)
         unproved = next((fact.unproved for fact in read if fact.unproved), "")
         mixed = next((fact.mixed for fact in read if fact.mixed), "")

@@ -1,0 +1,1 @@
+"""`batch.mask`: rewrites a graph so that work done position by position skips the padding."""
