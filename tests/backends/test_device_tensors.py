@@ -123,6 +123,11 @@ def test_a_condition_is_copied_and_a_skipped_chain_copies_nothing(bench):
     assert pipeline.infer({"x": X * 10})["y"].tolist() == [32, 52] and copies(pipeline) == 3
 
 
+def test_a_module_with_a_condition_starts_a_stage_of_its_own(bench):
+    modules = {"large": python("is_large"), **chain(when="not large.y")}
+    check(bench, modules, {"c": [14, 16]}, down=3, up=3)
+
+
 def test_a_batch_is_copied_once_for_all_its_calls(bench):
     batch = {"max_size": 3, "max_wait_ms": 60_000}
     pipeline = bench.start({"a": toy(1, batch=batch)}, mode="serial")

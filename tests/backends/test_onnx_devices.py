@@ -198,7 +198,9 @@ def test_an_error_in_queued_work_fails_the_module_that_queued_it(bench, cuda):
     assert calls == ["cuCtxPushCurrent_v2", "cuCtxSynchronize", "cuCtxPopCurrent_v2"]
 
 
-def test_a_fused_module_takes_and_gives_device_tensors(bench, cuda):
+@pytest.mark.parametrize("refused", [set(), {"e.y"}], ids=["one graph", "module by module"])
+def test_a_fused_module_takes_and_gives_device_tensors(bench, cuda, refused):
+    cuda.refused |= refused
     add_model(bench.folder / "add.onnx", shape=["n"])
     (bench.folder / "lent.py").write_text(LENT)
     modules = {

@@ -38,8 +38,13 @@ class Weights(torch.nn.Module):
         return self.weights
 
 
+@pytest.fixture(scope="module")
+def program():
+    return torch.export.export(AddsInPlace(), (torch.zeros(2, 2),))
+
+
 @pytest.fixture
-def start(bench, monkeypatch):
+def start(bench, monkeypatch, program):
     monkeypatch.setattr("stagewise.executor.tensors.device._HOST_TYPES", set())
     for kind in ("onnx", "torch"):
         name = f"stagewise.executor.backends.{kind}.backend.dlpack_device"
@@ -48,9 +53,7 @@ def start(bench, monkeypatch):
     monkeypatch.setattr(library().IOBinding, "bind_output", lambda io, name, *_: bind(io, name))
     (bench.folder / "lent.py").write_text(STAGES)
     add_model(bench.folder / "add.onnx", shape=["n", 2])
-    torch.export.save(
-        torch.export.export(AddsInPlace(), (torch.zeros(2, 2),)), bench.folder / "a.pt2"
-    )
+    torch.export.save(program, bench.folder / "a.pt2")
     torch.jit.save(torch.jit.script(Weights()), bench.folder / "weights.pt")
     return lambda modules, outputs=None: bench.start(modules, outputs, mode="serial")
 
