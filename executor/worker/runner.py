@@ -79,8 +79,8 @@ class Runner:
                     backend = find_backend(module.spec.kind)
                     instance = backend.load(module.spec, module.signature, resources)
                     self._instances.setdefault(number, []).append(instance)
-                    device = backend.tensor_device(module.spec, resources)
-                    self._devices.setdefault(number, []).append(device)
+                    tensor_device = backend.tensor_device(module.spec, resources)
+                    self._devices.setdefault(number, []).append(tensor_device)
                     self._by_module |= dict.fromkeys(step.parts, (step, instance))
             for name, updates in self._setup.params.items():
                 for update in updates:
