@@ -37,9 +37,16 @@ STREAMS = Candidates(Setup(batch=16), Setup(instances=2, batch=64), (PLAIN, Setu
 # With larger batches of the oldest requests, Triton 2.51 crashes under this load.
 SESSIONS = one(Setup(batch=16), Setup(batch=64, direct=True))
 
+# Another port of the same server has the same best set-ups.
+TUNED_AS = {"triton-rest": "triton", "triton-shm": "triton"}
 CANDIDATES: dict[str, dict[str, Candidates]] = {
     "triton": {"hop": HOP, "big": BIG, "embed": EMBED, "streams": STREAMS, "sessions": SESSIONS},
     "mosec": {"hop": HOP, "big": BIG, "embed": EMBED},
+    "litserve": {
+        "hop": Candidates(
+            DIRECT, Setup(batch=16, direct=True), (PLAIN, Setup(instances=2, batch=8, direct=True))
+        )
+    },
     "ray-serve": {
         "hop": one(DIRECT, PLAIN, Setup(direct=True, batch=16)),
         "big": one(
@@ -59,6 +66,7 @@ CANDIDATES: dict[str, dict[str, Candidates]] = {
     },
     "rapidocr": {"ocr": one(Setup(threads=2, keep_heap=True), TWO_THREADS, HEAP)},
     "echo": {"hop": one(HEAP), "big": one(HEAP)},
+    "http-echo": {"hop": one(HEAP), "big": one(HEAP)},
     "plain": {
         "hop": Candidates(PLAIN, TWO_INSTANCES),
         "big": Candidates(HEAP, Setup(instances=2, keep_heap=True)),

@@ -203,14 +203,15 @@ class Http1(asyncio.Protocol):
             self._head, is_whole, data = (self._head + data).partition(b"\r\n\r\n")
             if not is_whole:
                 return
-            length = re.search(rb"(?i)content-length: *(\d+)", self._head)
-            if not length or not self._head.startswith(b"HTTP/1.1 200"):
+            length = re.search(rb"(?i)\ncontent-length: *(\d+)", self._head)
+            if not length:
                 return self._finish(CallFailed(self._head + data[:300]))
             self._left = int(length[1])
         self._chunks.append(data)
         self._left -= len(data)
         if not self._left:
-            self._finish(b"".join(self._chunks))
+            body, is_ok = b"".join(self._chunks), self._head.startswith(b"HTTP/1.1 200")
+            self._finish(body if is_ok else CallFailed(self._head + body[:300]))
 
     def _finish(self, outcome: bytes | CallFailed) -> None:
         if self._reply:

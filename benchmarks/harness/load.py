@@ -9,6 +9,7 @@ from itertools import count
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 from peers.stream_steps import ELEMENTS
 
 from .connections import CallFailed, Connection
@@ -35,11 +36,13 @@ class Timings:
 
 @dataclass
 class Flood:
-    """Requests a second."""
+    """Requests a second, and how long a refusal took from when its request was due."""
 
     offered: float
     completed: float
     refused: float
+    refusal_p50_ms: float
+    refusal_p99_ms: float
 
 
 class Client:
@@ -50,14 +53,17 @@ class Client:
         self._numbers = count()
 
     @asynccontextmanager
-    async def _connect(self, number: int, seconds: float) -> AsyncIterator[list[Connection]]:
+    async def _connect(
+        self, number: int, seconds: float, kind: type[Connection] | None = None
+    ) -> AsyncIterator[list[Connection]]:
+        kind = kind or self._wire.connection
         async with asyncio.timeout(seconds + PATIENCE_S), AsyncExitStack() as stack:
             # A collection over thousands of waiting calls would stall the client.
             gc.disable()
             stack.callback(gc.enable)
             connections = []
             for _ in range(number):
-                connections.append(await self._wire.connection.open(self._port, self._wire.path))
+                connections.append(await kind.open(self._port, self._wire.path))
                 stack.push_async_callback(connections[-1].close)
             # A new connection's first call pays for its handshake.
             await asyncio.gather(*map(self._round, connections, count()))
@@ -102,8 +108,9 @@ class Client:
     async def open_loop(self, rate: float, seconds: float) -> Flood:
         """Sends at `rate` whether or not replies come, and counts over the last `seconds`."""
         sent = completed = refused = 0
+        refusals: list[float] = []
 
-        async def call(connection: Connection) -> None:
+        async def call(connection: Connection, due: float) -> None:
             nonlocal completed, refused
             try:
                 await self._call(connection)
@@ -112,6 +119,7 @@ class Client:
                 if REFUSAL not in str(failure):
                     raise
                 refused += 1
+                refusals.append(perf_counter() - due)
 
         async def send_for(limit: float, *, or_first_refusal: bool = False) -> float:
             nonlocal sent
@@ -119,13 +127,13 @@ class Client:
             while (now := perf_counter()) < began + limit and not (or_first_refusal and refused):
                 room = min(completed + refused + MAX_UNANSWERED, MAX_REQUESTS)
                 for _ in range(min(int((now - start) * rate), room) - sent):
-                    calls.create_task(call(connection))
+                    calls.create_task(call(connection, start + sent / rate))
                     sent += 1
                 await asyncio.sleep(0.002)
             return now - began
 
         async with (
-            self._connect(1, MAX_LEAD_IN_S + seconds) as (connection,),
+            self._connect(1, MAX_LEAD_IN_S + seconds, self._wire.pool) as (connection,),
             asyncio.TaskGroup() as calls,
         ):
             start = perf_counter()
@@ -133,7 +141,9 @@ class Client:
             before = sent, completed, refused
             elapsed = await send_for(seconds)
             after = sent, completed, refused
-        return Flood(*((late - early) / elapsed for early, late in zip(before, after, strict=True)))
+        rates = [(late - early) / elapsed for early, late in zip(before, after, strict=True)]
+        waits = refusals[before[2] : after[2]] or [0]
+        return Flood(*rates, *np.percentile(waits, [50, 99]) * 1e3)
 
 
 class StreamClient(Client):

@@ -1,5 +1,6 @@
 """How each protocol spells a request, and where the answer is in its reply."""
 
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ from stagewise.proto import open_inference_pb2 as inference
 from stagewise.proto import pipeline_executor_pb2 as native
 
 from .connections import CallFailed, Connection, GrpcBursts, GrpcUnary, Http1
+from .http1 import Events, Pool, Tensors, split_json
 from .streaming import GrpcChunks, GrpcStreams
 from .workloads import REQUESTS_A_SESSION
 
@@ -22,8 +24,10 @@ class Wire:
     encode: Callable[[Workload, Array], bytes]
     # None for a server that only echoes.
     decode: Callable[[Any], Array] | None
-    # From a session's number, and whether it starts or ends: fields to append to its request.
-    mark: Callable[[int, bool, bool], bytes] | None = None
+    # Adds to a request its session's number, and whether that starts or ends.
+    mark: Callable[[bytes, int, bool, bool], bytes] | None = None
+    # For an open loop, if `connection` carries one request at a time.
+    pool: type[Connection] | None = None
 
 
 class Script:
@@ -34,7 +38,8 @@ class Script:
         messages = [wire.encode(workload, request) for request in workload.requests()]
         for index in range(len(messages)) if wire.mark else ():
             session, turn = divmod(index, REQUESTS_A_SESSION)
-            messages[index] += wire.mark(session + 1, turn == 0, turn == REQUESTS_A_SESSION - 1)
+            ends = turn == REQUESTS_A_SESSION - 1
+            messages[index] = wire.mark(messages[index], session + 1, turn == 0, ends)
         self.requests = [wire.connection.wrap(message, wire.path) for message in messages]
         self._known_right: list[object] = [None if wire.decode else each for each in messages]
 
@@ -88,12 +93,12 @@ def decode_streamed(reply: bytes) -> Array:
     return output_of(inference.ModelStreamInferResponse.FromString(reply).infer_response)
 
 
-def mark_inference(session: int, starts: bool, ends: bool) -> bytes:
+def mark_inference(request: bytes, session: int, starts: bool, ends: bool) -> bytes:
     message = inference.ModelInferRequest()
     message.parameters["sequence_id"].int64_param = session
     message.parameters["sequence_start"].bool_param = starts
     message.parameters["sequence_end"].bool_param = ends
-    return message.SerializeToString()
+    return request + message.SerializeToString()
 
 
 def output_of(message: inference.ModelInferResponse) -> Array:
@@ -124,9 +129,9 @@ def decode_chunks(replies: list[bytes]) -> Array:
     return np.array([native_output_of(reply) for burst in bursts for reply in burst.replies])
 
 
-def mark_native(session: int, starts: bool, ends: bool) -> bytes:
-    request = native.RunRequest(session=str(session), session_start=starts, session_end=ends)
-    return request.SerializeToString()
+def mark_native(request: bytes, session: int, starts: bool, ends: bool) -> bytes:
+    fields = native.RunRequest(session=str(session), session_start=starts, session_end=ends)
+    return request + fields.SerializeToString()
 
 
 def native_output_of(message: native.OutputReply) -> Array:
@@ -134,6 +139,38 @@ def native_output_of(message: native.OutputReply) -> Array:
         raise CallFailed(message.error.message)
     (tensor,) = message.outputs
     return np.frombuffer(tensor.data, tensor.dtype).reshape(tuple(tensor.shape))
+
+
+def encode_tensors(workload: Workload, request: Array) -> bytes:
+    """As tritonclient spells it."""
+    message = inference.ModelInferRequest.FromString(
+        encode_inference(workload, request, text_shape=(1,))
+    )
+    (tensor,), (raw,) = message.inputs, message.raw_input_contents
+    given = {"name": tensor.name, "shape": tensor.shape[:], "datatype": tensor.datatype}
+    given["parameters"] = {"binary_data_size": len(raw)}
+    return compact({"inputs": [given], "parameters": {"binary_data_output": True}}) + raw
+
+
+def mark_tensors(request: bytes, session: int, starts: bool, ends: bool) -> bytes:
+    call, length = split_json(request)
+    call["parameters"] |= {"sequence_id": session, "sequence_start": starts, "sequence_end": ends}
+    return compact(call) + request[length:]
+
+
+def decode_tensors(reply: bytes) -> Array:
+    head, length = split_json(reply)
+    if [output["datatype"] for output in head["outputs"]] != ["FP32"]:
+        raise WrongAnswer(f"expected one FP32 output, and got {head}")
+    return np.frombuffer(reply, np.float32, offset=length).reshape(head["outputs"][0]["shape"])
+
+
+def decode_events(events: list[bytes]) -> Array:
+    return np.array([[json.loads(event.removeprefix(b"data:"))["y"]] for event in events], "f4")
+
+
+def compact(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
 
 
 def open_inference(*text_shape: int) -> Wire:
@@ -152,6 +189,13 @@ INFER_STREAM = Wire(
     GrpcBursts, "/stagewise.v1.PipelineExecutor/InferStream", encode_native, decode_native
 )
 HTTP = Wire(Http1, "/inference", encode_body, decode_body)
+REST = Wire(Tensors, "/v2/models/{}/infer", encode_tensors, decode_tensors, pool=Pool)
+GENERATE_STREAM = Wire(
+    Events,
+    "/v2/models/streams/generate_stream",
+    lambda workload, request: compact({workload.input: request[0].tolist()}),
+    decode_events,
+)
 
 MODEL_STREAM_INFER = replace(
     OPEN_INFERENCE, connection=GrpcStreams, path="/inference.GRPCInferenceService/ModelStreamInfer"
@@ -167,6 +211,10 @@ CHUNKS = Wire(
 
 def wire_for(workload: Workload, usual: Wire) -> Wire:
     """What takes the place of a system's usual protocol for streams and for sessions."""
+    if usual is REST:
+        mark = mark_tensors if workload.kind == "sessions" else None
+        own = replace(REST, path=REST.path.format(workload.folder.name), mark=mark)
+        return GENERATE_STREAM if workload.kind == "streams" else own
     if workload.kind == "streams":
         return CHUNKS if usual is INFER_STREAM else ELEMENTS
     if workload.kind == "sessions":

@@ -13,7 +13,7 @@ from typing import Any
 
 from peers.setups import Setup
 
-from .candidates import CANDIDATES, PLAIN, one
+from .candidates import CANDIDATES, PLAIN, TUNED_AS, one
 
 # By turn, then by measure: a value for each round.
 Figures = dict[str, dict[str, list[float]]]
@@ -56,6 +56,7 @@ class Results:
         self._save()
 
     def best_setup(self, system: str, workload: str, *, alone: bool) -> Setup:
+        system = TUNED_AS.get(system, system)
         candidates = CANDIDATES.get(system, {}).get(workload, one(PLAIN))
         trials, turn = self.trials(system, workload), "alone" if alone else "loaded"
         tried = [setup for setup in candidates.all() if turn in trials.get(str(setup), {})]

@@ -65,7 +65,8 @@ class Bench:
             self.results.record(section, system, figures, setups, client)
 
 
-async def head_to_head(bench: Bench, name: str, systems: list[str]) -> list[Entrant]:
+async def head_to_head(bench: Bench, section: str, systems: list[str]) -> list[Entrant]:
+    (name,) = SECTIONS[section].workloads
     workload = bench.workload(name)
     entrants = bench.entrants(systems, name, bench.usual_turns(workload))
     async with Contest(bench.site, workload, entrants) as contest:
@@ -142,14 +143,15 @@ class Section:
 
 # Those that a target compares are neighbours, since the machine drifts between turns.
 SERVERS = ("split", "stream", "stagewise", "triton", "mosec", "ray-serve")
+FRONTS = ("triton", "rest", "triton-rest")
 LIBRARIES = ("api", "api-split", "ray-graph", "plain")
 SECTIONS = {
     "hop": Section(head_to_head, ("hop",), (*SERVERS, "echo", *LIBRARIES)),
     "big": Section(head_to_head, ("big",), (*SERVERS, "echo", *LIBRARIES)),
     "embed": Section(head_to_head, ("embed",), (*SERVERS, "api", "ray-graph", "plain", "batches")),
     "ocr": Section(head_to_head, ("ocr",), ("api", "rapidocr")),
-    "streams": Section(head_to_head, ("streams",), ("split", "stagewise", "triton", "chunks")),
-    "sessions": Section(head_to_head, ("sessions",), ("stagewise", "triton", "stream")),
+    "streams": Section(head_to_head, ("streams",), ("split", "stagewise", "chunks", *FRONTS)),
+    "sessions": Section(head_to_head, ("sessions",), ("stagewise", "stream", *FRONTS)),
     "memory": Section(memory, ("embed",), ("stagewise", "triton", "mosec")),
     "overload": Section(overload, ("hop", "embed"), ("stagewise",)),
     "stages": Section(
@@ -173,9 +175,10 @@ async def run_sections(bench: Bench, names: Iterable[str], done: Callable[[str],
 
 async def tune(bench: Bench, names: Collection[str]) -> None:
     """Each peer's candidates take turns against each other."""
+    names = {workload for name in names for workload in SECTIONS[name].workloads}
     for system, by_workload in CANDIDATES.items():
         for name, candidates in by_workload.items():
-            is_peer = system not in ("echo", "plain", "batches")
+            is_peer = system not in ("echo", "http-echo", "plain", "batches")
             if not (is_peer and system in bench.systems and name in names):
                 continue
             workload = bench.workload(name)

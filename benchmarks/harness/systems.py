@@ -16,12 +16,14 @@ from .connections import GrpcioUnary, GrpcUnary
 from .load import Client, SessionClient, StreamClient
 from .processes import Family, free_port
 from .protocols import Script, Wire
+from .regions import RegionClient, RegionServer
 from .running import Library, Running, Server
 from .streaming import GrpcioStreams, GrpcStreams
 from .workloads import PAGES, ROOT, pipeline_file
 
 KEEP_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(256 << 20)}
 STOCK = {GrpcUnary: GrpcioUnary, GrpcStreams: GrpcioStreams}
+GRPC_ONLY = ("--grpc-", "--allow-http")
 CLIENTS = {"streams": StreamClient, "sessions": SessionClient}
 
 
@@ -65,14 +67,19 @@ class Launch:
     def module(self, name: str, *arguments: object) -> list[object]:
         return [self.python, "-m", name, *arguments]
 
-    def server(self, command: list[object], wire: Wire) -> Server:
+    def server(self, command: list[object], wire: Wire, *, shared: bool = False) -> Server:
+        """With `shared`, the tensors travel in the client's shared memory."""
         wire = protocols.wire_for(self.workload, wire)
+        start = partial(Family, command, self.variables, self.folder / "output.log")
+        if shared:
+            regions = RegionClient(self.port, wire, self.workload)
+            return RegionServer(start(), regions)
         if self.site.stock_client and wire.connection in STOCK:
             wire = replace(wire, connection=STOCK[wire.connection])
         client = CLIENTS.get(self.workload.kind, Client)(
             self.port, wire, Script(self.workload, wire)
         )
-        return Server(Family(command, self.variables, self.folder / "output.log"), client)
+        return Server(start(), client)
 
     def library(self, command: list[object], copies: int = 1) -> Library:
         least = PAGES if self.workload.kind == "ocr" else 1
@@ -97,12 +104,20 @@ def start_stagewise(launch: Launch, *, wire: Wire, split: bool = False) -> Runni
     return launch.server(launch.module("stagewise", "serve", path, *address), wire)
 
 
+def start_rest(launch: Launch, *, shared: bool = False) -> Running:
+    path = pipeline_file(launch.workload.folder, launch.checkout)
+    flags = ["--host", "127.0.0.1", "--port", 0, "--rest-port", launch.port]
+    flags += ["--allow-shared-memory"] if shared else []
+    command = launch.module("stagewise", "serve", path, *flags)
+    return launch.server(command, protocols.REST, shared=shared)
+
+
 def start_api(launch: Launch, *, split: bool = False) -> Running:
     path = pipeline_file(launch.workload.folder, launch.checkout, split=split)
     return launch.library(launch.module("peers.stagewise_api", path))
 
 
-def start_triton(launch: Launch) -> Running:
+def start_triton(launch: Launch, *, rest: bool = False, shared: bool = False) -> Running:
     from support.triton_command import triton_command
 
     triton.write_repository(launch.workload, launch.setup, models := launch.folder / "models")
@@ -110,6 +125,10 @@ def start_triton(launch: Launch) -> Running:
         launch.python.parents[1], models, launch.folder, launch.port
     )
     launch.variables |= variables
+    if rest:
+        command = [part for part in command if not str(part).startswith(GRPC_ONLY)]
+        command += ["--allow-grpc=false", "--http-address=127.0.0.1", f"--http-port={launch.port}"]
+        return launch.server(command, protocols.REST, shared=shared)
     return launch.server(command, protocols.OPEN_INFERENCE_BATCHED)
 
 
@@ -117,6 +136,10 @@ def start_mosec(launch: Launch) -> Running:
     flags = ["--address", "127.0.0.1", "--port", launch.port, "--path", launch.folder / "sockets"]
     flags += ["--timeout", 60_000, "--log-level", "error"]
     return launch.server(launch.module("peers.mosec_server", *flags), protocols.HTTP)
+
+
+def start_litserve(launch: Launch) -> Running:
+    return launch.server(launch.module("peers.litserve_server", launch.port), protocols.HTTP)
 
 
 def confine_ray(launch: Launch) -> None:
@@ -160,6 +183,11 @@ def start_echo(launch: Launch) -> Running:
     return launch.server(launch.module("peers.grpc_echo", launch.port), wire)
 
 
+def start_http_echo(launch: Launch) -> Running:
+    wire = replace(protocols.HTTP, decode=None)
+    return launch.server(launch.module("peers.http_echo", launch.port), wire)
+
+
 def start_plain(launch: Launch) -> Running:
     return launch.library(launch.module("peers.plain_calls"), launch.setup.instances)
 
@@ -180,10 +208,18 @@ SYSTEMS = {
         "Stagewise, InferStream, a process per module",
         partial(start_stagewise, wire=protocols.INFER_STREAM, split=True),
     ),
+    "rest": System("Stagewise, REST", start_rest),
+    "rest-shm": System("Stagewise, REST, shared memory", partial(start_rest, shared=True)),
     "triton": System("Triton (Python backend)", start_triton, "triton"),
+    "triton-rest": System("Triton, REST", partial(start_triton, rest=True), "triton"),
+    "triton-shm": System(
+        "Triton, REST, shared memory", partial(start_triton, rest=True, shared=True), "triton"
+    ),
+    "litserve": System("LitServe", start_litserve, "litserve"),
     "mosec": System("mosec", start_mosec, "mosec"),
     "ray-serve": System("Ray Serve", start_ray_serve, "ray"),
     "echo": System("Floor: gRPC echo", start_echo),
+    "http-echo": System("Floor: uvicorn echo", start_http_echo),
     "api": System("Stagewise, Python API", start_api),
     "api-split": System(
         "Stagewise, Python API, a process per module", partial(start_api, split=True)

@@ -100,15 +100,15 @@ def targets(results: Results) -> str:
     return table(["Workload", "Measure", "Target", "Measured", "Outcome"], rows) + notes
 
 
-def overload(results: Results) -> str:
-    measures = ("peak", "offered", "completed", "refused")
+def overload(results: Results, section: str = "overload", system: str = "stagewise") -> str:
+    heads = {name: name.capitalize() for name in ("peak", "offered", "completed", "refused")}
+    heads |= {"refusal_p50_ms": "A refusal's p50, ms", "refusal_p99_ms": "Its p99, ms"}
     rows = [
-        [name, *(spread(rounds_of(results, "overload", "stagewise", name, m)) for m in measures)]
+        [name, *(spread(rounds_of(results, section, system, name, measure)) for measure in heads)]
         for name in ("hop", "embed")
-        if results.section("overload")
+        if results.section(section)
     ]
-    head = ["Requests a second", *map(str.capitalize, measures)]
-    return table(head, rows) + caveats(results, "overload")
+    return table(["Requests a second", *heads.values()], rows) + caveats(results, section)
 
 
 def dispatcher(results: Results) -> str:
@@ -175,4 +175,4 @@ def fill_page(page: Path, results: Results) -> None:
         return f"<!-- bench {found[1]} -->\n{TABLES[found[1]](results)}\n<!-- end -->"
 
     text = page.read_text("utf-8")
-    page.write_text(re.sub(r"(?s)<!-- bench (\w+) -->.*?<!-- end -->", fill, text), "utf-8")
+    page.write_text(re.sub(r"(?s)<!-- bench ([\w-]+) -->.*?<!-- end -->", fill, text), "utf-8")

@@ -38,22 +38,28 @@ def rounds_of(results: Results, section: str, system: str, turn: str, measure: s
 
 
 def ratios(
-    results: Results, section: str, ours: str, rivals: tuple[str, ...], key: tuple[str, str]
+    results: Results,
+    section: str,
+    ours: str | tuple[str, ...],
+    rivals: tuple[str, ...],
+    key: tuple[str, str],
 ) -> tuple[list[float], bool]:
-    """Round by round, against the best of the rivals, all of whom must have been measured."""
-    own = rounds_of(results, section, ours, *key)
-    theirs = {rival: rounds_of(results, section, rival, *key) for rival in rivals}
-    if not own or not all(theirs.values()):
+    """Round by round, the best of ours against the best rival. All must have been measured."""
+    sides = (ours,) if isinstance(ours, str) else ours, rivals
+    rounds = {name: rounds_of(results, section, name, *key) for side in sides for name in side}
+    if not all(rounds.values()):
         return [], True
-    best = (max if key == RATE else min)(theirs, key=lambda rival: median(theirs[rival]))
+    pick = max if key == RATE else min
+    ours, best = (pick(side, key=lambda name: median(rounds[name])) for side in sides)
+    own = rounds[ours]
     entries = results.section(section)
     if entries[ours]["run"] != entries[best]["run"]:
-        return [value / median(theirs[best]) for value in own], False
-    return [a / b for a, b in zip(own, theirs[best], strict=True)], True
+        return [value / median(rounds[best]) for value in own], False
+    return [a / b for a, b in zip(own, rounds[best], strict=True)], True
 
 
 def first_verdicts(results: Results) -> Iterator[Verdict]:
-    triton, graph = ("triton",), ("ray-graph",)
+    triton, graph, fronts = ("triton",), ("ray-graph",), ("triton", "triton-rest")
     api, shipped = "Python API, a process per module", "embed, as shipped"
     for workload, measure, test, bound, *sides in [
         ("hop, gRPC", "p50 / Triton's", "at most", 0.75, "hop", "stagewise", triton, P50),
@@ -72,18 +78,12 @@ def first_verdicts(results: Results) -> Iterator[Verdict]:
          "big", "api-split", graph, P50),
         (shipped, "PSS / Triton's with two instances", "at most", 0.7,
          "memory", "stagewise", triton, PSS),
-        *(
-            (f"streams, {method}", measure, test, bound, "streams", ours, triton, key)
-            for method, ours in [("ModelStreamInfer", "stagewise"), ("InferChunks", "chunks")]
-            for measure, test, bound, key in [
-                ("elements a second / Triton's", "at least", 1.5, RATE),
-                ("time to the first / Triton's", "at most", 1, P50),
-            ]
-        ),
-        ("sessions, ModelStreamInfer", "throughput / Triton's", "at least", 1,
-         "sessions", "stagewise", triton, RATE),
-        ("sessions, InferStream", "throughput / Triton's", "at least", 1,
-         "sessions", "stream", triton, RATE),
+        ("streams, best fronts", "elements a second / Triton's", "at least", 1.5,
+         "streams", ("stagewise", "chunks", "rest"), fronts, RATE),
+        ("streams, best fronts", "time to the first / Triton's", "at most", 1,
+         "streams", ("stagewise", "chunks", "rest"), fronts, P50),
+        ("sessions, best fronts", "throughput / Triton's", "at least", 1,
+         "sessions", ("stagewise", "stream", "rest"), fronts, RATE),
     ]:  # fmt: skip
         yield Verdict(workload, measure, test, bound, *ratios(results, *sides))
     idle = [
@@ -93,9 +93,13 @@ def first_verdicts(results: Results) -> Iterator[Verdict]:
         for value in rounds_of(results, section, system, "idle", "cpu_percent")
     ]
     yield Verdict("the worst of all", "% of a core when idle", "under", 1, sorted(idle)[-1:])
+    yield from overload_verdicts(results, "overload", "stagewise", "gRPC")
+
+
+def overload_verdicts(results: Results, section: str, system: str, front: str) -> Iterator[Verdict]:
     for workload in ("hop", "embed"):
         measures = ("completed", "offered", "peak")
-        rounds = (rounds_of(results, "overload", "stagewise", workload, m) for m in measures)
+        rounds = (rounds_of(results, section, system, workload, m) for m in measures)
         # A round in which the client could not keep up shows nothing.
         values = [
             done / peak
@@ -103,7 +107,7 @@ def first_verdicts(results: Results) -> Iterator[Verdict]:
             if offered >= 1.9 * peak
         ]
         yield Verdict(
-            f"{workload}, at twice capacity", "throughput / peak", "at least", 0.9, values
+            f"{workload}, {front}, at twice capacity", "throughput / peak", "at least", 0.9, values
         )
 
 

@@ -8,6 +8,8 @@ import os
 import socket
 import sys
 from collections import deque
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import grpc
 import uvloop
@@ -42,7 +44,7 @@ async def serve(port: int, channel: socket.socket) -> None:
     await server.wait_for_termination()
 
 
-def main() -> None:
+def run_with_worker(serve: Callable[[int, socket.socket], Coroutine[Any, Any, None]]) -> None:
     ours, theirs = socket.socketpair()
     if os.fork():
         theirs.close()
@@ -54,4 +56,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    run_with_worker(serve)

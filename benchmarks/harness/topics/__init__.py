@@ -12,7 +12,7 @@ from ..tables import TABLES
 from ..targets import TARGETS, Verdict
 from ..workloads import WRITERS
 
-FILES: list[str] = []
+FILES: list[str] = ["rest"]
 
 
 def add_section(
