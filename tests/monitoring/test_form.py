@@ -54,6 +54,16 @@ PIPELINES = {
               sample_rate: {dtype: int64, shape: []}
         outputs: {word: speak.word, audio: speak.audio, sample_rate: speak.sample_rate}
     """,
+    "hum": """
+        api: {speech: {audio: wave, sample_rate: hertz}}
+        inputs: {text: {dtype: string, shape: []}}
+        modules:
+          hum:
+            python: form.py:hum
+            inputs: {text: inputs.text}
+            outputs: {wave: {dtype: float32, shape: [samples]}, hertz: {dtype: int64, shape: []}}
+        outputs: {wave: hum.wave, hertz: hum.hertz}
+    """,
     "flood": """
         inputs: {count: {dtype: int64, shape: []}}
         modules:
@@ -203,6 +213,12 @@ def test_text_and_sound_appear_while_the_request_runs(page, tmp_path):
     expect(form.progress).to_contain_text("done")
     expect(form.output("word")).to_have_text("<i>one</i> two wait four")
     wait_for(player, "it.ended && it.currentTime === 2")
+
+
+def test_the_roles_of_the_speech_api_say_which_output_is_sound(page):
+    form = Form(page, "hum")
+    form.send(text="mm")
+    wait_for(form.output("wave").locator("audio"), "it.duration === 2")
 
 
 def test_cancel_closes_the_generator(page, tmp_path):

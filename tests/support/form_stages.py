@@ -29,6 +29,10 @@ def speak(text, folder):
         (folder / "closed").touch()
 
 
+def hum(text):
+    return {"wave": np.full(len(text.item()) * RATE, 0.25, np.float32), "hertz": RATE}
+
+
 def flood(count):
     for number in range(count.item()):
         yield {"number": number, "text": f"{number:>1000}"}

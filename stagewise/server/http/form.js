@@ -75,7 +75,7 @@ class Form {
     try {
       // A reload can change a type and leave the drawing as it is.
       await this.refresh(signal);
-      this.#results = new Results(this.#description.outputs);
+      this.#results = new Results(this.#description.outputs, this.#description.api?.speech);
       this.element.append(this.#results.element);
       for await (const chunk of chunksOf(await this.#request(signal))) {
         signal.throwIfAborted();

@@ -12,10 +12,14 @@ const isSamples = (value) => Array.isArray(value) && value.every((item) => typeo
 export class Results {
   element = make("div", { className: "results" });
   #outputs = new Map();
+  #rate;
 
-  constructor(ports) {
-    const hasRate = Object.hasOwn(ports, "sample_rate");
-    const isSound = (name, { dtype }) => hasRate && name.includes("audio") && (dtype ?? "float").includes("float");
+  // `speech` names the ports of that API's roles, if the pipeline offers it.
+  constructor(ports, speech) {
+    this.#rate = speech?.sample_rate ?? "sample_rate";
+    const hasRate = Object.hasOwn(ports, this.#rate);
+    const isAudio = (name) => name === speech?.audio || (name !== this.#rate && name.includes("audio"));
+    const isSound = (name, { dtype }) => hasRate && isAudio(name) && (dtype ?? "float").includes("float");
     for (const [name, port] of Object.entries(ports)) this.#addOutput(name, port, isSound(name, port));
   }
 
@@ -30,7 +34,7 @@ export class Results {
       if (!this.#outputs.has(name)) this.#addOutput(name, {}, false);
       this.#outputs.get(name).add(value);
     }
-    const [rate] = [chunk.sample_rate].flat();
+    const [rate] = [chunk[this.#rate]].flat();
     if (rate > 0) for (const output of this.#outputs.values()) output.sound?.setRate(Math.round(rate));
   }
 
