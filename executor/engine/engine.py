@@ -137,6 +137,11 @@ class Engine:
             self._admit(request)
         return request
 
+    def check_room(self) -> None:
+        """Raises OverloadedError if any new request would be refused, so that none is decoded."""
+        if refusal := self._table.refusal_by_count():
+            raise self._table.refuse(refusal)
+
     def is_sure_to_admit(self, request: Request, pending: int) -> bool:
         """On any thread: whether a small request has ample room, even behind `pending` others."""
         current = self._versions.current

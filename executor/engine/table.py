@@ -78,17 +78,14 @@ class RequestTable:
         return earlier
 
     def refusal(self, request: Request) -> OverloadedError | None:
-        size, limits = self._charge(request), self.limits
+        size = self._charge(request)
         if size > self.max_bytes:
             return TooLargeError(
                 f"the request's inputs take {size / _MB:.1f} MB, "
                 f"and limits.max_memory_mb is {self.max_bytes / _MB:g}"
             )
-        if self._running + len(self._unfetched) >= limits.max_requests:
-            return OverloadedError(
-                f"limits.max_requests of {limits.max_requests} is reached: "
-                f"{self._running} are running and {len(self._unfetched)} wait to be fetched"
-            )
+        if refusal := self.refusal_by_count():
+            return refusal
         if self._held_bytes + self.state_bytes + size > self.max_bytes:
             return OverloadedError(
                 f"limits.max_memory_mb of {self.max_bytes / _MB:g} is reached: "
@@ -96,6 +93,14 @@ class RequestTable:
                 + (f", and sessions {self.state_bytes / _MB:.1f} MB" if self.state_bytes else "")
             )
         return None
+
+    def refusal_by_count(self) -> OverloadedError | None:
+        if self._running + len(self._unfetched) < self.limits.max_requests:
+            return None
+        return OverloadedError(
+            f"limits.max_requests of {self.limits.max_requests} is reached: "
+            f"{self._running} are running and {len(self._unfetched)} wait to be fetched"
+        )
 
     def has_ample_room(self, request: Request, pending: int) -> bool:
         """Half of each limit is the margin for what other threads do meanwhile."""

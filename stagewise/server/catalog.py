@@ -79,7 +79,9 @@ class Catalog:
 
     def max_bytes_of(self, name: str) -> int:
         """The pipeline's memory limit; for an unknown one, the largest of all."""
-        engines = [self.engines[name]] if name in self.engines else list(self.engines.values())
+        if engine := self.engines.get(name):
+            return engine.version.max_bytes
+        engines = list(self.engines.values())
         return max((engine.version.max_bytes for engine in engines), default=64 << 20)
 
     async def decode(self, read: Callable[..., T], data: bytes, *args: Any) -> T:

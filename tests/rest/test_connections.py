@@ -1,5 +1,6 @@
 """The REST port's connections: their limits, tokens and TLS, and the drain."""
 
+import re
 import ssl
 import time
 from contextlib import ExitStack
@@ -98,6 +99,55 @@ def test_tokens_and_tls_are_checked_before_the_body(tmp_path):
             connection.sendall(head("mirror", 1000))
             assert connection.recv(12) == b"HTTP/1.1 401"
         assert "Traceback" not in server.log
+
+
+def test_mutual_tls_and_the_admin_token_guard_the_control_routes(tmp_path):
+    pem = issue_certificates(tmp_path)
+    flags = ["--tls-cert", pem / "server.pem", "--tls-key", pem / "server.key"]
+    flags += ["--tls-client-ca", pem / "ca.pem", "--token", "user", "--admin-token", "admin"]
+
+    def post(path, token="user", certificate="client", scheme="https"):
+        tls = ssl.create_default_context(cafile=pem / "ca.pem")
+        tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        if certificate:
+            tls.load_cert_chain(pem / f"{certificate}.pem", pem / f"{certificate}.key")
+        url = server.rest_url.replace("http", scheme) + path
+        headers = {"Authorization": f"Bearer {token}"}
+        return httpx2.post(url, json={}, headers=headers, verify=tls, trust_env=False, timeout=60)
+
+    infer, model = "/pipelines/mirror", "/v2/repository/models/mirror"
+    with Server(write_mirror(tmp_path), "--rest-port", 0, *flags) as server:
+        for certificate in (None, "stranger"):
+            with pytest.raises(httpx2.TransportError):
+                post(f"{model}/unload", "admin", certificate)
+        assert post(f"{model}/unload", "admin", scheme="http").status_code == 403
+        for verb, before, after in [("unload", 200, 503), ("load", 503, 200)]:
+            assert post(f"{model}/{verb}", "wrong").status_code == 401
+            refusal = post(f"{model}/{verb}")
+            assert refusal.status_code == 403 and "admin token" in refusal.json()["error"]
+            assert post(infer).status_code == before
+            assert post(f"{model}/{verb}", "admin").status_code == 200
+            assert post(infer).status_code == after
+        assert "Traceback" not in server.log
+
+
+def test_a_full_pipeline_refuses_tensors_before_their_body(tmp_path):
+    path, door = write_pipeline(tmp_path, "hold"), Door(tmp_path)
+    path.write_text(re.sub(r"max_requests: \d+", "max_requests: 1", path.read_text()))
+    with (
+        Server(path, "--rest-port", 0) as server,
+        connect(server, post_bytes("hold", door.request("a"))) as waiting,
+    ):
+        wait_until(lambda: door.starts("a"))
+        headers = head("hold", 2).replace(b"/pipelines/hold", b"/v2/models/hold/infer")
+        with connect(server, headers) as refused:
+            assert refused.recv(12) == b"HTTP/1.1 429"
+            door.open()
+            assert waiting.recv(12) == b"HTTP/1.1 200"
+            # The refused body is passed over, and the connection serves the next request.
+            refused.sendall(b"{}" + post_bytes("hold", door.request("b"), "Connection: close"))
+            assert read_to_end(refused).endswith(b'/b"}}')
+        assert server.client().pipeline("hold").stats()["requests"]["refused"] == 1
 
 
 def test_a_shutdown_finishes_requests_and_refuses_new_ones(tmp_path):

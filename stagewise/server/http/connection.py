@@ -19,6 +19,26 @@ MAX_HEAD_BYTES = 64 * 1024
 MAX_PIPELINED = 32
 
 
+class _OneWrite:
+    """A reply's transport. Its head goes out with the start of its body, which saves a packet."""
+
+    __slots__ = ("_head", "_transport")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None:
+            self._head = data
+        else:
+            self._transport.writelines((self._head, data))
+            self._head = b""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+
 class Connection(HttpToolsProtocol):
     """A hang-up cancels the task that answers, which is cheaper than a second task to watch."""
 
@@ -30,6 +50,7 @@ class Connection(HttpToolsProtocol):
         self._read_by: float | None = monotonic() + READ_S
         self._bytes_read = self._bytes_without_body = 0
         self._unsent, self._unsent_since = 0, 0.0
+        self._answered_at = 0.0
         self._cycles: deque[RequestResponseCycle] = deque(maxlen=MAX_PIPELINED + 2)
 
     @property
@@ -46,6 +67,8 @@ class Connection(HttpToolsProtocol):
             self._read_by = now + READ_S
         if now > (self._read_by or now) or now > self._unsent_since + WRITE_S:
             self.transport.abort()
+        elif self._read_by is None and self.is_idle and now > self._answered_at + IDLE_S:
+            self.transport.close()
 
     def _break_off(self) -> None:
         """Ends a reply so that the caller sees that it is not whole."""
@@ -65,12 +88,11 @@ class Connection(HttpToolsProtocol):
             self.closed.set_result(None)
 
     def data_received(self, data: bytes) -> None:
-        # Blank lines begin no message, but they do stop uvicorn's timer.
+        # Blank lines begin no message, and must not keep the connection.
         if self._read_by is None and self.cycle.response_complete:
             self._read_by = monotonic() + READ_S
         # The parser collects a header or a trailer of any length before it reports it.
         self._bytes_without_body += len(data)
-        self._unset_keepalive_if_required()
         self._parse(data)
         if self._bytes_without_body > MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response(f"the headers are longer than {MAX_HEAD_BYTES} bytes")
@@ -102,11 +124,19 @@ class Connection(HttpToolsProtocol):
         if self._cycles and self.cycle.response_complete:
             self._cycles.clear()
         super().on_headers_complete()
+        # In those two cases, no body follows the first write.
+        if self.scope["method"] != "HEAD" and not self.expect_100_continue:
+            self.cycle.transport = _OneWrite(self.transport)  # type: ignore[assignment]
         self._cycles.append(self.cycle)
         self._read_by = monotonic() + READ_S
         self._bytes_read = self._bytes_without_body = 0
 
     def on_body(self, body: bytes) -> None:
+        # uvicorn copies each piece into a bytearray and out again. Added to b"", it is not copied.
+        if not self.cycle.body:
+            self.cycle.body = b""  # type: ignore[assignment]
+        elif type(self.cycle.body) is not bytearray:
+            self.cycle.body = bytearray(self.cycle.body)
         super().on_body(body)
         self._bytes_without_body = 0
         self._bytes_read += len(body)
@@ -119,6 +149,11 @@ class Connection(HttpToolsProtocol):
             return
         super().on_message_complete()
         self._read_by, self._bytes_without_body = None, 0
-        # uvicorn's timer was stopped by the body of a request that it had already answered.
-        if self.cycle.response_complete:
-            self._read_by = monotonic() + READ_S
+
+    def on_response_complete(self) -> None:
+        """Without uvicorn's timer for each request: `check_progress` closes idle connections."""
+        self._answered_at = monotonic()
+        if self.pipeline:
+            super().on_response_complete()
+        elif not self.transport.is_closing():
+            self.flow.resume_reading()

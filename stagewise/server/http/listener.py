@@ -18,7 +18,7 @@ from uvicorn.server import ServerState
 from ...scheduler.errors import UnavailableError
 from ..address import Address
 from ..settings import Settings
-from .connection import IDLE_S, READ_S, Connection
+from .connection import READ_S, Connection
 
 _TLS_HANDSHAKE = b"\x16"
 _CHECK_EVERY_S = 1.0
@@ -45,7 +45,6 @@ class Listener:
             log_level=logging.ERROR,
             access_log=False,
             proxy_headers=False,
-            timeout_keep_alive=IDLE_S,
         )
         self._state = ServerState()
         self._connections: set[Connection] = set()

@@ -1,5 +1,7 @@
 """The REST port's application: its routes, and its answers to browsers."""
 
+from functools import lru_cache
+
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Match, Route
@@ -26,6 +28,7 @@ class App:
             *apis.routes(front),
             *(Route(path, read_only, methods=["GET"]) for path in site.PATHS),
         ]
+        self._find = lru_cache(maxsize=128)(self._match)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._front.settings.cors_origins:
@@ -34,15 +37,18 @@ class App:
                 send = _shared_with(headers["origin"], send)
                 if scope["method"] == "OPTIONS":
                     return await _preflight(headers)(scope, receive, send)
+        app, scope["path_params"] = self._find(scope["method"], scope["path"])
+        await app(scope, receive, send)
+
+    def _match(self, method: str, path: str) -> tuple[ASGIApp, dict[str, str]]:
         near: list[Route] = []
         for route in self._routes:
-            match, found = route.matches(scope)
+            match, found = route.matches({"type": "http", "method": method, "path": path})
             if match is Match.FULL:
-                scope.update(found)
-                return await route.app(scope, receive, send)
+                return route.app, found["path_params"]
             if match is Match.PARTIAL:
                 near.append(route)
-        await self._refusal(near)(scope, receive, send)
+        return self._refusal(near), {}
 
     def _refusal(self, near: list[Route]) -> ASGIApp:
         """`near` are the routes that have the path, but not the method."""

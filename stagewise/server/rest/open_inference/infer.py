@@ -1,6 +1,7 @@
 """`/v2/models/NAME/infer`: JSON and binary tensors, to the request that gRPC makes too."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
@@ -44,6 +45,7 @@ NO_STREAMS = (
 )
 # Up to this size, joining a reply's pieces costs less than sending them one by one.
 _JOINED_BYTES = 64 * 1024
+_REMEMBERED_BYTES = 2048
 _PARAMETER_FIELDS = {
     bool: "bool_param",
     int: "int64_param",
@@ -82,8 +84,11 @@ def error_body(error: StagewiseError) -> object:
 
 async def infer(catalog: Catalog, request: Request) -> Response:
     path = request.path_params
-    # Before the body too, which need not be read for a pipeline that is not there.
-    catalog.accepting_engine(path["name"])
+    # Before the body too, which need not be read for a pipeline that is not there, or is full.
+    engine = catalog.accepting_engine(path["name"])
+    # A request that only ends its session needs no room.
+    if not engine.version.has_state:
+        engine.check_room()
     length = header(request, LENGTH_HEADER) or None
     call, form, submission = await catalog.decode(_read, await read_body(request), path, length)
     outcome = await answer(request, *submission)
@@ -94,13 +99,16 @@ async def infer(catalog: Catalog, request: Request) -> Response:
 
 
 def call_of(catalog: Catalog, path: dict[str, str], asked: Header, tail: Piece) -> InferCall:
-    name, outputs = path["name"], asked.outputs or ()
-    check_parts(len(asked.inputs) + len(outputs), 0, catalog.max_bytes_of(name))
-    raws = read_tensors(asked.inputs, tail, "input")
+    name = path["name"]
+    message = _message_of(asked, name, path.get("version", ""), catalog.max_bytes_of(name))
+    return InferCall(catalog, message, read_tensors(asked.inputs, tail, "input"))
+
+
+def _message_of(asked: Header, name: str, version: str, max_bytes: int) -> pb.ModelInferRequest:
+    outputs = asked.outputs or ()
+    check_parts(len(asked.inputs) + len(outputs), 0, max_bytes)
     try:
-        message = pb.ModelInferRequest(
-            model_name=name, model_version=path.get("version", ""), id=asked.id or ""
-        )
+        message = pb.ModelInferRequest(model_name=name, model_version=version, id=asked.id or "")
         if asked.parameters:
             _copy(asked.parameters, message.parameters)
         for tensor in asked.inputs:
@@ -116,7 +124,7 @@ def call_of(catalog: Catalog, path: dict[str, str], asked: Header, tail: Piece) 
     except (ValueError, OverflowError) as error:
         text = "the request has a number beyond 64 bits, or text that is not Unicode"
         raise InputError(f"{text}: {str(error)[:200]}") from None
-    return InferCall(catalog, message, raws)
+    return message
 
 
 def reply_head(call: InferCall) -> dict[str, object]:
@@ -131,6 +139,15 @@ def _read(
     text, tail = split_body(body, length)
     if len(text) > QUICK_BYTES:
         leave_loop()
+    name = path["name"]
+    parse = _parse_once if tail and len(text) <= _REMEMBERED_BYTES else _parse
+    asked, form, message = parse(text, name, path.get("version", ""), catalog.max_bytes_of(name))
+    raws = read_tensors(asked.inputs, tail, "input")
+    call = InferCall(catalog, pb.ModelInferRequest.FromString(message), raws)
+    return call, form, call.submission(None, no_streams=NO_STREAMS)
+
+
+def _parse(text: bytes, name: str, version: str, max_bytes: int) -> tuple[Header, _Form, bytes]:
     asked = read_json(text, Header)
     form = _Form(_flag(asked.parameters or {}, "binary_data_output", False), {}, set())
     for output in asked.outputs or ():
@@ -138,8 +155,11 @@ def _read(
             form.by_output[output.name] = _flag(parameters, "binary_data", form.binary)
             if parameters.get("shared_memory_region"):
                 form.shared.add(output.name)
-    call = call_of(catalog, path, asked, tail)
-    return call, form, call.submission(None, no_streams=NO_STREAMS)
+    return asked, form, _message_of(asked, name, version, max_bytes).SerializeToString()
+
+
+# With binary tensors, a caller sends the same JSON again and again.
+_parse_once = lru_cache(maxsize=256)(_parse)
 
 
 def _copy(parameters: Parameters, target: "MessageMap[str, pb.InferParameter]") -> None:
