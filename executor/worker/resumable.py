@@ -91,7 +91,7 @@ class ResumableCall(Call):
         if outcome is None:
             return None, progress
         results, progress.has_ended = outcome
-        progress.checkpoint = self.checkpoint
+        progress.checkpoint, progress.cache_bytes = self.checkpoint, self.cache_bytes
         return results, progress
 
     def note_element(self, outputs: list[tuple[Result, Data | None]]) -> bytes:

@@ -144,11 +144,13 @@ class Machine:
 
     def stage_stats(self) -> dict[str, dict[str, Any]]:
         stages = [stage for worker in self.workers.values() for stage in worker.stages]
+        replicas = [replica for worker in self.workers.values() for replica in worker.ready]
         return {
             stage.name: {
                 "worker": stage.stage.worker,
                 "modules": list(stage.stage.modules),
                 "queued": len(stage.queue) + len(stage.held),
+                "cache_bytes": sum(replica.cache_bytes.get(stage, 0) for replica in replicas),
                 **asdict(stage.counters),
             }
             for stage in sorted(stages, key=lambda stage: stage.number)

@@ -38,6 +38,8 @@ class Progress(Struct, array_like=True, gc=False):
     digest: bytes
     # With an element, from a generator that can go on after it in another replica.
     checkpoint: bytes | None = None
+    # What its module holds in that replica, for all of its calls.
+    cache_bytes: int = 0
 
 
 class RunTask(Message, tag=0):

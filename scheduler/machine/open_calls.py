@@ -101,6 +101,8 @@ class OpenCall(Run):
 
     def on_progress(self, step: Call, results: Row, progress: Progress) -> None:
         del self._steps[step]
+        if progress.cache_bytes and self.replica:
+            self.replica.cache_bytes[step.vertex.stage] = progress.cache_bytes
         feeds = list(self._feeds.values())
         for feed, read in zip(feeds, progress.read, strict=True):
             feed.read = read

@@ -316,6 +316,8 @@ class Replica(Struct, eq=False):
     sessions: dict[Session, int] = field(default_factory=dict)
     # In a worker with concurrency: its tasks by stage, or under None for those that have none.
     running: dict[StageState | None, int] = field(default_factory=dict)
+    # As each stage last reported.
+    cache_bytes: dict[StageState, int] = field(default_factory=dict)
     # A task that is retried after a death, and runs with no other.
     alone: int = 0
     pins: list[int] = field(default_factory=list)

@@ -368,7 +368,13 @@ def _has_room(replica: Replica, call: Call) -> bool:
     """For a replica that has tasks: whether the call could run beside them."""
     if replica.worker.concurrency == 1 or replica.alone or call.deaths:
         return False
-    return _load(replica, call.vertex.stage) < call.vertex.stage.head.calls_at_once
+    stage = call.vertex.stage
+    if stage.head.traits.batches_steps and not call.replica:
+        # A first step may wait for a place in the batch. Those in it must keep a task between them.
+        steps = [each.step for task in replica.tasks.values() for each in task.calls]
+        if sum(step.opens for step in steps if step) >= max(1, stage.head.calls_at_once - 1):
+            return False
+    return _load(replica, stage) < stage.head.calls_at_once
 
 
 def _least_busy(worker: WorkerState, stage: StageState) -> Replica:

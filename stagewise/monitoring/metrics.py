@@ -56,6 +56,7 @@ _READINGS = {
     ),
     "stages": (
         ("stage_queued_calls", "queued", "Calls that have not been sent to a replica."),
+        ("stage_cache_bytes", "cache_bytes", "Key-value caches of a `generate` module."),
         ("stage_failures_total", "failed", "Tasks that failed."),
     ),
     "workers": (

@@ -107,6 +107,9 @@ class GenerateBackend(Backend):
         except ConfigError as error:
             name = os.path.basename(file.path)
             raise ConfigError(f"`generate` cannot run {name}: {error}") from None
+        for token in (*export.suppressed, *export.suppressed_first):
+            if not 0 <= token < abilities.vocabulary:
+                raise ConfigError(f"its config suppresses token {token}, which it does not have")
         layout = InPlaceCache if abilities.appends_in_place else GrowingCache
         context = _cache_bytes(spec) // (layout.footprint([1]) * decoder.token_bytes)
         context = min(context, export.context or context)
@@ -162,6 +165,7 @@ class _Generator(Instance):
                     return
                 token, text, reason = element
                 call.checkpoint = token.to_bytes(_CHECKPOINT.itemsize, "little")
+                call.cache_bytes = batcher.cache_bytes
                 yield {"token": token, "text": text}
         finally:
             batcher.drop(generation)

@@ -32,6 +32,7 @@ class Batcher:
         self._waiting: deque[Generation] = deque()
         self._changed = threading.Event()
         self._is_closed = False
+        self.cache_bytes = 0
         self._thread = threading.Thread(target=self._serve, name="stagewise-generate", daemon=True)
         self._thread.start()
 
@@ -116,7 +117,10 @@ class Batcher:
             logits = self._cache.run(slots, tokens)
         except Exception as error:
             self._fail(batch, error)
+            for slot in slots:
+                self._cache.copy(slot, slot, 0)
             return
+        self.cache_bytes = self._slots.bytes_held()
         elements = []
         for generation, row in zip(batch, logits, strict=True):
             try:

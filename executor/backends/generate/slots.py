@@ -1,5 +1,7 @@
 """Gives each generation a slot of the cache, within a limit on memory, and reuses old prompts."""
 
+from collections.abc import Collection
+
 from .caches import KeyValueCache, Slot
 from .decoder import ENCODER_STATES, Decoder
 from .generation import Generation
@@ -13,8 +15,6 @@ class Slots:
         self.taken: dict[Generation, Slot] = {}
         # They keep their last sequence. The least recently used is first.
         self._idle = list(cache.slots)
-        # Reserved by the generations, or kept for reuse.
-        self.bytes_held = 0
 
     def fits_alone(self, generation: Generation) -> bool:
         return self._reserved([generation]) <= self._limit
@@ -31,37 +31,37 @@ class Slots:
         for other in (*self._idle, *self.taken.values()) if self._reuses else ():
             if (common := _common_length(other.tokens, prompt)) > count:
                 source, count = other, common
-        if source in self._idle and count == len(source.tokens):
+        room = (self._limit - reserved) // self._decoder.token_bytes
+        # A copy keeps the rest of the source for another prompt, if there is any and it fits.
+        if source in self._idle and not count < len(source.tokens) <= room:
             slot = source
         self._idle.remove(slot)
+        self.taken[generation] = slot
         for other in self._idle:
-            if other is not source and reserved + self._kept() > self._limit:
-                self._cache.copy(other, other, 0)
-        if source in self._idle and reserved + self._kept() > self._limit:
-            self._idle[self._idle.index(source)], slot = slot, source
-            for other in self._idle:
+            if other is not source and sum(len(each.tokens) for each in self._idle) > room:
                 self._cache.copy(other, other, 0)
         self._cache.copy(source, slot, count)
         slot.feeds |= generation.encoder
-        self.taken[generation] = slot
-        self.bytes_held = reserved + self._kept()
         return True
 
     def release(self, generation: Generation) -> None:
         slot = self.taken.pop(generation)
+        self._idle.append(slot)
         if not self._reuses:
             self._cache.copy(slot, slot, 0)
-        self._idle.append(slot)
-        self.bytes_held = self._reserved(list(self.taken)) + self._kept()
 
-    def _reserved(self, generations: list[Generation]) -> int:
+    def bytes_held(self) -> int:
+        tokens = sum(len(slot.tokens) for slot in self._cache.slots)
+        return self._bytes(tokens, self.taken)
+
+    def _reserved(self, generations: Collection[Generation]) -> int:
         tokens = self._cache.footprint([each.most_tokens for each in generations])
+        return self._bytes(tokens, generations)
+
+    def _bytes(self, tokens: int, generations: Collection[Generation]) -> int:
         states = [each.encoder[ENCODER_STATES] for each in generations if each.encoder]
         encoders = sum(each.nbytes + each.shape[1] * self._decoder.frame_bytes for each in states)
         return tokens * self._decoder.token_bytes + encoders
-
-    def _kept(self) -> int:
-        return sum(len(slot.tokens) for slot in self._idle) * self._decoder.token_bytes
 
 
 def _common_length(one: list[int], other: list[int]) -> int:
