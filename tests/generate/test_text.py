@@ -51,8 +51,13 @@ def test_a_reply_is_the_decoding_of_its_tokens_up_to_a_stop_string(start):
 
 
 def test_every_listed_end_token_ends_a_reply_and_has_no_text(start):
-    prompts = [[1, 2], [30, 4], [50, 6], [70, 9]]
-    replies = [Reference("merged")(prompt, 3) for prompt in prompts]
+    reference, prompts, replies, seen = Reference("merged"), [], [], set()
+    for prompt in ([n] * n for n in range(1, 60)):
+        reply = reference(prompt, 2)
+        if len(prompts) < 4 and len(set(reply) - seen) == 2 and max(reply) < 256:
+            prompts.append(prompt)
+            replies.append(reply)
+            seen.update(reply)
     ends = [reply[-1] for reply in replies]
     spelling = list(byte_tokenizer()["model"]["vocab"])[ends[3]]
     files = {

@@ -143,7 +143,7 @@ class _Generator(Instance):
         abilities = snapshot.abilities
         self._vocabulary = abilities.vocabulary
         cache = (
-            InPlaceCache(decoder, calls, snapshot.context)
+            InPlaceCache(decoder, calls, snapshot.context, abilities.vocabulary)
             if abilities.appends_in_place
             else GrowingCache(decoder, calls)
         )

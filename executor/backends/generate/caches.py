@@ -3,7 +3,7 @@
 import mmap
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -33,8 +33,11 @@ class KeyValueCache(ABC):
         self.slots = [Slot(row) for row in range(slots)]
 
     @abstractmethod
-    def run(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]]) -> Array:
-        """Appends tokens to one slot, or one to each of several. Returns the logits of each."""
+    def run(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]]) -> Iterable[Array]:
+        """Appends tokens to one slot, or one to each of several.
+
+        Returns the logits of each, which last until the next call.
+        """
 
     @abstractmethod
     def copy(self, source: Slot, target: Slot, count: int) -> None:
@@ -52,7 +55,7 @@ class InPlaceCache(KeyValueCache):
     Every row has room for the whole context, but only pages that hold tokens take memory.
     """
 
-    def __init__(self, decoder: Decoder, slots: int, context: int) -> None:
+    def __init__(self, decoder: Decoder, slots: int, context: int, vocabulary: int) -> None:
         super().__init__(decoder, slots)
         self._maps: list[mmap.mmap] = []
         self._arrays: Feeds = {}
@@ -65,24 +68,23 @@ class InPlaceCache(KeyValueCache):
                 memory.madvise(mmap.MADV_NOHUGEPAGE)
             self._maps.append(memory)
             self._arrays[name] = np.ndarray((slots, heads, context, size), empty.dtype, memory)
-        self._binding = lru_cache(maxsize=2 * slots)(self._bind)
+        self._logits = np.empty((slots, 1, vocabulary), decoder.dtypes["logits"])
+        self._step_binding = lru_cache(maxsize=2 * slots)(self._bind_step)
 
-    def run(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]]) -> Array:
-        first = self._make_adjacent(slots)
+    def run(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]]) -> Iterable[Array]:
+        first, is_step = self._make_adjacent(slots), len(tokens[0]) == 1
         order = sorted(range(len(slots)), key=lambda at: slots[at].row)
         feeds = self._decoder.feeds(
             [tokens[at] for at in order], [len(slots[at].tokens) for at in order], left=False
         )
-        binding = self._binding(first, len(slots))
+        binding = (self._step_binding if is_step else self._bind)(first, len(slots))
         for name, value in feeds.items():
             binding.bind_cpu_input(name, value)
-        binding.bind_output("logits")
         self._decoder.session.run_with_iobinding(binding)
-        logits: Array = binding.get_outputs()[0].numpy()[[slot.row - first for slot in slots], -1]
-        binding.bind_output("logits")  # Frees them.
+        logits = self._logits if is_step else binding.get_outputs()[0].numpy()[:, -1:].copy()
         for slot, new in zip(slots, tokens, strict=True):
             slot.tokens += new
-        return logits
+        return [logits[slot.row - first, 0] for slot in slots]
 
     def copy(self, source: Slot, target: Slot, count: int) -> None:
         self._free(target.row, count, len(target.tokens))
@@ -99,10 +101,14 @@ class InPlaceCache(KeyValueCache):
         binding = self._decoder.session.io_binding()
         binding.bind_output("logits")
         for name, array in self._arrays.items():
-            rows = array[first : first + count]
-            where = ("cpu", 0, rows.dtype, rows.shape, rows.ctypes.data)
+            where = _address(array[first : first + count])
             binding.bind_input(name, *where)
             binding.bind_output(self._decoder.presents[name], *where)
+        return binding
+
+    def _bind_step(self, first: int, count: int) -> Any:
+        binding = self._bind(first, count)
+        binding.bind_output("logits", *_address(self._logits[:count]))
         return binding
 
     def _make_adjacent(self, slots: Sequence[Slot]) -> int:
@@ -141,6 +147,10 @@ class InPlaceCache(KeyValueCache):
                     memory.madvise(mmap.MADV_DONTNEED, start, end - start)
 
 
+def _address(array: Array) -> tuple[object, ...]:
+    return "cpu", 0, array.dtype, array.shape, array.ctypes.data
+
+
 class GrowingCache(KeyValueCache):
     """For a decoder that returns a longer cache at each step, which is passed on as it is.
 
@@ -152,7 +162,7 @@ class GrowingCache(KeyValueCache):
         self._batch: Sequence[Slot] = ()
         self._joined: Feeds = {}
 
-    def run(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]]) -> Array:
+    def run(self, slots: Sequence[Slot], tokens: Sequence[Sequence[int]]) -> Iterable[Array]:
         decoder = self._decoder
         feeds = decoder.feeds(tokens, [len(slot.tokens) for slot in slots], left=True)
         if len(slots) > 1:

@@ -32,10 +32,11 @@ class Decoder:
     def __init__(self, session: OnnxSession, export: Export) -> None:
         self.session = session
         ports = {port.name: port for port in session.get_inputs()}
-        outputs = {port.name for port in session.get_outputs()}
+        outputs = {port.name: port for port in session.get_outputs()}
         if "input_ids" not in ports or "logits" not in outputs:
             raise ConfigError("a decoder takes `input_ids` and gives `logits`")
-        self.dtypes = {name: _dtype_of(name, port.type) for name, port in ports.items()}
+        typed = ports | {"logits": outputs["logits"]}
+        self.dtypes = {name: _dtype_of(name, port.type) for name, port in typed.items()}
         # For each cache input: its output, and its value before the first token.
         self.presents: dict[str, str] = {}
         self.empty: Feeds = {}
@@ -72,20 +73,21 @@ class Decoder:
 
     def feeds(self, tokens: Sequence[Sequence[int]], cached: Sequence[int], *, left: bool) -> Feeds:
         """For rows that have `cached` tokens each, and are padded on the left or on the right."""
-        count, before = len(tokens[0]), np.array(cached)[:, None]
-        mask = np.arange(max(cached) + count) < before + count
-        positions = before + np.arange(count)
+        # Few calls to NumPy: a step leaves the processor's caches cold, which makes each slow.
+        count, longest = len(tokens[0]), max(cached)
+        mask = np.ones((len(cached), longest + count), self.dtypes.get("attention_mask"))
+        for row, length in enumerate(cached):
+            if length < longest:
+                mask[row, slice(longest - length) if left else slice(length + count, None)] = 0
         values = {
             "input_ids": tokens,
-            "attention_mask": mask[:, ::-1] if left else mask,
-            "position_ids": positions,
-            "cache_position": np.arange(count) + max(cached),
-            "use_cache_branch": [cached[0] > 0],
+            "attention_mask": mask,
+            "position_ids": [range(length, length + count) for length in cached],
+            "cache_position": range(longest, longest + count),
+            "use_cache_branch": [longest > 0],
             "num_logits_to_keep": 1,
         }
-        return {
-            name: np.array(values[name], self.dtypes[name], order="C") for name in self._derived
-        }
+        return {name: np.asarray(values[name], self.dtypes[name]) for name in self._derived}
 
     def encoder_feeds(self, states: Array) -> Feeds:
         """`states` is [1, frames, width]."""
@@ -108,7 +110,7 @@ def _dtype_of(name: str, kind: str) -> np.dtype:
     if kind == "tensor(bool)":
         return np.dtype(bool)
     if not (dtype := _DTYPES.get(kind.removeprefix("tensor(").removesuffix(")"))):
-        raise ConfigError(f"its input {name!r} is a {kind}, which is not supported")
+        raise ConfigError(f"its port {name!r} is a {kind}, which is not supported")
     return NUMPY_DTYPES[dtype]
 
 

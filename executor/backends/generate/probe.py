@@ -33,7 +33,7 @@ def probe(decoder: Decoder, *, is_on_cpu: bool) -> Abilities:
         if decoder.has_encoder:
             states = np.random.default_rng(0).normal(size=(1, 4, decoder.encoder_width))
             slot.feeds = decoder.encoder_feeds(states)
-        return [cache.run([slot], [piece]) for piece in pieces][-1]
+        return np.array([*[cache.run([slot], [piece]) for piece in pieces][-1]])
 
     def alone(*pieces: Sequence[int]) -> Array:
         return feed(GrowingCache(decoder, 1), 0, *pieces)
@@ -41,10 +41,10 @@ def probe(decoder: Decoder, *, is_on_cpu: bool) -> Abilities:
     def together(cache: KeyValueCache) -> Array:
         feed(cache, 0, _LONG[:-1])
         feed(cache, 1, _SHORT[:-1])
-        return cache.run(cache.slots, [_LONG[-1:], _SHORT[-1:]])
+        return np.array([*cache.run(cache.slots, [_LONG[-1:], _SHORT[-1:]])])
 
     def in_place() -> InPlaceCache:
-        return InPlaceCache(decoder, 2, 2 * len(_LONG))
+        return InPlaceCache(decoder, 2, 2 * len(_LONG), vocabulary)
 
     try:
         expected = np.concatenate([alone(each[:-1], each[-1:]) for each in (_LONG, _SHORT)])
