@@ -44,7 +44,7 @@ format: .venv/.dev ## Fix what ruff can
 	"$(BIN)/ruff" check --fix-only
 	"$(BIN)/ruff" format
 
-bench: .venv/.dev ## Compare with Triton, mosec and Ray
+bench: .venv/torch/.installed ## Compare with Triton, mosec and Ray
 	"$(BIN)/python" benchmarks/compare.py $(ARGS)
 
 image-test: .venv/.examples ## Build the CPU image, serve from it, call it and stop it
@@ -76,7 +76,7 @@ constraints: ## Pin every dependency again, at the newest versions that fit toge
 	echo "import site; site.addsitedir('$$("$(BIN)/python" -c '$(SITE)')')" \
 		> "$$(.venv/torch/bin/python -c '$(SITE)')/development.pth"
 	.venv/torch/bin/python -m pip install --quiet --no-compile --constraint constraints.txt \
-		torch==2.13.0 apache-tvm==0.27.*
+		torch==2.13.0 apache-tvm==0.27.0.post1 apache-tvm-ffi==0.1.16
 	@# Compiles the part of them that the tests import, which is quicker than pip's compiling all.
 	PYTHONDONTWRITEBYTECODE= .venv/torch/bin/python -P -c 'import torch._dynamo, torch._export.serde.serialize, tvm.relax'
 	@touch $@

@@ -1,4 +1,4 @@
-"""ResNet-50 as an ONNX model, built from timm's published weights with no need for PyTorch."""
+"""ResNet-18 or -50 as an ONNX model, built from timm's published weights without PyTorch."""
 
 import json
 from pathlib import Path
@@ -8,13 +8,12 @@ import onnx
 from huggingface_hub import hf_hub_download
 from onnx import helper, numpy_helper
 
-REPOSITORY = "timm/resnet50.a1_in1k"
-BLOCKS = (3, 4, 6, 3)
+BLOCKS = {18: (2, 2, 2, 2), 50: (3, 4, 6, 3)}
 
 
-def read_weights(path: Path) -> dict[str, np.ndarray]:
-    """The float32 tensors of a safetensors file."""
-    data = path.read_bytes()
+def read_weights(depth: int) -> dict[str, np.ndarray]:
+    """The float32 tensors of its safetensors file."""
+    data = Path(hf_hub_download(f"timm/resnet{depth}.a1_in1k", "model.safetensors")).read_bytes()
     start = 8 + int.from_bytes(data[:8], "little")
     weights = {}
     for name, entry in json.loads(data[8:start]).items():
@@ -24,9 +23,9 @@ def read_weights(path: Path) -> dict[str, np.ndarray]:
     return weights
 
 
-def build_resnet50(path: Path) -> Path:
+def build_resnet(path: Path, depth: int = 50) -> Path:
     """`image` (float32 [n, 3, 224, 224]) to `logits` (float32 [n, 1000])."""
-    weights = read_weights(Path(hf_hub_download(REPOSITORY, "model.safetensors")))
+    weights = read_weights(depth)
     nodes = []
 
     def add(op: str, inputs: list[str], output: str, **attributes: object) -> str:
@@ -41,14 +40,16 @@ def build_resnet50(path: Path) -> Path:
 
     x = add("Relu", [convolve("image", "conv1", "bn1", 2)], "relu")
     x = add("MaxPool", [x], "pool", kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
-    for layer, count in enumerate(BLOCKS, 1):
+    for layer, count in enumerate(BLOCKS[depth], 1):
         for block in range(count):
             at = f"layer{layer}.{block}"
             stride = 2 if layer > 1 and block == 0 else 1
-            y = add("Relu", [convolve(x, f"{at}.conv1", f"{at}.bn1")], f"{at}.relu1")
-            y = add("Relu", [convolve(y, f"{at}.conv2", f"{at}.bn2", stride)], f"{at}.relu2")
-            y = convolve(y, f"{at}.conv3", f"{at}.bn3")
-            if block == 0:
+            y = x
+            for n, step in enumerate((1, stride) if depth == 50 else (stride,), 1):
+                y = convolve(y, f"{at}.conv{n}", f"{at}.bn{n}", step)
+                y = add("Relu", [y], f"{at}.relu{n}")
+            y = convolve(y, f"{at}.conv{n + 1}", f"{at}.bn{n + 1}")
+            if f"{at}.downsample.0.weight" in weights:
                 x = convolve(x, f"{at}.downsample.0", f"{at}.downsample.1", stride)
             x = add("Relu", [add("Add", [y, x], f"{at}.sum")], at)
     x = add("Flatten", [add("GlobalAveragePool", [x], "mean")], "features")
@@ -56,7 +57,7 @@ def build_resnet50(path: Path) -> Path:
 
     graph = helper.make_graph(
         nodes,
-        "resnet50",
+        f"resnet{depth}",
         [helper.make_tensor_value_info("image", onnx.TensorProto.FLOAT, ["n", 3, 224, 224])],
         [helper.make_tensor_value_info("logits", onnx.TensorProto.FLOAT, ["n", 1000])],
         [numpy_helper.from_array(array, name) for name, array in weights.items()],

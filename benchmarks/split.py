@@ -17,7 +17,7 @@ from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from resnet import build_resnet50
+from resnet import build_resnet
 
 import stagewise
 from stagewise.executor.config.writer import format_pipeline
@@ -38,7 +38,7 @@ Request = dict[str, np.ndarray]
 
 def resnet50(folder: Path) -> tuple[Path, Request, str]:
     image = np.random.default_rng(0).standard_normal((1, 3, 224, 224), np.float32)
-    return build_resnet50(folder / "resnet50.onnx"), {"image": image}, "logits"
+    return build_resnet(folder / "resnet50.onnx"), {"image": image}, "logits"
 
 
 def minilm(folder: Path) -> tuple[Path, Request, str]:

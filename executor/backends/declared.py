@@ -36,7 +36,9 @@ def is_fixed(axis: int | str) -> bool:
 
 
 def _contradicts(declared: TensorType, found: TensorType) -> bool:
-    if declared.dtype not in (None, found.dtype) or declared.sequence not in (None, found.sequence):
+    if found.dtype and declared.dtype not in (None, found.dtype):
+        return True
+    if declared.sequence not in (None, found.sequence):
         return True
     if declared.shape is None or found.shape is None:
         return False
@@ -53,4 +55,5 @@ def _merge(declared: TensorType, found: TensorType) -> TensorType:
             axis if is_fixed(axis) or said == -1 else said
             for said, axis in zip(declared.shape, found.shape, strict=True)
         )
-    return replace(found, shape=shape, optional=found.optional or declared.optional)
+    optional = found.optional or declared.optional
+    return replace(found, dtype=found.dtype or declared.dtype, shape=shape, optional=optional)

@@ -1,7 +1,9 @@
 """What the kinds share that run one model file on a runtime from an extra."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -54,3 +56,23 @@ def checked_inputs(inputs: Mapping[str, Data], ports: Mapping[str, TensorType]) 
         elif not port.optional:
             raise InputError(f"input {name!r} ({port}) is missing")
     return checked
+
+
+def by_position(names: Collection[str], results: Sequence[Any]) -> dict[str, Any]:
+    """`names` are those of all the results in order, or the numbers of some."""
+    if all(name.isdecimal() for name in names):
+        return {str(index): result for index, result in enumerate(results)}
+    if len(results) != len(names):
+        raise InputError(f"it gave {len(results)} tensors for {len(names)} outputs")
+    return dict(zip(names, results, strict=True))
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    """Turns a runtime's errors into ConfigError."""
+    try:
+        yield
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(f"cannot load {path}: {type(error).__name__}: {error}") from error

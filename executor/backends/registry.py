@@ -27,6 +27,7 @@ _EXTRAS = {
     "generate": (".generate.backend", "GenerateBackend"),
     "openvino": (".openvino.backend", "OpenVinoBackend"),
     "torch": (".torch.backend", "TorchBackend"),
+    "tvm": (".tvm.backend", "TvmBackend"),
 }
 
 

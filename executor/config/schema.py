@@ -13,6 +13,7 @@ EXTRA_KINDS = {
     "generate": "A folder with an ONNX decoder, its config and its tokenizer.",
     "openvino": "An OpenVINO IR model (`.xml`).",
     "torch": "A `torch.export` file (`.pt2`), or TorchScript.",
+    "tvm": "A library that TVM has compiled.",
 }
 _MAX_MS = 10**9
 

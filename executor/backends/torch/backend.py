@@ -1,8 +1,6 @@
 """The `torch` kind. Only TorchScript's `inspect`, and `load`, import torch."""
 
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from msgspec import Struct, msgpack
 from msgspec.structs import replace
@@ -14,7 +12,7 @@ from ..base import Backend, Instance, Resources
 from ..cache import Cache
 from ..declared import refine
 from ..devices import dlpack_device
-from ..models import check_unchanged, locate_model, require_extra
+from ..models import check_unchanged, locate_model, reading, require_extra
 from . import exported, scripted
 from .ports import input_names
 
@@ -38,7 +36,7 @@ class TorchBackend(Backend):
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
         require_extra("torch")
         digest = Cache().digest(spec.target)
-        with _reading(spec.target):
+        with reading(spec.target):
             program = _exported_program(spec.target)
             signature = exported.signature(program, spec) if program else scripted.signature(spec)
         inputs = dict(zip(input_names(signature, spec), signature.inputs.values(), strict=True))
@@ -51,7 +49,7 @@ class TorchBackend(Backend):
 
         snapshot = msgpack.decode(signature.snapshot, type=_Snapshot)
         check_unchanged(spec.target, snapshot.digest)
-        with _reading(spec.target):
+        with reading(spec.target):
             if snapshot.is_exported:
                 forward = exported.load(_exported_program(spec.target), spec, resources.device)
             else:
@@ -76,13 +74,3 @@ def _exported_program(path: str) -> bytes:
         f"{path} was written by neither torch.export.save (of torch 2.8 or newer) nor "
         "torch.jit.save; what torch.save wrote needs its class, and so a `python` module"
     )
-
-
-@contextmanager
-def _reading(path: str) -> Iterator[None]:
-    try:
-        yield
-    except ConfigError:
-        raise
-    except Exception as error:
-        raise ConfigError(f"cannot load {path}: {type(error).__name__}: {error}") from error

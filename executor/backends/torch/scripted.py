@@ -5,9 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from ....scheduler.errors import ConfigError, InputError
+from ....scheduler.errors import ConfigError
 from ....scheduler.graph import ModuleSpec
 from ....scheduler.signature import Signature, TensorType
+from ..models import by_position
 from .ports import Forward, output_names
 
 _TENSOR = TensorType(sequence=False)
@@ -47,13 +48,8 @@ def load(spec: ModuleSpec, device: str) -> Forward:
         result = module(given) if takes_dict else module(**given)
         if isinstance(result, dict):
             return {str(key): value for key, value in result.items()}
-        if spreads_list and all(name.isdecimal() for name in outputs):
-            return {str(index): value for index, value in enumerate(result)}
-        if not spreads_list and not isinstance(result, tuple):
-            result = (result,)
-        if len(result) != len(outputs):
-            raise InputError(f"it gave {len(result)} tensors for {len(outputs)} outputs")
-        return dict(zip(outputs, result, strict=True))
+        is_several = spreads_list or isinstance(result, tuple)
+        return by_position(outputs, result if is_several else [result])
 
     return forward
 

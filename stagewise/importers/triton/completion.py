@@ -20,6 +20,7 @@ from ..draft import Draft
 from .backend_utils import using_decoupled_model_transaction_policy
 from .ports import DTYPES, Port, read_ports
 from .repository import Model
+from .runtimes import IrPorts
 from .sequence_batching import hidden_ports
 from .steps import ModelCode
 
@@ -30,7 +31,7 @@ _LONGEST_S = 300
 
 def complete(model: Model, draft: Draft) -> None:
     """Changes `model`. One whose file is elsewhere, or cannot be read, stays as it is."""
-    if model.backend not in ("onnxruntime", "python"):
+    if model.backend not in ("onnxruntime", "openvino", "python"):
         return
     try:
         path = model.file(model.version(-1))
@@ -39,6 +40,10 @@ def complete(model: Model, draft: Draft) -> None:
     try:
         if model.backend == "onnxruntime":
             _complete_onnx(model, path, draft)
+        elif model.backend == "openvino":
+            if not (model.inputs and model.outputs):
+                ports = IrPorts(path)
+                _complete_from(model, ports.inputs, ports.outputs, draft)
         elif b"auto_complete_config" in path.read_bytes():
             _complete_python(model, path)
     except ConfigError as error:
@@ -83,7 +88,13 @@ def _complete_onnx(model: Model, path: Path, draft: Draft) -> None:
     outputs = {each.name: _port(each) for each in proto.graph.output}
     if not model.outputs:
         outputs = {name: port for name, port in outputs.items() if name not in hidden_ports(model)}
-    if not is_stated and "sequence_batching" not in model.config:
+    _complete_from(model, inputs, outputs, draft)
+
+
+def _complete_from(
+    model: Model, inputs: dict[str, Port], outputs: dict[str, Port], draft: Draft
+) -> None:
+    if not (model.inputs and model.outputs) and "sequence_batching" not in model.config:
         _complete_batching(model, [*inputs.values(), *outputs.values()], draft)
     model.inputs = _complete_ports(model.inputs, inputs, model.max_batch_size > 0)
     model.outputs = _complete_ports(model.outputs, outputs, model.max_batch_size > 0)

@@ -13,7 +13,7 @@ from ...scheduler.graph import INPUTS, source_of
 from ..draft import Draft
 from .completion import complete
 from .links import Links, Tensor, unique
-from .modules import Choices, Template, make_template
+from .modules import MODEL_KINDS, Choices, Template, make_template
 from .ports import Port
 from .repository import Model, Repository
 from .schedule import Step, ordered_steps
@@ -140,11 +140,11 @@ class _Pipeline:
             if template.kind != "python":
                 label = f"input {key!r} of {model.name!r}"
                 tensor = self._links.admit(stem, tensor, label, port, _as_seen(port, template))
-            module[INPUTS][key] = tensor.source
+            module[INPUTS][template.input_names.get(key, key)] = tensor.source
         outputs = {key: model.outputs.get(key, Port()) for key in step.outputs}
         module |= _output_keys(outputs, model, template)
         if stream:
-            module["for_each"] = list(step.inputs)
+            module["for_each"] = list(module[INPUTS])
             if template.kind == "python":
                 module["args"] = module.get("args", {}) | {"reads_stream": True}
         if template.has_sequences and template.kind in ("python", "onnx"):
@@ -157,10 +157,10 @@ class _Pipeline:
         self._modules[name], self._notes[name] = self._modules.pop(name), template.notes
         written, stream = {}, name if template.is_decoupled else stream
         for key, port in outputs.items():
-            can_stray = model.backend == "python" or key in template.straying
-            tensor = Tensor(
-                source_of(name, key), port, can_stray, None if stream else request, stream
-            )
+            can_stray = model.backend == "python" or template.kind == "torch"
+            can_stray |= key in template.straying
+            source = source_of(name, template.output_names.get(key, key))
+            tensor = Tensor(source, port, can_stray, None if stream else request, stream)
             seen = _as_seen(port, template)
             written[step.outputs[key]] = self._links.convert(f"{name}_{key}", tensor, seen, port)
         return written
@@ -214,20 +214,26 @@ def _stream_of(tensors: Iterable[Tensor], subject: str) -> str | None:
 
 
 def _as_seen(port: Port, template: Template) -> Port:
-    """The port of the module. All but an ONNX model apply their own `reshape`, and take bytes."""
-    if template.kind != "onnx":
+    """The port of the module. All but model files apply their own `reshape`, and take bytes."""
+    if template.kind not in MODEL_KINDS.values():
         return port
     return replace(port.inside, dtype="string" if port.dtype == "bytes" else port.dtype)
 
 
 def _output_keys(outputs: dict[str, Port], model: Model, template: Template) -> dict[str, Any]:
     keys: dict[str, Any] = {}
-    if template.kind in ("python", "remote"):
+    own = {template.output_names.get(name, name): port for name, port in outputs.items()}
+    if template.kind == "torch":
+        # TorchScript has no types, and Triton does not hold a result to its `dims`.
+        seen = {name: _as_seen(port, template) for name, port in own.items()}
+        keys["outputs"] = {name: port.declaration("batch") for name, port in seen.items()}
+        keys["check_outputs"] = False
+    elif template.kind in ("python", "remote"):
         # A remote module too, so that the pipeline can start before Triton has.
         keys["outputs"] = {name: port.declaration() for name, port in outputs.items()}
     elif "batch" in template.keys:
         # `max_batch_size` says that axis 0 is the batch, which the graph may not prove.
-        shapes = {name: replace(port.inside, dtype=None) for name, port in outputs.items()}
+        shapes = {name: replace(port.inside, dtype=None) for name, port in own.items()}
         keys["outputs"] = {name: port.declaration("batch") for name, port in shapes.items()}
     if model.backend == "python":
         keys["check_outputs"] = False

@@ -1,21 +1,32 @@
 """Decides how one Triton model runs here: its module kind, its worker and its batching."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...executor.config.writer import Verbatim
 from ...output_folder import path_from
+from ...scheduler.errors import ConfigError
 from ...scheduler.graph import Limits
 from ..draft import Draft
 from . import steps
 from .fit import missing_features
 from .pbtxt import Message
 from .repository import Model
+from .runtimes import IrPorts, positions
 
 ADDRESS_VARIABLE = "TRITON_ADDRESS"
 ADAPTER = f"{steps.__name__}:{steps.PythonStep.__name__}"
 DECOUPLED_ADAPTER = f"{steps.__name__}:{steps.DecoupledStep.__name__}"
+# The module kind of each backend that runs a model file.
+MODEL_KINDS = {"onnxruntime": "onnx", "openvino": "openvino", "pytorch": "torch"}
+_THREAD_PARAMETERS = (
+    "intra_op_thread_count",
+    "INTRA_OP_THREAD_COUNT",
+    "INFERENCE_NUM_THREADS",
+    "CPU_THREADS_NUM",
+)
 _MICROSECONDS_PER_MS = 1000
 # Calls of a decoupled model only wait for its responses, so every admitted request may have one.
 _WAITING_CALLS = Limits().max_requests
@@ -35,6 +46,9 @@ class Template:
     # Its outputs are streams; it, or a model inside it, uses sequence batching.
     is_decoupled: bool = False
     has_sequences: bool = False
+    # The module's names for ports, where they are not the configuration's.
+    input_names: dict[str, str] = field(default_factory=dict)
+    output_names: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -74,12 +88,22 @@ def _local(model: Model, wanted: int, folder: Path, draft: Draft) -> Template:
         return Template("python", keys, worker or {})
     if threads := _threads(model, draft):
         worker = (worker or {}) | {"threads": threads}
-    return Template("onnx", {"onnx": path_from(folder, path)} | _batch(model), worker)
+    kind = MODEL_KINDS[model.backend]
+    template = Template(kind, {kind: path_from(folder, path)} | _batch(model), worker)
+    if kind == "torch":
+        inputs = positions(model.inputs)
+        template.keys["options"] = {"inputs": sorted(inputs, key=inputs.__getitem__)}
+        template.output_names = {name: str(at) for name, at in positions(model.outputs).items()}
+    elif kind == "openvino":
+        with suppress(ConfigError):  # The load will say what is wrong.
+            ports = IrPorts(path)
+            template.input_names, template.output_names = ports.input_names, ports.output_names
+    return template
 
 
 def _why_remote(model: Model, wanted: int, choices: Choices) -> str | None:
     config = model.config
-    if model.backend not in ("onnxruntime", "python"):
+    if model.backend not in (*MODEL_KINDS, "python"):
         return f"its backend is {model.backend}"
     ragged = any(port.get("allow_ragged_batch", False) for port in config.all("input", Message))
     if "batch_input" in config or "batch_output" in config or ragged:
@@ -89,7 +113,9 @@ def _why_remote(model: Model, wanted: int, choices: Choices) -> str | None:
     if "model_operations" in config:
         return "it has custom operators"
     if model.backend != "python":
-        return "it is decoupled" if model.is_decoupled else None
+        if model.is_decoupled:
+            return "it is decoupled"
+        return None if model.backend == "onnxruntime" else _why_not_its_kind(model, wanted)
     if choices.python_is_remote:
         return "--python remote was given"
     if "EXECUTION_ENV_PATH" in _parameters(model):
@@ -102,6 +128,34 @@ def _why_remote(model: Model, wanted: int, choices: Choices) -> str | None:
         sequence="sequence_batching" in config,
     )
     return f"the adapter lacks {', '.join(missing)}" if missing else None
+
+
+def _why_not_its_kind(model: Model, wanted: int) -> str | None:
+    """For the PyTorch and OpenVINO backends."""
+    if "sequence_batching" in model.config:
+        return f"it uses sequence_batching on the {model.backend} backend"
+    if model.config.get("runtime", "").endswith(".py"):
+        return "its runtime is Python code"
+    parameters = _parameters(model)
+    for key in ("CPU_EXTENSION_PATH", "RESHAPE_IO_LAYERS", "ENABLE_BATCH_PADDING"):
+        if parameters.get(key, "NO").upper() != "NO":
+            return f"it sets {key}"
+    try:
+        path = model.file(model.version(wanted))
+    except ConfigError:
+        return "it has no TorchScript or IR file here"
+    if model.backend == "pytorch":
+        return "it is compiled ahead of time" if path.suffix == ".pt2" else None
+    if path.suffix != ".xml":
+        return "its file is no IR model"
+    with suppress(ConfigError):  # The load will say what is wrong.
+        ports = IrPorts(path)
+        if ports.keeps_state:
+            return "it keeps state between calls"
+        fixed = any(port.shape and port.shape[0] != -1 for port in ports.inputs.values())
+        if fixed and model.max_batch_size > 1:
+            return "it takes batches, and its file has a fixed size on axis 0"
+    return None
 
 
 def _remote(model: Model, wanted: int, reason: str, choices: Choices, draft: Draft) -> Template:
@@ -160,7 +214,7 @@ def _parameters(model: Model) -> dict[str, str]:
 def _threads(model: Model, draft: Draft) -> int:
     threads = 0
     for key, value in _parameters(model).items():
-        if key == "intra_op_thread_count" and value.isdecimal():
+        if key in _THREAD_PARAMETERS and value.isdecimal():
             threads = int(value)
         else:
             draft.lose(f"{model.name}: parameter {key} = {value}")

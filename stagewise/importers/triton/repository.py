@@ -10,8 +10,17 @@ from .configuration import read_config
 from .pbtxt import Message
 from .ports import DTYPES, Port, read_ports
 
-_BACKENDS = {"onnxruntime_onnx": "onnxruntime", "tensorrt_plan": "tensorrt"}
-_FILES = {"onnxruntime": "model.onnx", "python": "model.py"}
+_BACKENDS = {
+    "onnxruntime_onnx": "onnxruntime",
+    "pytorch_libtorch": "pytorch",
+    "tensorrt_plan": "tensorrt",
+}
+_FILES = {
+    "onnxruntime": "model.onnx",
+    "openvino": "model.xml",
+    "pytorch": "model.pt",
+    "python": "model.py",
+}
 
 
 class Model:
