@@ -1,6 +1,7 @@
 """The `torch` kind, on small models in both of its formats."""
 
 import collections
+import dataclasses
 import warnings
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support.backends import floats, inspect, load
+from support.backends import Loaded, floats, inspect, load
 from torch import Tensor
 
 import stagewise
@@ -97,6 +98,53 @@ def test_results_with_names_are_matched_by_them(save, form):
         assert lists(load("torch", path, outputs=outputs)(x=X)) == {"low": [1, 3], "high": [2, 4]}
     with pytest.raises(stagewise.ConfigError, match="no output 'hihg'"):
         inspect("torch", path, outputs=["hihg", "low"])
+
+
+def test_an_exported_result_class_need_not_be_imported(save, monkeypatch):
+    @dataclasses.dataclass
+    class Result:
+        scores: Tensor
+        unused: Tensor | None
+        extremes: Extremes
+
+    class Classy(torch.nn.Module):
+        def forward(self, x):
+            return Result(x * 2, None, Extremes(x.amin(1), x.amax(1)))
+
+    torch.export.register_dataclass(Result, serialized_type_name="elsewhere.Result")
+    path = save(Classy(), "exported")
+    for name in ("elsewhere.Result", "Extremes"):
+        monkeypatch.delitem(torch.utils._pytree.SERIALIZED_TYPE_TO_PYTHON_TYPE, name)
+    assert lists(load("torch", path)(x=X)) == {
+        "scores": [[2, 4], [8, 6]],
+        "extremes_low": [1, 3],
+        "extremes_high": [2, 4],
+    }
+
+
+@in_both_formats
+def test_nested_tuples_are_flattened(save, form):
+    class Nested(torch.nn.Module):
+        def forward(self, x):
+            return (x + 1, (x + 2, x + 3)), x + 4
+
+    model = load("torch", save(Nested(), form, torch.ones(1)), outputs=list("abcd"))
+    assert lists(model(x=floats(0))) == {"a": [1], "b": [2], "c": [3], "d": [4]}
+
+
+def test_a_script_has_the_types_that_are_declared(save):
+    outputs = {"total": TensorType("int64", ("n",))}
+    model = load("torch", save(Keyed(), "scripted"), outputs=outputs)
+    assert model.signature.outputs == {"total": TensorType("int64", ("n",), False)}
+    with pytest.raises(stagewise.InputError, match="'total' must be int64, but is float32"):
+        model(x=X)
+
+
+def test_a_late_replica_does_not_load_a_changed_file(save):
+    spec, signature = inspect("torch", path := save(Named(), "scripted"))
+    save(Pair(), "scripted").replace(path)
+    with pytest.raises(stagewise.ConfigError, match="has changed since it was loaded"):
+        Loaded(spec, signature)
 
 
 def test_an_exported_signature_is_read_and_enforced(save):

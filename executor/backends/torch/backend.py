@@ -66,8 +66,8 @@ def _exported_program(path: str) -> bytes:
         with zipfile.ZipFile(path) as archive:
             # Both formats have one folder at the top, under any name.
             members = {name.partition("/")[2]: name for name in archive.namelist()}
-            if "models/model.json" in members:
-                return archive.read(members["models/model.json"])
+            if exported.PROGRAM in members:
+                return archive.read(members[exported.PROGRAM])
             if "constants.pkl" in members:
                 return b""
     raise ConfigError(

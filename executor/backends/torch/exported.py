@@ -2,13 +2,19 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from contextlib import contextmanager
+from tempfile import TemporaryFile
+from typing import IO, Any
+from zipfile import ZipFile
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import ModuleSpec
 from ....scheduler.signature import Signature, TensorType
 from .ports import Forward, distinct, output_names
 
+# The member of the archive that describes the program.
+PROGRAM = "models/model.json"
+_PLAIN_TYPES = (None, "builtins.tuple", "builtins.list", "builtins.dict", "collections.OrderedDict")
 # By the numbers of the format's ScalarType.
 _DTYPES = {
     1: "uint8",
@@ -44,6 +50,7 @@ class _Program:
             zip(distinct(names, "inputs"), self._specs("input_specs"), strict=True)
         )
         results, tree = self._specs("output_specs"), json.loads(call["out_spec"])[1]
+        self.returns_a_class = _has_a_class(tree)
         if self._keys(tree):
             names = distinct(list(self._leaves(tree)), "outputs")
         else:
@@ -101,6 +108,30 @@ class _Program:
             yield from self._leaves(child, f"{name}_{key}" if name else key)
 
 
+def _has_a_class(tree: dict[str, Any]) -> bool:
+    return tree["type"] not in _PLAIN_TYPES or any(map(_has_a_class, tree["children_spec"]))
+
+
+@contextmanager
+def _flattened(path: str, program: _Program) -> Iterator[IO[bytes]]:
+    """A copy that returns a plain tuple. torch loads no result class that has not been imported."""
+    leaf = {"type": None, "context": None, "children_spec": []}
+    flat = {"type": "builtins.tuple", "context": "null"}
+    tree = flat | {"children_spec": [leaf] * len(program.results)}
+    with TemporaryFile() as file:
+        with ZipFile(path) as original, ZipFile(file, "w") as copy:
+            for name in original.namelist():
+                content = original.read(name)
+                if name.endswith(f"/{PROGRAM}"):
+                    document = json.loads(content)
+                    call = document["graph_module"]["module_call_graph"][0]["signature"]
+                    call["out_spec"] = json.dumps([1, tree])
+                    content = json.dumps(document).encode()
+                copy.writestr(name, content)
+        file.seek(0)
+        yield file
+
+
 def signature(text: bytes, spec: ModuleSpec) -> Signature:
     program = _Program(text, spec)
     inputs = {name: each for name, each in program.arguments.items() if "constant" not in each}
@@ -117,7 +148,8 @@ def load(text: bytes, spec: ModuleSpec, device: str) -> Forward:
 
     program = _Program(text, spec)
     # As a file, since torch wants a path to end in .pt2, and the Hub's cache has no such names.
-    with open(spec.target, "rb") as file:
+    path = spec.target
+    with _flattened(path, program) if program.returns_a_class else open(path, "rb") as file:
         loaded = move_to_device_pass(torch.export.load(file), device)
     module, unflatten = loaded.module(), loaded.call_spec.in_spec.unflatten
     specs = [each for each in loaded.graph_signature.input_specs if each.kind.name == "USER_INPUT"]

@@ -48,8 +48,7 @@ def load(spec: ModuleSpec, device: str) -> Forward:
         result = module(given) if takes_dict else module(**given)
         if isinstance(result, dict):
             return {str(key): value for key, value in result.items()}
-        is_several = spreads_list or isinstance(result, tuple)
-        return by_position(outputs, result if is_several else [result])
+        return by_position(outputs, result if spreads_list else _leaves(result))
 
     return forward
 
@@ -81,12 +80,24 @@ def _outputs(returned: Any, spec: ModuleSpec) -> dict[str, TensorType]:
         return {name: _type_of(name, returned.getValueType()) for name in spec.outputs}
     if _spreads_list(returned, spec):
         return dict.fromkeys(spec.outputs, _TENSOR)
-    is_tuple = returned.kind() == "TupleType"
-    types = returned.elements() if is_tuple else [returned]
-    names = _fields(returned) if is_tuple else []
+    types = _leaf_types(returned)
+    is_flat = returned.kind() == "TupleType" and types == returned.elements()
+    names = _fields(returned) if is_flat else []
     if not set(names) & set(spec.outputs) and (spec.outputs or not names):
         names = output_names(len(types), spec)
     return {name: _type_of(name, each) for name, each in zip(names, types, strict=True)}
+
+
+def _leaf_types(returned: Any) -> list[Any]:
+    if returned.kind() != "TupleType":
+        return [returned]
+    return [leaf for each in returned.elements() for leaf in _leaf_types(each)]
+
+
+def _leaves(result: Any) -> list[Any]:
+    if not isinstance(result, tuple):
+        return [result]
+    return [leaf for each in result for leaf in _leaves(each)]
 
 
 def _spreads_list(returned: Any, spec: ModuleSpec) -> bool:
