@@ -84,7 +84,7 @@ class Catalog:
         engines = list(self.engines.values())
         return max((engine.version.max_bytes for engine in engines), default=64 << 20)
 
-    async def decode(self, read: Callable[..., T], data: bytes, *args: Any) -> T:
+    async def decode(self, read: Callable[..., T], data: bytes | memoryview, *args: Any) -> T:
         """Calls `read(catalog, data, *args)`: on the loop, or on a thread if it is long work."""
         try:
             return read(self, data, *args)

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+import numpy as np
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 from starlette.requests import Request
@@ -16,6 +17,7 @@ from ...executor.tensors.json_values import (
     has_too_many_elements,
     without_duplicates,
 )
+from ...executor.tensors.raw import Piece
 from ...scheduler.errors import CancelledError, InputError, TooLargeError
 from ..submission import Backlog, on_thread
 
@@ -24,6 +26,8 @@ T = TypeVar("T")
 # A body up to this size is decoded on the loop, in about a millisecond at worst.
 QUICK_BYTES = 32 * 1024
 MAX_PARTS = 1024
+# A body gets the room that it announces only once it has sent this much.
+_GATHERED_BYTES = 128 * 1024
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 
 
@@ -37,16 +41,22 @@ class Part(NamedTuple):
 
 async def read_body(request: Request) -> bytes:
     """Whole, and no longer compressed."""
+    return bytes(await read_buffer(request))
+
+
+async def read_buffer(request: Request) -> Piece:
+    """As `read_body`. A large one is put together as it comes, while each piece is in the cache."""
     scope = request.scope
     headers, front = scope["header_values"], scope["front"]
     limit: int = front.settings.max_message_mb << 20
     backlog: Backlog = front.catalog.backlog
-    if int(headers.get("content-length", "0")[-20:]) > limit:
+    if (length := int(headers.get("content-length", "0")[-20:])) > limit:
         raise _too_large(limit)
     encoding = headers.get("content-encoding", "identity").lower()
     if encoding != "identity" and encoding not in _WINDOW_BITS:
         raise InputError(f"Content-Encoding must be gzip or deflate, not {encoding[:40]!r}")
     pieces: list[bytes] = []
+    whole: memoryview | None = None
     size = 0
     try:
         while True:
@@ -58,10 +68,17 @@ async def read_body(request: Request) -> bytes:
                 raise _too_large(limit)
             backlog.take(len(piece))
             size += len(piece)
-            pieces.append(piece)
+            if whole is not None:
+                whole[size - len(piece) : size] = piece
+            else:
+                pieces.append(piece)
+                if _GATHERED_BYTES < size < length:
+                    whole = np.empty(length, np.uint8).data
+                    whole[:size] = b"".join(pieces)
+                    pieces.clear()
             if not message["more_body"]:
                 break
-        body = b"".join(pieces)
+        body = b"".join(pieces) if whole is None else whole[:size].toreadonly()
         pieces.clear()
         return body if encoding == "identity" else await _inflated(body, encoding, limit, backlog)
     finally:
@@ -160,13 +177,13 @@ class _Form:
         self.is_whole = True
 
 
-async def _inflated(body: bytes, encoding: str, limit: int, backlog: Backlog) -> bytes:
+async def _inflated(body: Piece, encoding: str, limit: int, backlog: Backlog) -> bytes:
     # Deflate makes at most 1,032 bytes of one.
     with backlog.hold(min(limit, 1032 * len(body))):
         return await on_thread(_inflate, body, encoding, limit)
 
 
-def _inflate(body: bytes, encoding: str, limit: int) -> bytes:
+def _inflate(body: Piece, encoding: str, limit: int) -> bytes:
     inflater = zlib.decompressobj(_WINDOW_BITS[encoding])
     try:
         data = inflater.decompress(body, limit + 1)

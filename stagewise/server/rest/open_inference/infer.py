@@ -35,7 +35,7 @@ from ...submission import (
     result_of,
     run_anywhere,
 )
-from ..bodies import QUICK_BYTES, read_body
+from ..bodies import QUICK_BYTES, read_buffer
 from ..calls import answer, header
 from ..errors import message_of
 
@@ -90,7 +90,7 @@ async def infer(catalog: Catalog, request: Request) -> Response:
     if not engine.version.has_state:
         engine.check_room()
     length = header(request, LENGTH_HEADER) or None
-    call, form, submission = await catalog.decode(_read, await read_body(request), path, length)
+    call, form, submission = await catalog.decode(_read, await read_buffer(request), path, length)
     outcome = await answer(request, *submission)
     text, raws = await run_anywhere(_encode, call, form, outcome)
     if not raws:
@@ -134,7 +134,7 @@ def reply_head(call: InferCall) -> dict[str, object]:
 
 
 def _read(
-    catalog: Catalog, body: bytes, path: dict[str, str], length: str | None
+    catalog: Catalog, body: Piece, path: dict[str, str], length: str | None
 ) -> tuple[InferCall, _Form, Submission]:
     text, tail = split_body(body, length)
     if len(text) > QUICK_BYTES:
