@@ -44,7 +44,7 @@ format: .venv/.dev ## Fix what ruff can
 	"$(BIN)/ruff" check --fix-only
 	"$(BIN)/ruff" format
 
-bench: .venv/torch/.installed ## Compare with Triton, mosec and Ray
+bench: .venv/torch/.installed ## Compare with Triton, mosec, LitServe and Ray
 	"$(BIN)/python" benchmarks/compare.py $(ARGS)
 
 image-test: .venv/.examples ## Build the CPU image, serve from it, call it and stop it

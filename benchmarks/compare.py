@@ -1,4 +1,4 @@
-"""Stagewise against Triton, mosec, Ray and the machine's floors. Linux only.
+"""Stagewise against Triton, mosec, LitServe, Ray and the machine's floors. Linux only.
 
     python benchmarks/compare.py                                       # everything
     python benchmarks/compare.py --only hop,big --systems stagewise,triton

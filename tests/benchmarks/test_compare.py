@@ -17,7 +17,12 @@ def harness_on_path(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "systems"),
-    [("hop", "stagewise,stream,api"), ("streams", "stagewise"), ("sessions", "stagewise")],
+    [
+        ("hop", "stagewise,stream,api"),
+        ("streams", "stagewise,rest"),
+        ("sessions", "stagewise"),
+        ("rest-big", "rest,rest-shm"),
+    ],
 )
 def test_a_tiny_run_records_every_round(tmp_path, name, systems):
     path = tmp_path / "results.json"
