@@ -5,7 +5,7 @@ MYPY := .ci/typecheck "$(BIN)/mypy" --config-file ../pyproject.toml
 SITE := import site; print(site.getsitepackages()[0])
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: help demo test test-cluster test-installs test-torch test-triton lint format bench image-test docker-lint constraints
+.PHONY: help demo voice test test-cluster test-generate test-installs test-torch test-triton lint format bench image-test docker-lint constraints
 
 help: ## List the targets
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 15
@@ -13,12 +13,18 @@ help: ## List the targets
 demo: .venv/.examples ## Serve the embed example and rank sentences against a query
 	"$(BIN)/python" configs/embed/demo.py
 
+voice: .venv/.voice models/smollm2-fp32 ## Export a chat model, and answer a spoken question aloud
+	"$(BIN)/python" configs/voice/demo.py $(ARGS)
+
 test: lint ## Run the checks and the main tests
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --durations 10 \
 		--ignore tests/ray/test_cluster.py $(ARGS)
 
 test-cluster: .venv/.dev ## Test on a Ray cluster of three nodes, in network namespaces
 	"$(BIN)/pytest" tests/ray/test_cluster.py $(ARGS)
+
+test-generate: .venv/.dev .venv/export/.installed models/smollm2-fp32 ## Test the real chat and speech models
+	"$(BIN)/pytest" tests/real_models $(ARGS)
 
 test-torch: .venv/torch/.installed ## Test with torch, TVM and OpenVINO, in an environment of their own
 	.venv/torch/bin/python -P -m pytest tests/with_torch $(ARGS)
@@ -64,6 +70,10 @@ constraints: ## Pin every dependency again, at the newest versions that fit toge
 	$(INSTALL) ".[examples]"
 	@touch $@
 
+.venv/.voice: pyproject.toml constraints.txt | .venv/bin/pip
+	$(INSTALL) ".[examples,generate,voice]"
+	@touch $@
+
 .venv/.dev: pyproject.toml constraints.txt | .venv/bin/pip
 	$(INSTALL) ".[examples,dev]"
 	@# Alone, since it would hold tokenizers below 1.0 for calls that the tests do not make.
@@ -80,6 +90,22 @@ constraints: ## Pin every dependency again, at the newest versions that fit toge
 	@# Compiles the part of them that the tests import, which is quicker than pip's compiling all.
 	PYTHONDONTWRITEBYTECODE= .venv/torch/bin/python -P -c 'import torch._dynamo, torch._export.serde.serialize, tvm.relax'
 	@touch $@
+
+# Apart from .venv, since transformers needs an older tokenizers. It borrows the torch of .venv/torch, if there is one.
+.venv/export/.installed: | .venv/bin/pip
+	"$(BIN)/python" -m venv .venv/export
+	cd .venv/export && site=$$(echo lib/python*/site-packages) && echo "$(CURDIR)/.venv/torch/$$site" > $$site/torch.pth
+	grep -v '^tokenizers=' constraints.txt > .venv/export/constraints.txt
+	.venv/export/bin/pip install --quiet --no-compile --constraint .venv/export/constraints.txt \
+		gguf==0.19.0 onnx-ir onnxruntime-genai==0.18.0 torch==2.13.0 transformers==5.27.1
+	@touch $@
+
+# models/smollm2-fp32 or models/smollm2-int4
+models/smollm2-%: | .venv/export/.installed
+	HF_HUB_DISABLE_TELEMETRY=1 .venv/export/bin/python -m onnxruntime_genai.models.builder \
+		-m HuggingFaceTB/SmolLM2-135M-Instruct -p $* -e cpu -o models/partial-$* -c models/downloads \
+		--extra_options hf_token=false > .venv/export/$*.log 2>&1 || { tail -20 .venv/export/$*.log; false; }
+	mv models/partial-$* $@
 
 .venv/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Python 3.11 or newer is needed: make PYTHON=python3.11")'

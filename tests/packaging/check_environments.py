@@ -22,7 +22,7 @@ UV = Path(sys.executable).with_name("uv")
 NEWEST_PYTHON = "3.14"
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-UNUSED_TOOLS = ("grpcio-tools", "mypy", "playwright", "ray", "ruff", "types-", "uv")
+UNUSED_TOOLS = ("grpcio-tools", "mypy", "piper", "playwright", "ray", "ruff", "types-", "uv")
 AT_LOWER_BOUNDS = """
     backends behaviour/test_tensors.py cli/test_values.py config/test_schema.py config/test_yaml.py
     examples/test_embed.py inference/test_tritonclient.py monitoring/test_http.py
