@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
@@ -21,9 +22,13 @@ SHARED = ("onnxruntime", "tokenizers")
 DEFAULT_FOLDER = Path(
     os.environ.get("STAGEWISE_BENCH_PEERS") or platformdirs.user_cache_path("stagewise-bench")
 )
+# For peers that pip cannot install: each fills the folder that it is given.
+INSTALLERS: dict[str, Callable[[Path], None]] = {}
 
 
 def install(peers: Path, name: str) -> None:
+    if name in INSTALLERS:
+        return INSTALLERS[name](peers.resolve() / name)
     requirements = REQUIREMENTS[name] + [f"{each}=={version(each)}" for each in SHARED]
     python, stamp = peers / name / "bin/python", peers / name / "installed.txt"
     if stamp.exists() and stamp.read_text().split() == requirements:

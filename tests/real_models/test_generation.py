@@ -122,22 +122,23 @@ def voice():
 
 
 def test_killing_every_worker_in_mid_reply_changes_no_word_nor_the_history(voice):
-    clips = say("My name is Alice. Tell me a short story.", "What is my name?")
-    story, name = (
+    clips = say("Why is the sky blue?", "Say that again.")
+    first, second = (
         {"audio": clip, "max_tokens": n} for clip, n in zip(clips, (48, 12), strict=True)
     )
     with voice.session() as session:
-        expected = [session.infer(request)["sentence"] for request in (story, name)]
-    assert "Alice" in "".join(map(str, expected[1]))
+        expected = [session.infer(request)["sentence"] for request in (first, second)]
+    with voice.session() as without_history:
+        assert without_history.infer(second)["sentence"] != expected[1]
 
     sentences, sounds, pids = [], 0, worker_pids(voice)
     with voice.session() as session:
-        for chunk in session.stream(story):
+        for chunk in session.stream(first):
             sentences += [chunk["sentence"]] if "sentence" in chunk else []
             if "sentence" in chunk and len(sentences) == 1:
                 for pid in pids:
                     os.kill(pid, signal.SIGKILL)
             sounds += "audio" in chunk
-        assert [sentences, session.infer(name)["sentence"]] == expected
+        assert [sentences, session.infer(second)["sentence"]] == expected
     assert sounds >= len(sentences) > 1
-    assert sum(worker["restarts"] for worker in voice.stats()["workers"].values()) == len(pids)
+    wait_until(lambda: sum(w["restarts"] for w in voice.stats()["workers"].values()) == len(pids))
