@@ -4,6 +4,7 @@ A step is built once in each process. It takes the tensors of one or more reques
 those of each.
 """
 
+import os
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from . import converted
 from .setups import Setup
 from .workload import Array, Workload
 
@@ -76,6 +78,16 @@ def open_session(model: str, setup: Setup) -> Callable[[Tensors], Array]:
     return lambda feeds: session.run(None, feeds)[0]
 
 
+def open_encoder(model: str, setup: Setup) -> Callable[[Tensors], Array]:
+    """With BENCH_CONVERTED, the model that `stagewise tune` left in that folder."""
+    if "BENCH_CONVERTED" not in os.environ:
+        return open_session(model, setup)
+    folder = Path(os.environ["BENCH_CONVERTED"])
+    if (folder / converted.PROPERTIES).exists():
+        return converted.open_with_openvino(folder, setup.threads)
+    return open_session(str(folder / converted.GRAPH), setup)
+
+
 def build_add(model: str, setup: Setup) -> Function:
     run = open_session(model, setup)
 
@@ -96,7 +108,7 @@ def build_tokenize(vocabulary: str) -> Function:
 
 
 def build_encode(model: str, setup: Setup) -> Function:
-    run = open_session(model, setup)
+    run = open_encoder(model, setup)
 
     def encode(requests: list[Tensors]) -> list[Tensors]:
         lengths = [request["ids"].shape[1] for request in requests]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 from support.backends import floats, inspect, load
+from support.encoders import WORDS, encoder
 from support.models import add_model, matmul_model, port, save_model, text_model
 
 import stagewise
@@ -72,6 +73,20 @@ def test_a_model_is_converted_once(tmp_path, monkeypatch, engine, precision):
     assert errors(load("onnx", path)(x=X)["y"], X @ W).max() < 1e-5
     matmul_model(path, V)
     assert errors(load("onnx", path, **choice)(x=X)["y"], X @ V).max() < 0.05
+
+
+@pytest.mark.parametrize("engine, precision", CHOICES)
+def test_padding_is_skipped_as_well(bench, tmp_path, engine, precision):
+    path, rng = encoder(tmp_path / "m.onnx", "bert"), np.random.default_rng(0)
+    module = {"onnx": str(path), "inputs": {"ids": "inputs.ids", "mask": "inputs.mask"}}
+    module["batch"] = {"max_size": 8, "pad": {"ids": 0, "mask": 0}, "mask": "mask"}
+    module |= {"engine": engine, "precision": precision}
+    inputs = {"ids": rng.integers(0, WORDS, (2, 4)), "mask": np.array([[1, 1, 0, 0], [1] * 4])}
+    y = bench.start({"m": module}, {"y": "m.y"}, mode="serial").infer(inputs)["y"]
+    # A position that is not computed repeats the one before it.
+    np.testing.assert_array_equal(y[0, 1], y[0, 3])
+    (least, most), real = CHOICES[engine, precision], inputs["mask"] != 0
+    assert least <= errors(y[real], load("onnx", path).run(inputs)["y"][real]).max() < 4 * most
 
 
 def test_a_cached_model_takes_the_threads_of_its_replica(tmp_path):

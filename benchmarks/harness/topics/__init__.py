@@ -12,7 +12,7 @@ from ..tables import TABLES
 from ..targets import TARGETS, Verdict
 from ..workloads import WRITERS
 
-FILES: list[str] = ["rest", "kinds", "generation", "voice"]
+FILES: list[str] = ["rest", "kinds", "generation", "voice", "tuned"]
 
 
 def add_section(

@@ -64,7 +64,7 @@ def convert(
     if any(map(hazards.is_random, (n for g in protos.graphs_in(model.graph) for n in g.node))):
         raise ConfigError("it has a random operator, whose numbers OpenVINO could repeat")
     with openvino.loading("it"):
-        core, properties = openvino.core(), _properties(settings, threads)
+        core, properties = openvino.core(), properties_for(settings, threads)
         compiled = core.compile_model(core.read_model(path), "CPU", properties)
         if save_to:
             compiled.export_model(saved := BytesIO())
@@ -77,7 +77,7 @@ def open_saved(path: Path, settings: Settings, threads: int) -> OnnxSession:
         return runtime.open_session(path, settings, threads, optimized=True)
     with openvino.loading(str(path)):
         mapped = openvino.library().tensor_from_file(path)
-        compiled = openvino.core().import_model(mapped, "CPU", _properties(settings, threads))
+        compiled = openvino.core().import_model(mapped, "CPU", properties_for(settings, threads))
         return OpenVinoSession(compiled)
 
 
@@ -96,5 +96,5 @@ def check_ports(session: OnnxSession, signature: Signature, bound: Collection[st
                 raise ConfigError(f"`engine: openvino` cannot carry {name!r} ({shown})")
 
 
-def _properties(settings: Settings, threads: int) -> dict[str, str]:
+def properties_for(settings: Settings, threads: int) -> dict[str, str]:
     return openvino.properties_for(threads, _PROPERTIES[settings.precision])

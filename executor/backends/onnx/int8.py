@@ -13,6 +13,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ...system.budget import describe_cpu
 from ...tensors.arrays import Array
+from .protos import graphs_in
 from .settings import OPENVINO
 
 _DOMAIN = "com.microsoft"
@@ -62,6 +63,11 @@ def quantize(model: ModelProto, engine: str) -> None:
     nodes = [NodeProto.FromString(node.SerializeToString()) for node in writer.nodes]
     del graph.node[:]
     graph.node.extend(nodes)
+    read = {name for g in graphs_in(graph) for node in g.node for name in node.input}
+    read.update(port.name for g in graphs_in(graph) for port in (*g.input, *g.output))
+    for index in reversed(range(len(graph.initializer))):
+        if graph.initializer[index].name not in read:
+            del graph.initializer[index]
     if all(each.domain != _DOMAIN for each in model.opset_import):
         model.opset_import.add(domain=_DOMAIN, version=1)
     # Older models must list each initializer as an input.
