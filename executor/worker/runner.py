@@ -13,6 +13,7 @@ from ...scheduler.graph import Device
 from ...scheduler.machine.messages import (
     ApplyParams,
     ParamsApplied,
+    Progress,
     Ready,
     Report,
     Resumed,
@@ -239,27 +240,45 @@ class Runner:
             )
             at += count
         del row
-        began, is_open = monotonic(), False
+        earlier: list[tuple[Row, bytes]] = []
+        is_open = False
         try:
-            try:
-                results, progress = call.advance(transfer, feeds)
-            finally:
-                report.compute_s += monotonic() - began
-                self._context.after_step()
-            cells: list[Data | None] = [None] * (len(instruction.reads) + len(program.blank_writes))
-            if results is not None:
-                is_last = progress.has_ended
-                due = tuple(r for r in instruction.results if (r.port in call.streams) != is_last)
-                if instruction.device:
-                    due, results = DeviceCells(report).take_results(due, instruction, results)
-                _take_results(due, instruction, results, cells)
-                if not is_last:
-                    progress.digest = call.note_element([(r, cells[r.cell]) for r in due])
-            report.results, report.progress = [transfer.pack_row(program.kept, cells)], progress
+            while True:
+                values, progress = self._advance(call, feeds, program, transfer, report)
+                # A task has one buffer for each output, so a large element is its last.
+                if not call.has_more or len(earlier) + 1 >= step.most or report.sizes:
+                    break
+                earlier.append((values, progress.checkpoint or b""))
+            report.results, report.progress, progress.earlier = [values], progress, earlier
             is_open = not progress.has_ended
         finally:
             if not is_open:
                 self._close_call(step.call)
+
+    def _advance(
+        self,
+        call: ResumableCall,
+        feeds: list[tuple[list[Any], bool]],
+        program: Program,
+        transfer: Transfer,
+        report: Report,
+    ) -> tuple[Row, Progress]:
+        (instruction,), began = program.instructions, monotonic()
+        try:
+            results, progress = call.advance(transfer, feeds)
+        finally:
+            report.compute_s += monotonic() - began
+            self._context.after_step()
+        cells: list[Data | None] = [None] * (len(instruction.reads) + len(program.blank_writes))
+        if results is not None:
+            is_last = progress.has_ended
+            due = tuple(r for r in instruction.results if (r.port in call.streams) != is_last)
+            if instruction.device:
+                due, results = DeviceCells(report).take_results(due, instruction, results)
+            _take_results(due, instruction, results, cells)
+            if not is_last:
+                progress.digest = call.note_element([(r, cells[r.cell]) for r in due])
+        return transfer.pack_row(program.kept, cells), progress
 
 
 def _close(module: str, close: Callable[[], object]) -> None:

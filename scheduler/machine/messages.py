@@ -24,6 +24,8 @@ class Step(Struct, array_like=True, gc=False):
     ends: list[bool] = []
     # When it is opened again after a death: the checkpoints of its elements, joined.
     resumes_from: bytes = b""
+    # How many elements it may give.
+    most: int = 1
 
 
 class Progress(Struct, array_like=True, gc=False):
@@ -40,6 +42,8 @@ class Progress(Struct, array_like=True, gc=False):
     checkpoint: bytes | None = None
     # What its module holds in that replica, for all of its calls.
     cache_bytes: int = 0
+    # Elements that came before the reported one in the same step, each with its checkpoint.
+    earlier: list[tuple[Row, bytes]] = []
 
 
 class RunTask(Message, tag=0):

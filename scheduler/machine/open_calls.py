@@ -6,7 +6,8 @@ The rules:
 - A generator gets a step only if its channel has credit.
 - After a death it is opened again and fed what it had read. The elements that it had given are
   passed over, and must have the same digest. One with side effects fails instead.
-- One that gives a checkpoint with each element is sent those, and goes on after its last.
+- One that gives a checkpoint with each element is sent those, and goes on after its last. Its step
+  may give several elements, if they are ready and there is credit.
 """
 
 from collections.abc import Iterable
@@ -115,6 +116,11 @@ class OpenCall(Run):
             self._drop_log()
         self._wanted = [feeds[at] for at in progress.wanted]
         self._has_returned = progress.has_ended
+        for row, checkpoint in progress.earlier:
+            self._checkpoints += checkpoint
+            self._on_element(row, b"")
+            if self.request.finished:
+                return
         if progress.has_ended and self._made < self._given:
             self.fail(self._mismatch(f"it ended after {self._made} elements"))
         elif progress.has_ended:
@@ -169,9 +175,10 @@ class OpenCall(Run):
             if self._wanted and not (self._has_news() or self._has_resumed):
                 return
             is_replay = self._made + len(self._steps) < self._given
-            if self.channel and not is_replay and self.channel.credit(len(self._steps)) <= 0:
+            credit = self.channel.credit(len(self._steps)) if self.channel and not is_replay else 1
+            if credit <= 0:
                 return
-            self._issue_step()
+            self._issue_step(1 if is_in_order else min(credit, _STEPS_AHEAD))
             if self.error or self.request.finished:
                 return
 
@@ -184,11 +191,11 @@ class OpenCall(Run):
                 self.fail(error)
         return False
 
-    def _issue_step(self) -> None:
+    def _issue_step(self, most: int) -> None:
         if self.error:
             return
         self._has_resumed = False
-        call, step = self._call, Step(self._id, self._is_opening)
+        call, step = self._call, Step(self._id, self._is_opening, most=most)
         inputs: Row = []
         if self._is_opening:
             self._is_opening, step.iterated = False, list(self._feeds)

@@ -8,6 +8,7 @@ from support.decoders import CONTEXT, TOKEN_BYTES, Reference, tokens_of
 from support.waiting import wait_until
 
 import stagewise
+from stagewise.executor.backends.generate.batcher import Batcher
 from stagewise.executor.backends.generate.caches import GrowingCache, InPlaceCache
 
 
@@ -117,11 +118,24 @@ def test_unread_streams_pause_and_hold_nobody_up(start, steps):
     streams = [pipeline.stream(ask(prompt(3, seed), 60)) for seed in range(2)]
     firsts = [next(stream) for stream in streams]
     wait_until(lambda: all(each.is_paused for each in steps.added))
-    assert max(each.reply_length for each in steps.added) < 12
+    assert max(each.reply_length for each in steps.added) < 20
     assert tokens_of(pipeline.infer(ask(prompt(5), 4))) == reference(prompt(5), 4)
     for seed, (first, stream) in enumerate(zip(firsts, streams, strict=True)):
         tokens = [int(chunk["token"]) for chunk in (first, *stream) if "token" in chunk]
         assert tokens == reference(prompt(3, seed), 60)
+
+
+def test_tokens_that_are_ready_travel_in_one_message(start, monkeypatch):
+    add = Batcher.add
+
+    def add_and_wait(batcher, generation):
+        add(batcher, generation)
+        wait_until(lambda: generation.unread.qsize() == 8)
+
+    monkeypatch.setattr(Batcher, "add", add_and_wait)
+    pipeline = start()
+    assert tokens_of(pipeline.infer(ask(prompt(3), 8))) == Reference("grouped")(prompt(3), 8)
+    assert pipeline.stats()["stages"]["llm"]["tasks"] == 2  # The second gives the final outputs.
 
 
 def test_a_cancel_takes_effect_at_the_next_step(start, steps):

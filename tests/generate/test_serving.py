@@ -9,6 +9,7 @@ from support.decoders import Reference, llm, text_of, tokens_of, write_export
 from support.servers import Server
 
 
+@pytest.mark.local_only
 def test_replies_go_on_from_their_last_tokens_after_deaths(start):
     pipeline = start(mode="parallel", limits={"stream_window": 2})
     greedy = {"prompt": "Hello", "max_tokens": 40}

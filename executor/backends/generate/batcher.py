@@ -1,7 +1,7 @@
 """Continuous batching: the thread that steps all of a replica's generations together.
 
 The rules:
-- A round admits those that fit, feeds one piece of a prompt, and gives the others a token each.
+- A round admits those that fit, feeds a piece's worth of prompts, and gives each reply a token.
 - It runs a few tokens ahead of each reader, so that a token's way to its caller takes no time from
   the decoder. Past that a generation is paused, unless another waits for its slot.
 """
@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from itertools import count
+from time import monotonic
 
 from ....scheduler.errors import StagewiseError
 from ..onnx.runtime import reason_of
@@ -21,7 +22,10 @@ from .slots import Slots
 # In tokens. A longer piece is fed faster, but makes a longer gap in other replies.
 PIECE_AMONG_OTHERS, PIECE_ALONE = 64, 256
 # Unread tokens. They are apart so that a slow reader does not change the batch at every step.
-_PAUSE_AT, _RESUME_AT = 4, 1
+_PAUSE_AT, _RESUME_AT = 8, 2
+# The tokens of quick steps are handed over together. That saves messages, each of which costs a
+# sixth as much as a small model's step.
+_MOST_HELD, _HOLD_S = 4, 0.035
 
 
 class Batcher:
@@ -30,6 +34,8 @@ class Batcher:
     def __init__(self, cache: KeyValueCache, slots: Slots, abilities: Abilities) -> None:
         self._cache, self._slots, self._abilities = cache, slots, abilities
         self._waiting: deque[Generation] = deque()
+        self._held: list[tuple[Generation, Element]] = []
+        self._handed_at = 0.0
         self._changed = threading.Event()
         self._is_closed = False
         self.cache_bytes = 0
@@ -73,22 +79,31 @@ class Batcher:
                 self._fail([*self._waiting, *self._slots.taken], error)
                 continue
             if not has_worked:
+                self._hand_over()
                 self._changed.wait()
 
     def _round(self, number: int) -> bool:
         self._admit()
         running = [each for each in self._slots.taken if not self._is_paused(each)]
         prompts = [each for each in running if self._unfed(each) > 1 or not self._fed(each)]
-        if prompts:
-            # The oldest and the shortest take turns, so that neither holds up the other.
-            first = min(prompts, key=self._unfed) if number % 2 else prompts[0]
-            piece = PIECE_ALONE if len(running) == 1 else PIECE_AMONG_OTHERS
-            self._step([first], piece if self._abilities.takes_pieces else self._unfed(first))
+        self._feed(prompts, len(prompts) < len(running), number)
         replies = [each for each in running if each not in prompts and not each.is_dropped]
         for batch in [replies] if self._abilities.can_batch else [[each] for each in replies]:
             if batch:
                 self._step(batch, 1)
         return bool(running)
+
+    def _feed(self, prompts: list[Generation], is_among_replies: bool, number: int) -> None:
+        room = PIECE_AMONG_OTHERS if is_among_replies else PIECE_ALONE
+        # The oldest and the shortest go first in turn, so that neither holds up the other.
+        for at, prompt in enumerate(sorted(prompts, key=self._unfed) if number % 2 else prompts):
+            size = self._unfed(prompt)
+            if at and size > room:
+                return
+            self._hand_over()
+            if not prompt.is_dropped:
+                self._step([prompt], min(size, room) if self._abilities.takes_pieces else size)
+            room -= size
 
     def _admit(self) -> None:
         slots, waiting = self._slots, self._waiting
@@ -113,6 +128,7 @@ class Batcher:
     def _step(self, batch: Sequence[Generation], most: int) -> None:
         slots = [self._slots.taken[each] for each in batch]
         tokens = [each.tokens[(fed := self._fed(each)) : fed + most] for each in batch]
+        began = monotonic()
         try:
             logits = self._cache.run(slots, tokens)
         except Exception as error:
@@ -121,18 +137,28 @@ class Batcher:
                 self._cache.copy(slot, slot, 0)
             return
         self.cache_bytes = self._slots.bytes_held()
-        elements = []
         for generation, row in zip(batch, logits, strict=True):
             try:
                 if not self._unfed(generation):
-                    elements.append((generation, generation.sample(row)))
+                    self._held.append((generation, generation.sample(row)))
             except Exception as error:
                 self._fail([generation], error)
-        # Last, since each wakes a thread that competes for the interpreter.
-        for generation, element in elements:
+        now = monotonic()
+        if (
+            len(self._held) >= _MOST_HELD * len(batch)
+            or now + (now - began) > self._handed_at + _HOLD_S
+            or any(each.finish_reason or each.reply_length == 1 for each in batch)
+        ):
+            self._hand_over()
+
+    def _hand_over(self) -> None:
+        self._handed_at = monotonic()
+        for generation, element in self._held:
             generation.unread.put(element)
+        self._held.clear()
 
     def _fail(self, generations: Sequence[Generation], error: Exception) -> None:
+        self._hand_over()
         for generation in generations:
             generation.is_dropped = True
             generation.unread.put(StagewiseError(reason_of(error)))
