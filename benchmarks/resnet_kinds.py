@@ -103,27 +103,29 @@ def direct_call(name: str, path: Path) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def measure(folder: Path, name: str, rounds: int, seconds: float) -> dict[str, list[float]]:
-    """Each round's median milliseconds, and ratio. The sides take turns call by call."""
+    """Each round's median milliseconds a call, for each side. They take turns of a few calls."""
     image = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32)
+    direct, calls = direct_call(name, folder / MODELS[name][1]), range(2 if name == "tvm" else 6)
     with stagewise.Pipeline(folder / f"{name}.yaml") as pipeline:
+        request = {"image": image}
         sides = {
-            "direct": direct_call(name, folder / MODELS[name][1]),
-            "kind": lambda image: pipeline.infer({"image": image})["logits"],
+            "direct": lambda: [direct(image) for _ in calls],
+            "alone": lambda: [pipeline.infer(request) for _ in calls],
+            "queued": lambda: [*map(pipeline.get_output, [pipeline.run(request) for _ in calls])],
         }
-        # TorchScript optimises during its first calls.
-        for _ in range(1 if name == "tvm" else 4):
-            np.testing.assert_allclose(sides["kind"](image), sides["direct"](image), atol=1e-4)
-        figures: dict[str, list[float]] = {"direct": [], "kind": [], "ratio": []}
+        # Also a warm-up: TorchScript optimises during its first calls.
+        for found, expected in zip(sides["queued"](), sides["direct"](), strict=True):
+            np.testing.assert_allclose(found["logits"], expected, atol=1e-4)
+        figures: dict[str, list[float]] = {side: [] for side in sides}
         for _ in range(rounds):
             end, times = perf_counter() + seconds, {side: [] for side in sides}
             while perf_counter() < end:
-                for side, call in sides.items():
+                for side, turn in sides.items():
                     start = perf_counter()
-                    call(image)
-                    times[side].append(1000 * (perf_counter() - start))
-            times["ratio"] = list(np.divide(times["kind"], times["direct"]))
-            for key, values in times.items():
-                figures[key].append(round(median(values), 3))
+                    turn()
+                    times[side].append(1000 * (perf_counter() - start) / len(calls))
+            for side, values in times.items():
+                figures[side].append(round(median(values), 3))
     return figures
 
 

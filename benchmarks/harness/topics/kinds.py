@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ TITLES = {
     "openvino": "`openvino`",
     "tvm": "`tvm`",
 }
+SIDES = {"queued": "a queued call", "alone": "a lone call"}
 # The direct calls get what a worker with one thread has.
 VARIABLES = {
     "OMP_NUM_THREADS": "1",
@@ -54,24 +56,29 @@ async def measure(bench: Bench, name: str, systems: list[str]) -> list[Entrant]:
     return [Entrant("api", PLAIN, [], json.loads(printed))]
 
 
-def rounds(results: Results, name: str) -> list[list[float]]:
-    return [rounds_of(results, "kinds", "api", name, key) for key in ("direct", "kind", "ratio")]
+def against_direct(results: Results, name: str, side: str) -> list[float]:
+    ours, direct = (rounds_of(results, "kinds", "api", name, each) for each in (side, "direct"))
+    return [a / b for a, b in zip(ours, direct, strict=True)]
 
 
 def show(results: Results) -> str:
-    head = ["Kind", "Direct call, ms", "`Pipeline.infer`, ms", "Ratio"]
+    head = [
+        "Kind",
+        "Direct call, ms",
+        *(f"{text.capitalize()} / direct" for text in SIDES.values()),
+    ]
     rows = [
-        [title, *map(spread, rounds(results, name))]
+        [title, spread(direct), *(spread(against_direct(results, name, side)) for side in SIDES)]
         for name, title in TITLES.items()
-        if all(rounds(results, name))
+        if (direct := rounds_of(results, "kinds", "api", name, "direct"))
     ]
     return table(head, rows) + caveats(results, "kinds")
 
 
 def targets(results: Results) -> Iterator[Verdict]:
-    for name, title in TITLES.items():
-        ratios = rounds(results, name)[-1]
-        yield Verdict(f"ResNet-18, {title}", "time / a direct call's", "at most", 1.05, ratios)
+    for (name, title), (side, text) in product(TITLES.items(), SIDES.items()):
+        values = against_direct(results, name, side)
+        yield Verdict(f"ResNet-18, {title}", f"{text} / a direct call", "at most", 1.05, values)
 
 
 add_section(
