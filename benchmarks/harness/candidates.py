@@ -47,6 +47,11 @@ CANDIDATES: dict[str, dict[str, Candidates]] = {
             DIRECT, Setup(batch=16, direct=True), (PLAIN, Setup(instances=2, batch=8, direct=True))
         )
     },
+    "infinity": {
+        "embed": Candidates(
+            Setup(batch=1), Setup(batch=4), (Setup(batch=8), Setup(batch=4, direct=True))
+        )
+    },
     "ray-serve": {
         "hop": one(DIRECT, PLAIN, Setup(direct=True, batch=16)),
         "big": one(

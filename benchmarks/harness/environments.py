@@ -15,9 +15,16 @@ REQUIREMENTS = {
     "triton": ["nvidia-pytriton==0.7.0"],
     "mosec": ["mosec==0.9.8"],
     "litserve": ["litserve==0.2.19"],
+    "infinity": [
+        "infinity-emb[server,optimum]==0.0.78",
+        "optimum==1.27.0",
+        "tokenizers==0.21.4",
+        "torch==2.13.0",
+        "transformers==4.48.3",
+    ],
     "ray": ["ray[serve]==2.61.0"],
 }
-# Peers run the models with the very libraries that Stagewise does.
+# Peers run the models with the very libraries that Stagewise does, unless they pin another.
 SHARED = ("onnxruntime", "tokenizers")
 DEFAULT_FOLDER = Path(
     os.environ.get("STAGEWISE_BENCH_PEERS") or platformdirs.user_cache_path("stagewise-bench")
@@ -29,7 +36,9 @@ INSTALLERS: dict[str, Callable[[Path], None]] = {}
 def install(peers: Path, name: str) -> None:
     if name in INSTALLERS:
         return INSTALLERS[name](peers.resolve() / name)
-    requirements = REQUIREMENTS[name] + [f"{each}=={version(each)}" for each in SHARED]
+    pinned = [each.partition("==")[0] for each in REQUIREMENTS[name]]
+    shared = [f"{each}=={version(each)}" for each in SHARED if each not in pinned]
+    requirements = REQUIREMENTS[name] + shared
     python, stamp = peers / name / "bin/python", peers / name / "installed.txt"
     if stamp.exists() and stamp.read_text().split() == requirements:
         return

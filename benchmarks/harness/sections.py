@@ -148,7 +148,9 @@ LIBRARIES = ("api", "api-split", "ray-graph", "plain")
 SECTIONS = {
     "hop": Section(head_to_head, ("hop",), (*SERVERS, "echo", *LIBRARIES)),
     "big": Section(head_to_head, ("big",), (*SERVERS, "echo", *LIBRARIES)),
-    "embed": Section(head_to_head, ("embed",), (*SERVERS, "api", "ray-graph", "plain", "batches")),
+    "embed": Section(
+        head_to_head, ("embed",), (*SERVERS, "infinity", "api", "ray-graph", "plain", "batches")
+    ),
     "ocr": Section(head_to_head, ("ocr",), ("api", "rapidocr")),
     "streams": Section(head_to_head, ("streams",), ("split", "stagewise", "chunks", *FRONTS)),
     "sessions": Section(head_to_head, ("sessions",), ("stagewise", "stream", *FRONTS)),

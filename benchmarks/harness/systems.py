@@ -11,7 +11,7 @@ from pathlib import Path
 from peers.setups import Setup
 from peers.workload import Workload
 
-from . import protocols, triton
+from . import infinity, protocols, triton
 from .connections import GrpcioUnary, GrpcUnary
 from .load import Client, SessionClient, StreamClient
 from .processes import Family, free_port
@@ -142,6 +142,12 @@ def start_litserve(launch: Launch) -> Running:
     return launch.server(launch.module("peers.litserve_server", launch.port), protocols.HTTP)
 
 
+def start_infinity(launch: Launch) -> Running:
+    launch.variables |= infinity.VARIABLES | {"INFINITY_HOME": str(launch.folder)}
+    flags = infinity.flags(launch.workload, launch.setup, launch.folder / "model", launch.port)
+    return launch.server([launch.python.with_name("infinity_emb"), *flags], infinity.WIRE)
+
+
 def confine_ray(launch: Launch) -> None:
     """With the network namespace, this keeps Ray from calling or listening to anyone else."""
     (launch.folder / "ray_bootstrap_config.yaml").write_text("{}\n")
@@ -217,6 +223,7 @@ SYSTEMS = {
     ),
     "litserve": System("LitServe", start_litserve, "litserve"),
     "mosec": System("mosec", start_mosec, "mosec"),
+    "infinity": System("Infinity", start_infinity, "infinity"),
     "ray-serve": System("Ray Serve", start_ray_serve, "ray"),
     "echo": System("Floor: gRPC echo", start_echo),
     "http-echo": System("Floor: uvicorn echo", start_http_echo),

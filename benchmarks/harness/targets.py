@@ -7,7 +7,7 @@ from statistics import median
 
 from .results import Results
 
-PEERS = ("triton", "mosec", "ray-serve", "ray-graph")
+PEERS = ("triton", "mosec", "ray-serve", "ray-graph", "infinity")
 TESTS: dict[str, Callable[[float, float], bool]] = {
     "at most": operator.le,
     "at least": operator.ge,
@@ -68,7 +68,7 @@ def first_verdicts(results: Results) -> Iterator[Verdict]:
         ("big, gRPC", "p50 / Triton's", "at most", 0.6, "big", "stagewise", triton, P50),
         ("big, gRPC", "throughput / Triton's", "at least", 1.2, "big", "stagewise", triton, RATE),
         (shipped, "p50 / best peer's", "at most", 1, "embed", "stagewise", PEERS, P50),
-        (shipped, "throughput / best peer's", "at least", 1.25, "embed", "stagewise", PEERS, RATE),
+        (shipped, "throughput / best peer's", "at least", 1.3, "embed", "stagewise", PEERS, RATE),
         (shipped, "throughput / two bare processes'", "at least", 0.9,
          "embed", "stagewise", ("batches",), RATE),
         ("OCR", "pages a second / RapidOCR's", "at least", 1.3, "ocr", "api", ("rapidocr",), RATE),

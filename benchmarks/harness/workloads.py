@@ -130,6 +130,7 @@ def write_embed(folder: Path) -> dict[str, Any]:
     ]
     np.save(folder / "answers.npy", PlainEncoder()(texts)[:, None])
     paths = {"model": "onnx/model.onnx", "vocabulary": "tokenizer.json"}
+    paths |= {"config": "config.json", "tokenizer": "tokenizer_config.json"}
     files = {key: hf_hub_download("Xenova/all-MiniLM-L6-v2", path) for key, path in paths.items()}
     return {"kind": "embed", "input": "text", "output": "embedding", "files": files, "texts": texts}
 

@@ -16,6 +16,7 @@ class Setup:
     # Ray Serve: the client calls the first replica, and not the proxy.
     # Triton: the sequence batcher's direct strategy, and not the oldest first.
     # LitServe: replies come by ZeroMQ, and not through a manager process.
+    # Infinity: runs the model without fusing its operators first.
     direct: bool = False
     # Ray Serve only: a stage's response goes to the next stage without being awaited.
     by_reference: bool = False

@@ -60,6 +60,21 @@ def test_results_are_the_originals_for_any_mask(bench, tmp_path, family):
         assert_same(pipeline.infer(inputs), plain(inputs), mask)
 
 
+@pytest.mark.parametrize(
+    ("engine", "precision", "error"),
+    [("openvino", "float32", 1e-3), ("onnxruntime", "int8", 0.1), ("openvino", "int8", 0.1)],
+)
+def test_a_converted_model_skips_its_padding_too(bench, tmp_path, engine, precision, error):
+    path, rng = encoder(tmp_path / "m.onnx", "distilbert"), np.random.default_rng(1)
+    converted = {"m": modules(path)["m"] | {"engine": engine, "precision": precision}}
+    pipeline, plain = bench.start(converted, OUTPUTS, mode="serial"), original(path)
+    assert skips(pipeline)
+    for mask in random_masks(rng, 10):
+        inputs = {"ids": rng.integers(0, WORDS, mask.shape), "mask": mask}
+        found, expected = (run(inputs)["y"][mask != 0] for run in (pipeline.infer, plain))
+        assert np.linalg.norm(found - expected) <= error * np.linalg.norm(expected)
+
+
 def test_calls_of_very_different_lengths_are_joined(bench, tmp_path):
     path, rng = encoder(tmp_path / "m.onnx", "bert"), np.random.default_rng(2)
     lengths = [2, 30, 9, 17]

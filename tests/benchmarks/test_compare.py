@@ -61,9 +61,9 @@ def test_a_target_is_judged_against_the_best_peer_once_all_are_measured(tmp_path
         return verdict
 
     assert verdict_after({"stagewise": 240, "triton": 100}).values == []
-    verdict = verdict_after({"mosec": 200, "ray-serve": 50, "ray-graph": 70})
+    verdict = verdict_after({"mosec": 200, "ray-serve": 50, "ray-graph": 70, "infinity": 90})
     assert (verdict.values, verdict.is_met) == ([1.2], False)
-    assert verdict_after({"stagewise": 260}).is_met
+    assert verdict_after({"stagewise": 270}).is_met
 
 
 def test_a_run_on_another_machine_replaces_only_its_own_sections(tmp_path, monkeypatch):
