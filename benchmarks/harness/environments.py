@@ -17,7 +17,7 @@ REQUIREMENTS = {
     "litserve": ["litserve==0.2.19"],
     "infinity": [
         "infinity-emb[server,optimum]==0.0.78",
-        "optimum==1.27.0",
+        "optimum-onnx==0.1.0",
         "tokenizers==0.21.4",
         "torch==2.13.0",
         "transformers==4.48.3",

@@ -149,7 +149,9 @@ SECTIONS = {
     "hop": Section(head_to_head, ("hop",), (*SERVERS, "echo", *LIBRARIES)),
     "big": Section(head_to_head, ("big",), (*SERVERS, "echo", *LIBRARIES)),
     "embed": Section(
-        head_to_head, ("embed",), (*SERVERS, "infinity", "api", "ray-graph", "plain", "batches")
+        head_to_head,
+        ("embed",),
+        (*SERVERS, "rest", "infinity", "api", "ray-graph", "plain", "batches"),
     ),
     "ocr": Section(head_to_head, ("ocr",), ("api", "rapidocr")),
     "streams": Section(head_to_head, ("streams",), ("split", "stagewise", "chunks", *FRONTS)),

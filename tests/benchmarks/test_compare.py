@@ -57,7 +57,8 @@ def test_a_target_is_judged_against_the_best_peer_once_all_are_measured(tmp_path
     def verdict_after(rates):
         for system, rate in rates.items():
             results.record("embed", system, {"loaded": {"rate": [rate]}}, {}, "lean")
-        (verdict,) = [v for v in verdicts(results) if v.measure == "throughput / best peer's"]
+        wanted = "embed, as shipped", "throughput / best peer's"
+        (verdict,) = [v for v in verdicts(results) if (v.workload, v.measure) == wanted]
         return verdict
 
     assert verdict_after({"stagewise": 240, "triton": 100}).values == []
