@@ -26,7 +26,7 @@ UNUSED_TOOLS = ("grpcio-tools", "mypy", "piper", "playwright", "ray", "ruff", "t
 AT_LOWER_BOUNDS = """
     backends behaviour/test_tensors.py cli/test_values.py config/test_schema.py config/test_yaml.py
     examples/test_embed.py inference/test_tritonclient.py monitoring/test_http.py
-    examples/test_rerank.py server/test_apis.py
+    examples/test_rerank.py generate/test_batching.py generate/test_text.py server/test_apis.py
     monitoring/test_traces.py server/test_protocol.py server/test_proxy.py split
 """
 ON_NEWEST_PYTHON = """
@@ -110,6 +110,7 @@ def install_and_test(python, requirements, tests, folder):
 
 def test_the_lower_bounds_are_true(tmp_path):
     bounds = PROJECT["dependencies"] + EXTRAS["audio"] + EXTRAS["examples"] + EXTRAS["otel"]
+    bounds += EXTRAS["generate"]
     assert all(">=" in bound for bound in bounds)
     # `make test` covers Ray.
     assert EXTRAS["ray"][0].replace(">=", "==") in (ROOT / "constraints.txt").read_text()

@@ -24,6 +24,7 @@ BEHAVIOUR = [
     "test_flow.py::test_conditions_and_joins",
     "test_flow.py::test_for_each_over_rows",
     "test_flow.py::test_a_stateful_module_is_called_in_the_order_of_acceptance",
+    "test_generation.py::test_a_generation_outlives_its_worker",
     "test_json.py::test_a_value_arrives_exact",
     "test_params.py::test_earlier_requests_see_the_old_values_and_later_ones_the_new",
     "test_sessions.py::test_objects_stay_in_their_replica_and_are_closed_once",
