@@ -156,3 +156,12 @@ def test_tokens_are_sampled_in_their_shares(settings, shares):
     counts = np.bincount([choose(logits, settings, at) for at in range(1000)], minlength=4)
     np.testing.assert_allclose(counts / 1000, shares, atol=0.04)
     assert list(counts == 0) == [share == 0 for share in shares]
+
+
+def test_under_for_each_the_replies_follow_each_other(bench):
+    module = {"generate": str(write_export(bench.folder / "model")), "args": {"max_tokens": 3}}
+    module |= {"inputs": {"prompt": "inputs.x"}, "for_each": ["prompt"], "outputs": ["token"]}
+    pipeline = bench.start({"llm": module}, {"token": "llm.token"}, mode="serial")
+    reference = Reference("grouped")
+    expected = reference(b"one", 3) + reference(b"two", 3)
+    assert tokens_of(pipeline.infer({"x": ["one", "two"]})) == expected

@@ -78,6 +78,7 @@ class GenerateBackend(Backend):
         if spec.files:
             raise ConfigError("a `generate` module takes no `files`")
         _check_keys("options", spec.options, _OPTIONS)
+        _check_keys("outputs", spec.outputs, tuple(_OUTPUTS))
         _check_keys("args", spec.args, ("prompt", *Settings.__struct_fields__))
         try:
             read_settings({key: value for key, value in spec.args.items() if key != "prompt"})
@@ -122,7 +123,8 @@ class GenerateBackend(Backend):
         if not export.templates:
             refused["messages"] = refused["tools"] = "the model has no chat template"
         snapshot = msgpack.encode(_Snapshot(file, export, abilities, context))
-        return Signature(inputs, _OUTPUTS, refused, snapshot=snapshot, yields=True)
+        outputs = {name: _OUTPUTS[name] for name in spec.outputs or _OUTPUTS}
+        return Signature(inputs, outputs, refused, snapshot=snapshot, yields=True)
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         snapshot = msgpack.decode(signature.snapshot, type=_Snapshot)
@@ -170,11 +172,13 @@ class _Generator(Instance):
         finally:
             call.has_more = False
             batcher.drop(generation)
-        yield {
+        finals = {
             "finish_reason": reason,
             "prompt_tokens": generation.prompt_length,
             "completion_tokens": generation.reply_length,
         }
+        if finals := {name: finals[name] for name in call.outputs if name in finals}:
+            yield finals
 
     def close(self) -> None:
         self._batcher.close()
