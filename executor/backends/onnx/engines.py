@@ -97,4 +97,6 @@ def check_ports(session: OnnxSession, signature: Signature, bound: Collection[st
 
 
 def properties_for(settings: Settings, threads: int) -> dict[str, str]:
-    return openvino.properties_for(threads, _PROPERTIES[settings.precision])
+    # Its fused kernels are compiled again for each shape, which costs more than they save.
+    changes = {"SNIPPETS_MODE": "DISABLE", **_PROPERTIES[settings.precision]}
+    return openvino.properties_for(threads, changes)

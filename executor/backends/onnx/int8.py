@@ -34,7 +34,7 @@ def dense_layers(model: ModelProto) -> Iterator[tuple[NodeProto, TensorProto]]:
             if (
                 weights is not None
                 and (weights.data_type, len(weights.dims)) == (TensorProto.FLOAT, 2)
-                and prod(weights.dims)
+                and 0 not in weights.dims
                 and (given.get("alpha", 1), given.get("beta", 1)) == (1, 1)
                 and not given.get("transA")
             ):

@@ -1,6 +1,5 @@
 """The `openvino` kind. Importing it, and `locate`, leave OpenVINO unloaded."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,12 +8,12 @@ from msgspec.structs import replace
 from ....scheduler.errors import ConfigError, ModuleError
 from ....scheduler.graph import ModuleSpec, Traits
 from ....scheduler.signature import Signature
-from ...system.files import changed_since_load, resolve_file
+from ...system.files import resolve_file
 from ...tensors.arrays import Data
 from ..base import Backend, Call, Instance, Resources
-from ..cache import Cache, key_of
+from ..cache import Cache
 from ..declared import refine
-from ..onnx.model_file import check_file
+from ..models import check_unchanged, locate_model
 from . import runtime
 
 _WEIGHTS = "weights"
@@ -28,27 +27,23 @@ class OpenVinoBackend(Backend):
     def locate(self, spec: ModuleSpec) -> ModuleSpec:
         if not isinstance(spec.target, str) or not spec.target.endswith(".xml"):
             raise ConfigError(f"`openvino` must be the path of an .xml model, not {spec.target!r}")
-        if spec.args or spec.files:
-            raise ConfigError(
-                "an OpenVINO module takes no `args` or `files`; its settings are `options`"
-            )
-        path = resolve_file(spec.target, spec.folder)
-        check_file(path)
+        # OpenVINO itself checks the options.
+        located = locate_model(spec, tuple(spec.options))
         # As one of `files`, the weights follow the model to a cluster's nodes.
         weights = resolve_file(spec.target.removesuffix("xml") + "bin", spec.folder)
-        return replace(spec, target=path, files={_WEIGHTS: weights})
+        return replace(located, files={_WEIGHTS: weights})
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
-        digest = _digest_of(spec)
+        digests = " ".join(map(Cache().digest, _paths_of(spec)))
         signature = runtime.read_signature(_compile(spec, resources))
-        return replace(refine(signature, spec.outputs), snapshot=digest)
+        return replace(refine(signature, spec.outputs), snapshot=digests.encode())
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         try:
             compiled = _compile(spec, resources)
         finally:
-            if _digest_of(spec) != signature.snapshot:
-                raise ConfigError(changed_since_load(spec.target))
+            for path, digest in zip(_paths_of(spec), signature.snapshot.split(), strict=True):
+                check_unchanged(path, digest.decode())
         return OpenVinoInstance(spec.name, compiled)
 
 
@@ -84,7 +79,7 @@ def _compile(spec: ModuleSpec, resources: Resources) -> runtime.Model:
         for key, value in spec.options.items()
     }
     with runtime.loading(spec.target):
-        model = runtime.core().read_model(spec.target, spec.files[_WEIGHTS])
+        model = runtime.core().read_model(*_paths_of(spec))
         if model.get_variables():
             raise ConfigError(
                 f"{spec.target} keeps state between calls, so one request would see another's; "
@@ -94,6 +89,5 @@ def _compile(spec: ModuleSpec, resources: Resources) -> runtime.Model:
         return runtime.core().compile_model(model, "CPU", properties)
 
 
-def _digest_of(spec: ModuleSpec) -> bytes:
-    paths = (spec.target, spec.files[_WEIGHTS])
-    return key_of([os.path.isfile(path) and Cache().digest(path) for path in paths]).encode()
+def _paths_of(spec: ModuleSpec) -> tuple[str, str]:
+    return spec.target, spec.files[_WEIGHTS]
