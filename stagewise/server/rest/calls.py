@@ -1,5 +1,6 @@
 """The way of a request through any route: access, the wait, the reply, the status."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TypeVar
 
@@ -26,6 +27,8 @@ T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
 
 _LARGE_REPLY_BYTES = 256 * 1024
+# A pipeline advances a step in each turn of the loop, so a turn full of refusals would starve it.
+_REFUSALS_AT_ONCE = 8
 
 
 class Front:
@@ -36,6 +39,7 @@ class Front:
         self.access = access
         self.gate = gate
         self.settings = settings
+        self.refusing = asyncio.Semaphore(_REFUSALS_AT_ONCE)
 
     def route(
         self,
@@ -76,6 +80,9 @@ class Endpoint(msgspec.Struct):
             # The caller may be holding its body back, and its next request would be read as that.
             if "expect" in headers:
                 response.headers["Connection"] = "close"
+        if response.status_code == 429:
+            async with front.refusing:
+                await asyncio.sleep(0)
         if type(response) is not Response or len(response.body) < _LARGE_REPLY_BYTES:
             return await response(scope, receive, send)
         # It counts until the caller has taken it: the last `send` waits for that.

@@ -199,6 +199,7 @@ class _BinaryReply(Response):
 
     def __init__(self, text: bytes, raws: Sequence[Piece], backlog: Backlog) -> None:
         self._pieces, self._backlog = [text, *raws], backlog
+        self.status_code = 200
         self._size = sum(map(len, self._pieces))
         self.raw_headers = [
             (b"content-type", b"application/octet-stream"),
