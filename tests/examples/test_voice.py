@@ -5,6 +5,8 @@ import runpy
 import numpy as np
 import openai
 import pytest
+import yaml
+from support.decoders import VOCABULARY, write_export
 from support.examples import CONFIGS
 from support.servers import Server
 
@@ -18,9 +20,14 @@ QUESTION = "Why is the sky blue?"
 
 
 @pytest.fixture(scope="module")
-def server():
-    configs = [VOICE / "whisper.yaml", VOICE / "piper.yaml"]
-    with Server(*configs, "--mode", "serial", "--rest-port", "0") as server:
+def server(tmp_path_factory):
+    configs = [VOICE / f"{name}.yaml" for name in ("whisper", "piper", "pipeline")]
+    flags = ["--mode", "serial", "--rest-port", "0"]
+    # Its random words must be ones that can be spoken.
+    config = {"suppress_tokens": sorted({*range(VOCABULARY)} - {*b"abcdefghijklmnop"})}
+    folder = write_export(tmp_path_factory.mktemp("model"), "merged", generation_config=config)
+    env = {"CHAT_MODEL": folder}
+    with Server(*configs, CONFIGS / "chat/pipeline.yaml", *flags, env=env) as server:
         yield server
 
 
@@ -37,6 +44,33 @@ def speak(client, text, **fields):
 def test_whisper_hears_what_piper_says(client):
     clip = speak(client, QUESTION)
     assert client.audio.transcriptions.create(model="whisper", file=clip).text == QUESTION
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_chat_and_completions_pass_their_fields_to_the_model(client):
+    fields = {"model": "chat", "prompt": "Hello", "max_tokens": 6}
+    text = client.completions.create(**fields).choices[0].text
+    assert len(text) == 6
+    stopped = client.completions.create(**fields, stop=text[-2:]).choices[0]
+    assert (stopped.text, stopped.finish_reason) == (text.partition(text[-2:])[0], "stop")
+    messages = [{"role": "user", "content": "Hello"}]
+    reply = client.chat.completions.create(model="chat", messages=messages, max_tokens=3)
+    assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("length", 3)
+
+
+def test_the_assistant_speaks_a_reply_that_follows_from_the_history(server, client):
+    request = {"audio": speak(client, QUESTION, response_format="wav"), "max_tokens": 6}
+    system = yaml.safe_load((VOICE / "turn.yaml").read_text())["modules"]["prompt"]["args"]
+    messages = [{"role": "system", "content": system["system"]}]
+    with server.client().pipeline("voice").session() as session:
+        for _ in range(2):
+            messages.append({"role": "user", "content": QUESTION})
+            reply = client.chat.completions.create(model="chat", messages=messages, max_tokens=6)
+            messages.append({"role": "assistant", "content": reply.choices[0].message.content})
+            turn = session.infer(request)
+            assert "".join(map(str, turn["sentence"])) == messages[-1]["content"]
+            assert np.abs(np.concatenate(turn["audio"])).max() > 0.01
+    assert messages[2] != messages[4]
 
 
 def test_speed_shortens_the_sound(client):
