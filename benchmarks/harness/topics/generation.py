@@ -84,9 +84,8 @@ class Completer(Running):
             raise BenchError(repr(errors.exceptions[0])) from None
         foreign = busy_seconds() - cpu_seconds(pids) - foreign
         figures["foreign_cores"] = max(foreign, 0) / (perf_counter() - start)
-        if load == "joining":
-            figures["after_hang_up_ms"] = await cpu_until_idle(self.pids())
-        return figures
+        # After every load, so that spinning threads take nothing from the next system.
+        return figures | {"cpu_after_ms": await cpu_until_idle(self.pids())}
 
 
 async def cpu_until_idle(pids: list[int]) -> float:
@@ -120,16 +119,31 @@ def start_llama(launch: Launch) -> Running:
     flags = ["--model", folder / f"{launch.workload.folder.name}.gguf", "--offline", "--no-webui"]
     flags += ["--parallel", AT_ONCE, "--ctx-size", AT_ONCE * 1024]
     flags += ["--threads", len(os.sched_getaffinity(0)), "--host", "127.0.0.1"]
-    return Completer(launch, [folder / "bin/llama-server", *flags, "--port", launch.port])
+    server = os.environ.get("LLAMA_SERVER") or folder / "bin/llama-server"
+    return Completer(launch, [server, *flags, "--port", launch.port])
+
+
+def lacks_avx(server: Running) -> bool:
+    """conda-forge builds llama.cpp for the oldest x86 CPUs, which makes it several times slower."""
+    log = server.families[0].log.read_text(errors="replace")
+    return "SSE3 = 1" in log and "AVX = 1" not in log
+
+
+def is_handicapped(results: Results, system: str) -> bool:
+    return any(rounds_of(results, NAME, system, "build", "lacks_avx"))
 
 
 async def compare(bench: Bench, precision: str, entrants: list[Entrant]) -> None:
+    slow = []
     for entrant in entrants:
         system = SYSTEMS[entrant.system]
         launch = Launch(bench.site, system, bench.workload(precision), entrant.setup)
         entrant.running = system.start(launch)
         with entrant.awake() as running:
             await running.ready()
+            if lacks_avx(running):
+                entrant.note("build", lacks_avx=1)
+                slow.append(entrant)
     texts = {}
     for turn in range(min(bench.rounds, FEW_ROUNDS)):
         for load in ("alone", "loaded", "joining"):
@@ -139,6 +153,9 @@ async def compare(bench: Bench, precision: str, entrants: list[Entrant]) -> None
                         assert isinstance(server, Completer)
                         entrant.note(f"{precision} {load}", **await server.measure(load, turn))
                         texts[entrant.system] = server.client.lone_texts
+        # One round of it takes longer than three of the others.
+        for entrant in slow:
+            entrant.stop()
     if precision == "float32" and texts.keys() >= {"chat", "genai"}:
         for ours, theirs in zip(texts["chat"], texts["genai"], strict=False):
             if ours != theirs:
@@ -164,14 +181,18 @@ COLUMNS = [
     ("First token among 16, ms", "loaded", "first_ms", middle),
     ("Long prompt's first token, ms", "joining", "first_ms", middle),
     ("Longest gap meanwhile, ms", "joining", "longest_gap_ms", middle),
-    ("CPU ms after a hang-up", "joining", "after_hang_up_ms", middle),
+    ("CPU ms after a hang-up", "joining", "cpu_after_ms", middle),
 ]
+
+
+def title_of(results: Results, system: str) -> str:
+    return SYSTEMS[system].title + (" built without AVX" if is_handicapped(results, system) else "")
 
 
 def render(results: Results) -> str:
     rows = [
         [
-            f"{SYSTEMS[system].title}, {precision}",
+            f"{title_of(results, system)}, {precision}",
             *(
                 show(rounds_of(results, NAME, system, f"{precision} {load}", figure))
                 for _, load, figure, show in COLUMNS
@@ -196,7 +217,9 @@ def targets(results: Results) -> Iterator[Verdict]:
         ]:  # fmt: skip
             ours = rounds_of(results, NAME, "chat", f"{precision} {our_load}", figure)
             theirs = rounds_of(results, NAME, rival, f"{precision} {their_load}", figure)
-            values = [a / b for a, b in zip(ours, theirs, strict=False)]
+            # Passing such a build would show nothing.
+            rounds = () if is_handicapped(results, rival) else zip(ours, theirs, strict=False)
+            values = [a / b for a, b in rounds]
             together = not values or entries["chat"]["run"] == entries[rival]["run"]
             yield Verdict(f"generation, {precision}", measure, test, bound, values, together)
 
