@@ -42,7 +42,7 @@ lint: .venv/.dev ## Check style, types, import rules and generated stubs
 	"$(BIN)/ruff" format --check
 	$(MYPY) -p stagewise
 	@# One folder at a time, since the examples' files share names.
-	for folder in configs/*/ docker; do $(MYPY) ../$$folder || exit; done
+	for folder in $(sort $(dir $(wildcard configs/*/*.py))) docker; do $(MYPY) ../$$folder || exit; done
 	.ci/typecheck "$(BIN)/lint-imports" --no-logo --no-cache ../pyproject.toml
 	.ci/stubs --check
 
