@@ -115,7 +115,7 @@ def _has_a_class(tree: dict[str, Any]) -> bool:
 @contextmanager
 def _flattened(path: str, program: _Program) -> Iterator[IO[bytes]]:
     """A copy that returns a plain tuple. torch loads no result class that has not been imported."""
-    leaf = {"type": None, "context": None, "children_spec": []}
+    leaf: dict[str, Any] = {"type": None, "context": None, "children_spec": []}
     flat = {"type": "builtins.tuple", "context": "null"}
     tree = flat | {"children_spec": [leaf] * len(program.results)}
     with TemporaryFile() as file:
