@@ -38,13 +38,16 @@ def decode(reply: bytes) -> Array:
 WIRE = Wire(Json, "/embeddings", encode, decode)
 
 
-def flags(workload: Workload, setup: Setup, folder: Path, port: int) -> list[object]:
-    """Also fills `folder` with the model's files, beside which Infinity writes its own."""
+def command(
+    python: Path, workload: Workload, setup: Setup, folder: Path, port: int
+) -> list[object]:
+    """Also fills `folder` with the model's files. Infinity finds them only if it runs there."""
     folder.mkdir()
     for path in workload.files.values():
         shutil.copy(path, folder)
     return [
-        *("v2", "--model-id", folder, "--engine", "optimum", "--device", "cpu"),
+        *("env", "--chdir", folder, python.with_name("infinity_emb"), "v2", "--model-id", "."),
+        *("--served-model-name", "embed", "--engine", "optimum", "--device", "cpu"),
         *("--pooling-method", "mean", "--batch-size", setup.batch, "--no-model-warmup"),
         *("--host", "127.0.0.1", "--port", port, "--log-level", "error"),
         *(["--onnx-disable-optimize"] if setup.direct else []),

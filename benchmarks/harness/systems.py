@@ -143,9 +143,11 @@ def start_litserve(launch: Launch) -> Running:
 
 
 def start_infinity(launch: Launch) -> Running:
-    launch.variables |= infinity.VARIABLES | {"INFINITY_HOME": str(launch.folder)}
-    flags = infinity.flags(launch.workload, launch.setup, launch.folder / "model", launch.port)
-    return launch.server([launch.python.with_name("infinity_emb"), *flags], infinity.WIRE)
+    homes = dict.fromkeys(("INFINITY_HOME", "HF_HUB_CACHE"), str(launch.folder))
+    launch.variables |= infinity.VARIABLES | homes
+    folder = launch.folder / "model"
+    command = infinity.command(launch.python, launch.workload, launch.setup, folder, launch.port)
+    return launch.server(command, infinity.WIRE)
 
 
 def confine_ray(launch: Launch) -> None:
