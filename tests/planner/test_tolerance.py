@@ -99,6 +99,8 @@ def test_the_command_takes_a_file_of_samples_and_writes_what_keeps_the_tolerance
 ):
     monkeypatch.setattr(engines, "_candidates", lambda say: [INT8])
     monkeypatch.setattr(engines, "_LEAST_SHARE", 0)
+    monkeypatch.setattr("stagewise.tuning.search.cpu_budget", lambda: 1)
+    monkeypatch.setenv("STAGEWISE_MEASURE_S", "0")
     config.write_text(
         config.read_text().replace("pipeline: inner.yaml", "python: 'f.py:f', outputs: [y]")
     )
