@@ -178,7 +178,7 @@ def ocr_targets(results: Results) -> Iterator[Verdict]:
 
 add_section(
     "tuned-embed",
-    Section(embed, ("embed",), ("stagewise", *CONVERTED, "tuned", *PEERS)),
+    Section(embed, ("embed",), (*CONVERTED, "tuned", *PEERS)),
     partial(table, "tuned-embed", "tuned", [SPEED[1], *COSTS[:2]]),
     targets=embed_targets,
     systems={
@@ -195,7 +195,7 @@ add_section(
 )
 add_section(
     "tuned-ocr",
-    Section(ocr, ("ocr",), ("api", "tuned-api", "rapidocr")),
+    Section(ocr, ("ocr",), ("tuned-api", "rapidocr")),
     partial(table, "tuned-ocr", "tuned-api", [("Pages a second", "loaded", "rate")]),
     targets=ocr_targets,
     systems={"tuned-api": System("Stagewise, Python API, after `tune`", start_tuned_api)},
