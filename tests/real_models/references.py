@@ -20,8 +20,10 @@ def tokens(folder, prompts, max_tokens):
 
 def transcripts(clips):
     """From transformers, with its own spectrogram, on OpenAI's weights in torch."""
+    import torch
     from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
+    torch.set_num_threads(1)  # The pipeline under test runs meanwhile.
     name = "openai/whisper-tiny"
     processor = WhisperProcessor.from_pretrained(name)
     model = WhisperForConditionalGeneration.from_pretrained(name)
