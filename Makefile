@@ -18,10 +18,10 @@ voice: .venv/.voice models/smollm2-fp32 ## Export a chat model, and answer a spo
 
 test: lint ## Run the checks and the main tests
 	"$(BIN)/pytest" --numprocesses 2 --dist loadfile --durations 10 \
-		--ignore tests/ray/test_cluster.py $(ARGS)
+		--ignore tests/ray --ignore tests/packaging/test_install.py $(ARGS)
 
-test-cluster: .venv/.dev ## Test on a Ray cluster of three nodes, in network namespaces
-	"$(BIN)/pytest" tests/ray/test_cluster.py $(ARGS)
+test-cluster: .venv/.dev ## Test on Ray, up to a cluster of three nodes in network namespaces
+	"$(BIN)/pytest" --durations 3 tests/ray $(ARGS)
 
 test-generate: .venv/.dev .venv/export/.installed models/smollm2-fp32 ## Test the real chat and speech models
 	"$(BIN)/pytest" tests/real_models $(ARGS)
@@ -29,8 +29,9 @@ test-generate: .venv/.dev .venv/export/.installed models/smollm2-fp32 ## Test th
 test-torch: .venv/torch/.installed ## Test with torch, TVM and OpenVINO, in an environment of their own
 	.venv/torch/bin/python -P -m pytest tests/with_torch $(ARGS)
 
-test-installs: .venv/.dev ## Test the README's commands, the lower bounds and the newest Python
+test-installs: .venv/.dev ## Test the wheel, the README's commands, the lower bounds and the newest Python
 	"$(BIN)/pytest" --numprocesses 2 --dist load --durations 3 -ra tests/packaging/check_environments.py $(ARGS)
+	"$(BIN)/pytest" tests/packaging/test_install.py $(ARGS)
 
 test-triton: .venv/.dev ## Compare with a real Triton, which it installs for the benchmarks too
 	triton=$$(cd benchmarks && "$(BIN)/python" -m harness.environments triton) && \
