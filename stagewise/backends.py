@@ -1,4 +1,4 @@
-"""What a package needs to add a module kind. See docs/backends.md."""
+"""What a package needs to add a module kind. See docs/plugins.md."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -16,7 +16,7 @@ from stagewise import ConfigError
 from stagewise.backends import check_kind
 from stagewise.executor.backends.registry import find_backend
 
-PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
+PAGE = Path(__file__).parents[2] / "docs" / "plugins.md"
 WEIGHTS = np.array([[1, 2], [0, 1]], np.float32)
 EXAMPLES = [({"x": [[1, 1]]}, {"y": [[1, 3]]}), ({"x": [[2, 0]]}, {"y": [[2, 4]]})]
 INPUTS = {"x": {"dtype": "float32", "shape": ["n", 2]}}
@@ -58,7 +58,7 @@ def install(tmp_path, monkeypatch):
     """Installs the manual's plug-ins under a kind's name."""
 
     def install(kind, backend="LinearBackend", change=""):
-        blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text().split("## Adding")[1], re.S)
+        blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)
         start = f"import pathlib\nHERE = pathlib.Path({str(tmp_path)!r})\nrun = spoilt = Linear.run"
         end = "Linear.run = spoilt" if "spoilt" in change else ""
         (tmp_path / "plug_in.py").write_text("\n".join([*blocks, start, change, end]))

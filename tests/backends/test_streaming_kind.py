@@ -1,4 +1,4 @@
-"""The streaming plug-in of docs/backends.md, as it is written there."""
+"""The streaming plug-in of docs/plugins.md, as it is written there."""
 
 import re
 from pathlib import Path
@@ -8,7 +8,7 @@ from support.waiting import wait_until
 
 import stagewise
 
-PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
+PAGE = Path(__file__).parents[2] / "docs" / "plugins.md"
 # The documented instance reads a file that never ends, and notes when it is closed.
 ENDLESS = """
 import contextlib, itertools, pathlib
@@ -29,7 +29,7 @@ outputs: {line: find.line, count: find.count}
 @pytest.fixture
 def start(tmp_path, monkeypatch):
     def start(name, mode, extra=""):
-        blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text().split("## Adding")[1], re.S)
+        blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.S)
         (tmp_path / f"{name}.py").write_text("\n".join([*blocks, extra]))
         (info := tmp_path / f"{name}-1.dist-info").mkdir()
         (info / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
