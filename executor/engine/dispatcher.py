@@ -15,7 +15,7 @@ from math import inf
 from time import monotonic
 from typing import Any, Protocol
 
-from ...scheduler.errors import CancelledError, ConfigError, UnavailableError
+from ...scheduler.errors import CancelledError, ConfigError, InputError, UnavailableError
 from ...scheduler.machine.core import Machine
 from ...scheduler.machine.events import (
     Begin,
@@ -306,7 +306,9 @@ class Dispatcher:
             return
         self.handle(Release(tuple(leases)))
         if request.state != DONE:
-            failure = UnavailableError(f"the request's inputs could not be copied: {error!r}")
+            text = f"the request's inputs could not be copied: {error!r}"
+            is_callers = isinstance(error, InputError)
+            failure = InputError(str(error)) if is_callers else UnavailableError(text)
             self._listener.on_finish(request.ticket, Outcome(error=failure))
 
     def _start_request(self, request: Request, unused: tuple[int, ...]) -> None:

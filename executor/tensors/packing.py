@@ -90,6 +90,27 @@ class Packer:
             update(raw_bytes(array) if texts is None else b"".join(texts))
 
 
+class LatePacker(Packer):
+    """For numbers that are read only when they are packed, and so straight into their buffer.
+
+    `blank` has their dtype and shape. `fill` writes all of their bytes, or raises InputError.
+    """
+
+    __slots__ = ("_blank", "_fill")
+
+    def __init__(self, blank: Array, fill: Callable[[memoryview], object]) -> None:
+        super().__init__(blank)
+        self._blank, self._fill = blank, fill
+
+    def pack(self) -> Value:
+        self._fill(self._blank.reshape(-1).view(np.uint8).data)
+        return super().pack()
+
+    def pack_into(self, buffer: int, memory: Array) -> Value:
+        self._fill(memory[: self.size].data)
+        return Stored(dtype_name(self._blank), self._blank.shape, buffer)
+
+
 def pack_small(data: Data) -> Inline | None:
     """The fast path, without a Packer: a numeric array small enough to go inside a message."""
     if isinstance(data, list) or data.nbytes > INLINE_BYTES:

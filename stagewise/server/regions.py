@@ -10,8 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-import numpy as np
-
 from ..executor.tensors.raw import Piece
 from ..scheduler.errors import InputError, NotFoundError, OverloadedError
 
@@ -92,16 +90,14 @@ class Regions:
             )
         return Span(region, offset, size)
 
-    def read(self, span: Span) -> memoryview:
-        """A copy, which the client cannot change once it has been checked."""
-        data, done = np.empty(span.size, np.uint8).data, 0
-        start = span.region.offset + span.offset
+    def read(self, span: Span, data: memoryview) -> None:
+        """Fills `data` with a copy, which the client cannot change once it has been checked."""
+        start, done = span.region.offset + span.offset, 0
         with self._use(span.region, os.O_RDONLY) as descriptor:
             while done < span.size:
                 if not (count := os.preadv(descriptor, [data[done:]], start + done)):
                     raise InputError(f"shared memory region {span.region.name!r} has shrunk")
                 done += count
-        return data
 
     def write(self, span: Span, data: Piece) -> None:
         """`data` must fit the span."""

@@ -14,6 +14,8 @@ from support.waiting import wait_until
 from tritonclient.utils import InferenceServerException, serialize_byte_tensor
 from tritonclient.utils import shared_memory as shm
 
+from stagewise.executor.tensors.packing import LatePacker, unpack
+
 pytestmark = pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs Linux")
 
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -68,7 +70,7 @@ def refusal(call, *args, **options):
     return caught.value.message()
 
 
-@pytest.mark.parametrize("rows", [2, 1_100_000])
+@pytest.mark.parametrize("rows", [2, 10_000, 1_100_000])
 def test_tensors_in_and_beside_shared_memory(caller, rows):
     x, client = np.arange(4 * rows, dtype=np.float32).reshape(rows, 4), caller.client
     key, size = f"{caller.key}-2", x.nbytes
@@ -146,6 +148,32 @@ def test_a_region_that_shrinks_or_vanishes_fails_only_its_request(caller):
         assert "No such file" in refusal(caller.scale)
         caller.file.write_bytes(data)
     assert "made anew" in refusal(caller.scale)
+
+
+@pytest.mark.parametrize("rows", [10_000, 1_100_000])
+def test_a_large_input_that_cannot_be_read_fails_only_its_request(caller, rows):
+    x = np.arange(4 * rows, dtype=np.float32).reshape(rows, 4)
+    caller.file.write_bytes(x.tobytes())
+    caller.client.register_system_shared_memory("big", caller.key, x.nbytes)
+    os.truncate(caller.file, 8)
+    with pytest.raises(InferenceServerException, match="its object has 8") as caught:
+        caller.scale(("big", x.nbytes), (), x.shape)
+    assert caught.value.status() in ("400", "StatusCode.INVALID_ARGUMENT")
+    caller.file.write_bytes(x.tobytes())
+    small = caller.scale(("big", 32), ())
+    assert np.array_equal(small.as_numpy("y"), 2 * X)
+    caller.scale(("big", x.nbytes), ("big", x.nbytes), x.shape)
+    assert caller.file.read_bytes() == (2 * x).tobytes()
+
+
+def test_numbers_that_are_read_late_are_packed_with_or_without_a_buffer():
+    def fill(target):
+        target[:] = X.tobytes()
+
+    memory = np.zeros(64, np.uint8)
+    stored = LatePacker(np.zeros_like(X), fill).pack_into(7, memory)
+    assert np.array_equal(unpack(stored, {7: memory}.get), X)
+    assert np.array_equal(unpack(LatePacker(np.zeros_like(X), fill).pack()), X)
 
 
 @pytest.mark.parametrize("caller", ["grpc"], indirect=True)

@@ -1,7 +1,10 @@
 """An inference request's way in, and its outputs' way out, over gRPC or REST."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from math import prod
+
+import numpy as np
 
 from ...executor.engine.dispatcher import LONG_WORK_BYTES
 from ...executor.engine.request import SessionUse
@@ -14,10 +17,12 @@ from ...executor.rpc.open_inference import (
     why_not_carried,
 )
 from ...executor.tensors.arrays import Data
+from ...executor.tensors.packing import LatePacker
 from ...executor.tensors.raw import Piece
 from ...proto import open_inference_pb2 as pb
 from ...scheduler.errors import CodedError, InputError, TooLargeError
 from ...scheduler.signature import MAX_RANK
+from ...scheduler.values import INLINE_BYTES
 from ..catalog import Catalog
 from ..parts import check_parts
 from ..regions import Span
@@ -70,8 +75,9 @@ class InferCall:
             if (reason := why_not_carried(port)) and (wanted is None or output in wanted):
                 raise InputError(f"output {output!r} {reason}; ask for the others by name")
         parameters = message.parameters
+        inputs, unread = self._read_inputs(version)
         request = version.checker.request(
-            self._read_inputs(version),
+            inputs,
             wanted,
             _read_deadline(parameters) if parameters else None,
             None,
@@ -80,6 +86,11 @@ class InferCall:
             session=_read_session(parameters) if version.has_state else None,
             streams=streams,
         )
+        for name, span in unread.items():
+            fill = partial(self._catalog.regions.read, span)
+            request.unpacked[version.checker.sources[name]] = LatePacker(
+                np.asarray(inputs[name]), fill
+            )
         request.traceparent = traceparent
         # The body may now be freed, as soon as the pipeline has copied its tensors.
         self._raws = ()
@@ -106,10 +117,11 @@ class InferCall:
                 tensors[index] = name, datatype, shape, b""
         return tensors
 
-    def _read_inputs(self, version: Version) -> dict[str, Data]:
+    def _read_inputs(self, version: Version) -> tuple[dict[str, Data], dict[str, Span]]:
+        """The inputs, and the places of those that are still blank."""
         tensors = self.message.inputs[:]
         if not (spans := self._spans_of(tensors)):
-            return _decode(tensors, self._raws, version)
+            return _decode(tensors, self._raws, version), {}
         if len({tensor.name for tensor in tensors}) < len(tensors):
             raise InputError("an input is given twice")
         if (size := sum(span.size for span in spans.values())) > version.max_bytes:
@@ -117,15 +129,28 @@ class InferCall:
                 f"the inputs in shared memory take {size >> 20} MB, which is more than "
                 f"limits.max_memory_mb of {version.max_bytes / (1 << 20):g}"
             )
-        if size > LONG_WORK_BYTES:
+        # No check looks at the elements of numbers, so large ones need not be read for it.
+        # But a request that fails only once it is admitted may have started or ended a session.
+        unread = {
+            tensor.name: span
+            for tensor in tensors
+            if (span := spans.get(tensor.name))
+            and span.size > INLINE_BYTES
+            and tensor.datatype not in ("BOOL", "BYTES")
+            and not version.has_state
+        }
+        if size - sum(span.size for span in unread.values()) > LONG_WORK_BYTES:
             leave_loop()
         inputs = _decode([t for t in tensors if t.name not in spans], self._raws, version)
         shared = [tensor for tensor in tensors if tensor.name in spans]
         for tensor in shared:
             if tensor.contents.ListFields():
                 raise InputError(f"input {tensor.name[:200]!r} has both data and shared memory")
-        raws = [self._catalog.regions.read(span) for span in spans.values()]
-        return inputs | _decode(shared, raws, version)
+        raws = [np.empty(span.size, np.uint8).data for span in spans.values()]
+        for (name, span), raw in zip(spans.items(), raws, strict=True):
+            if name not in unread:
+                self._catalog.regions.read(span, raw)
+        return inputs | _decode(shared, raws, version), unread
 
     def _spans_of(self, tensors: Iterable[_Input | _Output]) -> dict[str, Span]:
         spans = {}
