@@ -132,17 +132,23 @@ class Connection(HttpToolsProtocol):
         self._bytes_read = self._bytes_without_body = 0
 
     def on_body(self, body: bytes) -> None:
+        # A reader that takes the pieces itself spares each a pause of the socket and a wake-up.
+        append = self.scope["state"].get("append_body")
+        if self.cycle.body or not (append and append(body)):
+            self._queue_body(body)
+        self._bytes_without_body = 0
+        self._bytes_read += len(body)
+        # The body of a refused request is dropped, and earns no more time.
+        if self._bytes_read >= BODY_STEP_BYTES and not self.cycle.response_complete:
+            self._read_by, self._bytes_read = monotonic() + READ_S, 0
+
+    def _queue_body(self, body: bytes) -> None:
         # uvicorn copies each piece into a bytearray and out again. Added to b"", it is not copied.
         if not self.cycle.body:
             self.cycle.body = b""  # type: ignore[assignment]
         elif type(self.cycle.body) is not bytearray:
             self.cycle.body = bytearray(self.cycle.body)
         super().on_body(body)
-        self._bytes_without_body = 0
-        self._bytes_read += len(body)
-        # The body of a refused request is dropped, and earns no more time.
-        if self._bytes_read >= BODY_STEP_BYTES and not self.cycle.response_complete:
-            self._read_by, self._bytes_read = monotonic() + READ_S, 0
 
     def on_message_complete(self) -> None:
         if self.parser.should_upgrade():

@@ -4,6 +4,7 @@ import codecs
 import json
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
@@ -18,7 +19,7 @@ from ...executor.tensors.json_values import (
     without_duplicates,
 )
 from ...executor.tensors.raw import Piece
-from ...scheduler.errors import CancelledError, InputError, TooLargeError
+from ...scheduler.errors import CancelledError, InputError, OverloadedError, TooLargeError
 from ..submission import Backlog, on_thread
 
 T = TypeVar("T")
@@ -58,6 +59,18 @@ async def read_buffer(request: Request) -> Piece:
     pieces: list[bytes] = []
     whole: memoryview | None = None
     size = 0
+
+    def append(target: memoryview, piece: bytes) -> bool:
+        """For the connection. A piece that is refused here comes by `receive`."""
+        nonlocal size
+        try:
+            backlog.take(len(piece))
+        except OverloadedError:
+            return False
+        size += len(piece)
+        target[size - len(piece) : size] = piece
+        return True
+
     try:
         while True:
             message = await request.receive()
@@ -76,12 +89,14 @@ async def read_buffer(request: Request) -> Piece:
                     whole = np.empty(length, np.uint8).data
                     whole[:size] = b"".join(pieces)
                     pieces.clear()
+                    scope["state"]["append_body"] = partial(append, whole)
             if not message["more_body"]:
                 break
         body = b"".join(pieces) if whole is None else whole[:size].toreadonly()
         pieces.clear()
         return body if encoding == "identity" else await _inflated(body, encoding, limit, backlog)
     finally:
+        scope["state"].pop("append_body", None)
         backlog.release(size)
 
 
