@@ -38,7 +38,7 @@ STREAMS = Candidates(Setup(batch=16), Setup(instances=2, batch=64), (PLAIN, Setu
 SESSIONS = one(Setup(batch=16), Setup(batch=64, direct=True))
 
 # Another port of the same server has the same best set-ups.
-TUNED_AS = {"triton-rest": "triton", "triton-shm": "triton"}
+TUNED_AS = {"triton-rest": "triton", "triton-shm": "triton", "http-plain-shm": "http-plain"}
 CANDIDATES: dict[str, dict[str, Candidates]] = {
     "triton": {"hop": HOP, "big": BIG, "embed": EMBED, "streams": STREAMS, "sessions": SESSIONS},
     "mosec": {"hop": HOP, "big": BIG, "embed": EMBED},
@@ -72,6 +72,7 @@ CANDIDATES: dict[str, dict[str, Candidates]] = {
     "rapidocr": {"ocr": one(Setup(threads=2, keep_heap=True), TWO_THREADS, HEAP)},
     "echo": {"hop": one(HEAP), "big": one(HEAP)},
     "http-echo": {"hop": one(HEAP), "big": one(HEAP)},
+    "http-plain": {"big": one(HEAP)},
     "plain": {
         "hop": Candidates(PLAIN, TWO_INSTANCES),
         "big": Candidates(HEAP, Setup(instances=2, keep_heap=True)),

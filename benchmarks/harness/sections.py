@@ -182,7 +182,7 @@ async def tune(bench: Bench, names: Collection[str]) -> None:
     names = {workload for name in names for workload in SECTIONS[name].workloads}
     for system, by_workload in CANDIDATES.items():
         for name, candidates in by_workload.items():
-            is_peer = system not in ("echo", "http-echo", "plain", "batches")
+            is_peer = system not in ("echo", "http-echo", "http-plain", "plain", "batches")
             if not (is_peer and system in bench.systems and name in names):
                 continue
             workload = bench.workload(name)

@@ -196,6 +196,11 @@ def start_http_echo(launch: Launch) -> Running:
     return launch.server(launch.module("peers.http_echo", launch.port), wire)
 
 
+def start_http_plain(launch: Launch, *, shared: bool = False) -> Running:
+    wire = protocols.REST if shared else protocols.HTTP
+    return launch.server(launch.module("peers.http_plain", launch.port), wire, shared=shared)
+
+
 def start_plain(launch: Launch) -> Running:
     return launch.library(launch.module("peers.plain_calls"), launch.setup.instances)
 
@@ -229,6 +234,11 @@ SYSTEMS = {
     "ray-serve": System("Ray Serve", start_ray_serve, "ray"),
     "echo": System("Floor: gRPC echo", start_echo),
     "http-echo": System("Floor: uvicorn echo", start_http_echo),
+    "http-plain": System("Floor: uvicorn and the models, no worker", start_http_plain),
+    "http-plain-shm": System(
+        "Floor: uvicorn and the models, no worker, shared memory",
+        partial(start_http_plain, shared=True),
+    ),
     "api": System("Stagewise, Python API", start_api),
     "api-split": System(
         "Stagewise, Python API, a process per module", partial(start_api, split=True)

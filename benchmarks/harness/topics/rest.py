@@ -14,6 +14,7 @@ from . import add_section
 
 FRONT = ("Of that, the first process", "loaded", "front_us")
 TRITON, MOSEC = ("triton-rest",), ("mosec",)
+FLOORS = ("http-plain", "http-plain-shm", "http-echo")
 
 
 async def flood(bench: Bench, name: str, systems: list[str]) -> list[Entrant]:
@@ -44,7 +45,7 @@ def big_targets(results: Results) -> Iterator[Verdict]:
 
 for name, systems, targets in [
     ("hop", ("triton-rest", "rest", "mosec", "litserve", "http-echo"), hop_targets),
-    ("big", ("rest", "triton-rest", "triton", "rest-shm", "triton-shm", "http-echo"), big_targets),
+    ("big", ("rest", "triton-rest", "triton", "rest-shm", "triton-shm", *FLOORS), big_targets),
 ]:
     add_section(
         f"rest-{name}",
