@@ -4,6 +4,8 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
 from urllib.parse import unquote
 
 from ...scheduler.errors import ConfigError
@@ -14,6 +16,7 @@ HUB_PREFIX = "hf://"
 _HUB_FILE = re.compile(
     r"hf://(?P<repository>[^/]+/[^/@]+)(@(?P<revision>refs/[^/]+/[^/]+|[^/]*))?(?P<path>/.*|)"
 )
+_BAR_DELAY_S = 2
 
 
 class MissingFile(ConfigError):
@@ -105,23 +108,37 @@ def _fetch(repository: str, revision: str | None, path: str, only: list[str] | N
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+    snapshot = partial(snapshot_download, repository, revision=revision, tqdm_class=_late_bar())
     if only:
         patterns = [glob.escape(os.path.join(path, name)) for name in only]
-        root = snapshot_download(repository, revision=revision, allow_patterns=patterns)
-        return os.path.join(root, path)
+        return os.path.join(snapshot(allow_patterns=patterns), path)
     if not path:
-        return snapshot_download(repository, revision=revision)
+        return snapshot()
     try:
         return hf_hub_download(repository, path, revision=revision)
     except EntryNotFoundError as error:
         # It may be a folder.
-        pattern = f"{glob.escape(path)}/*"
-        root = snapshot_download(repository, revision=revision, allow_patterns=pattern)
+        root = snapshot(allow_patterns=f"{glob.escape(path)}/*")
         if os.path.isdir(folder := os.path.join(root, path)):
             return folder
         if isinstance(error, LocalEntryNotFoundError):  # The Hub has not said that it is missing.
             raise
         raise FileNotFoundError(f"{repository} has no file or folder {path!r}") from None
+
+
+def _late_bar() -> Any:
+    """The Hub shows a folder's progress even if it is cached. This waits for a real download."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class LateBar(tqdm):
+        def __init__(self, *args: Any, **keys: Any) -> None:
+            super().__init__(*args, **keys | {"delay": _BAR_DELAY_S})  # type: ignore[no-untyped-call]
+
+        def display(self, *args: Any, **keys: Any) -> Any:
+            # tqdm's own delay does not hold when the description changes.
+            return self.format_dict["elapsed"] >= _BAR_DELAY_S and super().display(*args, **keys)
+
+    return LateBar
 
 
 def _reason_of(error: Exception, revision: str | None) -> str:

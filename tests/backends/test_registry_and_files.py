@@ -1,3 +1,4 @@
+import io
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from support.models import add_model, matmul_model
 from stagewise import ConfigError
 from stagewise.backends import resolve_file
 from stagewise.executor.backends.registry import find_backend, kinds
+from stagewise.executor.system import files
 
 PLUGIN = """
 from stagewise.backends import Backend, Instance, Signature, TensorType
@@ -83,6 +85,27 @@ def test_paths_start_from_the_folder(tmp_path):
     for text, message in mistakes.items():
         with pytest.raises(ConfigError, match=message):
             resolve_file(text, str(tmp_path))
+
+
+def test_a_hub_folder_shows_progress_only_while_a_download_lasts(monkeypatch):
+    monkeypatch.setattr(files, "_BAR_DELAY_S", 100)
+
+    def show(seconds):
+        def download(*_, tqdm_class, **__):
+            # The Hub renames its bars, which redraws them.
+            bar = tqdm_class(total=1, file=screen, disable=False)
+            bar.start_t -= seconds
+            bar.set_description("Download complete")
+            bar.close()
+            return "/"
+
+        screen = io.StringIO()
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        resolve_file("hf://owner/repo", "/")
+        return screen.getvalue()
+
+    assert show(0) == ""
+    assert "Download complete" in show(200)
 
 
 def test_a_hub_model_brings_its_external_data(tmp_path, monkeypatch):
