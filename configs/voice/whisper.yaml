@@ -19,6 +19,7 @@ modules:
   decode:
     generate: hf://Xenova/whisper-tiny
     options: {model: onnx/decoder_model_merged.onnx}
+    args: {max_tokens: 448}    # its whole context: some scripts take several tokens a letter
     inputs: {input_ids: prepare.start, encoder_hidden_states: encode.last_hidden_state}
   join:
     python: hearing.py:join
