@@ -80,6 +80,9 @@ class Call:
     def on_cancel(self, callback: Callable[[], object]) -> None:
         """For concurrent backends: `callback` runs, on any thread, once the result is unwanted."""
 
+    def begin(self) -> None:
+        """With the trait `batches_steps`: its wait for a place is over, so its timeout starts."""
+
 
 class Instance(ABC):
     """A loaded module, in one replica."""

@@ -56,7 +56,7 @@ class ResumableCall(Call):
         self._context.run(current_call.set, self)
         self._thread: threading.Thread | None = None
         self._outcome: _Outcome = None
-        self._announce = announce
+        self._announce, self._has_timeout = announce, module.timeout_s is not None
         # What it waited for when its last step ended, until it has announced a change.
         self._wanted: list[int] = []
         self._is_running = self._is_closed = False
@@ -70,6 +70,10 @@ class ResumableCall(Call):
         self._on_cancel = callback
         if step := self._step:
             step.on_cancel(callback)
+
+    def begin(self) -> None:
+        if self._has_timeout:
+            self._announce()
 
     def advance(
         self, step: Call, feeds: list[tuple[list[Any], bool]]

@@ -272,6 +272,7 @@ class Machine:
                 for task in replica.tasks.values():
                     self._tasks.timeouts.restart(task)
             elif isinstance(reply, Resumed) and reply.call in replica.open_calls:
+                self._tasks.timeouts.note_begun(replica, reply.call)
                 replica.open_calls[reply.call].on_resumed()
             elif isinstance(reply, Exiting):
                 replica.exit_reason = reply.reason

@@ -190,7 +190,7 @@ class Receiving(Message, tag=21):
 
 
 class Resumed(Message, tag=22):
-    """An open call that was waiting for elements has got on without them, and needs a step."""
+    """An open call's wait is over: it has got on without elements, or has its place in a batch."""
 
     call: int
 

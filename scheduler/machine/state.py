@@ -276,6 +276,8 @@ class Task(Struct, eq=False):
     timed_out: bool = False
     # Its timeout has not begun: an input on a dead node is waited for, through no fault of its own.
     is_fetching: bool = False
+    # It opens a call that has yet to get its place in the replica's batch.
+    awaits_place: bool = False
     # Its replica's count, up to and including this task.
     sent_bytes: int = 0
 

@@ -152,6 +152,7 @@ class Tasks:
         if call.step:
             assert isinstance(call.owner, OpenCall)
             order.step, task.open_call = call.step, call.owner
+            task.awaits_place = call.step.opens and stage.head.traits.batches_steps
             call.owner.on_sent(replica)
         if stage.head.side_effects:
             self._note_effects(task, order)

@@ -2,6 +2,7 @@
 
 The rules:
 - A task's time begins when it is first in line at its replica, and has its inputs there.
+  The first step of a generation also waits for its place in the batch.
 - The dispatcher's own delays do not count. The clock starts at the event after the one that sent
   the task, and starts again when the task has had to wait for a buffer or for its own inputs.
 - Its replica is replaced. A concurrent call is cancelled first, and only one that goes on running
@@ -39,7 +40,8 @@ class Timeouts:
         self.starting: dict[Task, None] = {}
 
     def start(self, task: Task) -> None:
-        if task.stage.head.timeout_s is not None and not task.timer and not task.is_fetching:
+        is_waiting = task.is_fetching or task.awaits_place
+        if task.stage.head.timeout_s is not None and not task.timer and not is_waiting:
             self.starting[task] = None
 
     def restart(self, task: Task) -> None:
@@ -60,6 +62,12 @@ class Timeouts:
             task.is_fetching = False
             self.start(task)
 
+    def note_begun(self, replica: Replica, call: int) -> None:
+        for task in replica.tasks.values():
+            if task.awaits_place and task.open_call is replica.open_calls[call]:
+                task.awaits_place = False
+                self.start(task)
+
     def note_overrun(self, replica: Replica, number: int) -> None:
         if (task := replica.tasks.get(number)) and task.calls:
             self._shared.timers.cancel(task.timer)
@@ -67,7 +75,9 @@ class Timeouts:
 
     def check(self, task: Task, report: Report) -> None:
         """A call that keeps its actor from giving a sign of life is found out by its report."""
-        if task.replica.node and task.calls and report.compute_s > _limit_s(task):
+        # A batch leaves its actor free to answer, and the reported time includes the wait for it.
+        may_be_silent = task.replica.node and not task.stage.head.traits.batches_steps
+        if may_be_silent and task.calls and report.compute_s > _limit_s(task):
             self._end(task)
 
     def _check_alive(self, task: Task) -> None:

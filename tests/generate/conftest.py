@@ -24,6 +24,7 @@ class Steps:
 
     def __init__(self):
         self.fed, self.added, self.caches = [], [], set()
+        self.most_admitted, self.batcher = 0, None
         self.gate = threading.Event()
         self.gate.set()
 
@@ -46,13 +47,19 @@ def steps(monkeypatch):
             if threading.current_thread().name == "stagewise-generate":
                 steps.fed.append([len(row) for row in tokens])
                 steps.caches.add(cache)
+                steps.most_admitted = max(steps.most_admitted, len(steps.batcher._slots.taken))
                 steps.gate.wait()
             return real(cache, slots, tokens)
 
         return run
 
+    def watched_add(batcher, generation):
+        steps.batcher = batcher
+        add(batcher, generation)
+        steps.added.append(generation)
+
     for cache in (InPlaceCache, GrowingCache):
         monkeypatch.setattr(cache, "run", watched(cache.run))
-    monkeypatch.setattr(Batcher, "add", lambda self, new: (add(self, new), steps.added.append(new)))
+    monkeypatch.setattr(Batcher, "add", watched_add)
     yield steps
     steps.gate.set()

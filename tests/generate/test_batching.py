@@ -10,6 +10,7 @@ from support.waiting import wait_until
 import stagewise
 from stagewise.executor.backends.generate.batcher import Batcher
 from stagewise.executor.backends.generate.caches import GrowingCache, InPlaceCache
+from stagewise.executor.backends.generate.slots import Slots
 
 
 def prompt(length, seed=0):
@@ -85,7 +86,7 @@ def test_requests_wait_for_memory_and_old_prompts_give_way(start, steps, style, 
     cases = [(prompt(490, seed), 10) for seed in range(7)]
     results = steps.together(pipeline, [ask(*case) for case in cases])
     assert tokens_of(results[-1]) == reference(*cases[-1])
-    assert max(map(len, steps.fed)) <= at_once
+    assert steps.most_admitted == at_once
     (cache,) = steps.caches
     held = sum(len(slot.tokens) for slot in cache.slots) * TOKEN_BYTES
     assert 499 * TOKEN_BYTES <= held <= 1 << 20
@@ -123,6 +124,50 @@ def test_unread_streams_pause_and_hold_nobody_up(start, steps):
     for seed, (first, stream) in enumerate(zip(firsts, streams, strict=True)):
         tokens = [int(chunk["token"]) for chunk in (first, *stream) if "token" in chunk]
         assert tokens == reference(prompt(3, seed), 60)
+
+
+def test_requests_that_wait_for_a_place_leave_a_task_for_the_replies(start, steps):
+    pipeline = start(concurrency=2, limits={"stream_window": 1})
+    streams = [pipeline.stream(ask(prompt(3, seed), 60)) for seed in range(2)]
+    for stream in streams:
+        next(stream)
+    wait_until(lambda: all(each.is_paused and each.unread.qsize() > 2 for each in steps.added))
+    steps.gate.clear()
+    tickets = [pipeline.run(ask(prompt(5, seed), 1)) for seed in range(2)]
+    wait_until(lambda: len(steps.added) > 2)
+    assert pipeline.stats()["stages"]["llm"]["queued"] >= 1
+    # The decoder stands still, so only a free task can bring these.
+    chunks = [next(streams[0]) for _ in range(3)]
+    assert [int(each["token"]) for each in chunks] == Reference("grouped")(prompt(3), 4)[1:]
+    steps.gate.set()
+    assert [len(pipeline.get_output(ticket)["token"]) for ticket in tickets] == [1, 1]
+
+
+def test_a_timeout_counts_the_work_and_not_the_wait_for_a_place(start, steps):
+    pipeline = start(timeout_ms=300)
+    steps.gate.clear()
+    first = pipeline.run(ask([1], 1))
+    wait_until(lambda: steps.fed)
+    pipeline.run(ask([2], 1))
+    wait_until(lambda: len(steps.added) == 2)
+    with pytest.raises(stagewise.ModuleError, match="timeout_ms of 300"):
+        pipeline.get_output(first)
+    # A clock of the second request would have run out before this later deadline does.
+    with pytest.raises(stagewise.DeadlineError):
+        pipeline.infer(ask([3], 1), deadline=0.4)
+    assert pipeline.stats()["stages"]["llm"]["failed"] == 1
+    assert not steps.added[1].is_dropped
+
+
+def test_cancelled_requests_do_not_pile_up_behind_one_that_waits(start, steps, monkeypatch):
+    monkeypatch.setattr(Slots, "take", lambda *_: False)
+    pipeline = start()
+    pipeline.run(ask([1], 1))
+    wait_until(lambda: steps.added)
+    ticket = pipeline.run(ask([2], 1))
+    wait_until(lambda: len(steps.added) == 2)
+    pipeline.cancel(ticket)
+    wait_until(lambda: list(steps.batcher._waiting) == steps.added[:1])
 
 
 def test_tokens_that_are_ready_travel_in_one_message(start, monkeypatch):

@@ -16,6 +16,9 @@ def test_replies_go_on_from_their_last_tokens_after_deaths(start):
     requests = [greedy, greedy | {"temperature": 1, "seed": 3}, greedy | {"temperature": 5}]
     expected = [pipeline.infer(request) for request in requests[:2]]
     assert tokens_of(expected[0]) == Reference("grouped")(b"Hello", 40)
+    # This stop string begins before the first death, and ends after the second.
+    whole = text_of(expected[0])
+    requests.append(greedy | {"stop": (stop := whole[4:-6])})
     streams = [pipeline.stream(request) for request in requests]
     chunks = [[] for _ in streams]
     for _ in range(2):
@@ -29,6 +32,8 @@ def test_replies_go_on_from_their_last_tokens_after_deaths(start):
         results.append({key: [each[key] for each in read if key in each] for key in expected[0]})
     assert pipeline.stats()["workers"]["llm"]["restarts"] == 2
     assert list(map(tokens_of, results[:2])) == list(map(tokens_of, expected))
+    stopped = results.pop()
+    assert (text_of(stopped), stopped["finish_reason"]) == (whole.partition(stop)[0], ["stop"])
     for result in results:
         data = bytes(token for token in tokens_of(result) if token < 256)
         assert text_of(result) == data.decode(errors="replace")

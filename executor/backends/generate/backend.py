@@ -161,6 +161,7 @@ class _Generator(Instance):
         try:
             if not reason:
                 call.on_cancel(partial(batcher.drop, generation))
+                generation.on_begin = call.begin
                 batcher.add(generation)
             while not reason:
                 if not (element := batcher.read(generation)):

@@ -109,7 +109,11 @@ class Batcher:
         slots, waiting = self._slots, self._waiting
         for generation in [each for each in slots.taken if each.is_dropped or each.finish_reason]:
             slots.release(generation)
-        while waiting and (waiting[0].is_dropped or slots.take(waiting[0])):
+        # Also those behind one that must wait, or cancelled requests would pile up there.
+        for generation in list(waiting):
+            if generation.is_dropped:
+                waiting.remove(generation)
+        while waiting and slots.take(waiting[0]):
             waiting.popleft()
 
     def _is_paused(self, generation: Generation) -> bool:
@@ -128,6 +132,10 @@ class Batcher:
     def _step(self, batch: Sequence[Generation], most: int) -> None:
         slots = [self._slots.taken[each] for each in batch]
         tokens = [each.tokens[(fed := self._fed(each)) : fed + most] for each in batch]
+        for generation in batch:
+            if begin := generation.on_begin:
+                generation.on_begin = None
+                begin()
         began = monotonic()
         try:
             logits = self._cache.run(slots, tokens)

@@ -1,6 +1,6 @@
 """One request's reply, token by token."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 from queue import SimpleQueue
 
 import numpy as np
@@ -36,6 +36,8 @@ class Generation:
         # None tells the reader that the generation was cancelled.
         self.unread: SimpleQueue[Element | Exception | None] = SimpleQueue()
         self.is_paused = self.is_dropped = False
+        # Called once, before its first piece is fed.
+        self.on_begin: Callable[[], object] | None = None
 
     @property
     def reply_length(self) -> int:
