@@ -96,7 +96,7 @@ class Request(Struct, eq=False, weakref=True):
     state: int = NEW
     # The dispatcher that runs it.
     dispatcher: Any = None
-    # Its session, as the engine and as the machine know it.
+    # Its session, as the engine and as the machine know it. The second outlasts the outcome.
     live_session: Any = None
     shared_session: Session | None = None
     accepted_at: float = 0.0

@@ -113,7 +113,7 @@ class Sessions:
 
     def leave(self, request: Request, has_run: bool) -> LiveSession:
         live: LiveSession = request.live_session
-        request.live_session = request.shared_session = None
+        request.live_session = None
         live.open -= 1
         live.running -= has_run
         if request in live.held:

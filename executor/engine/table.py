@@ -74,7 +74,10 @@ class RequestTable:
             )
             raise InputError(text)
         if earlier and earlier.identity != identity:
-            raise InputError(f"request_id {identity[0][:200]!r} was used with other inputs")
+            raise InputError(
+                f"request_id {identity[0][:200]!r} was used with other inputs, outputs or session "
+                "fields, or without streaming"
+            )
         return earlier
 
     def refusal(self, request: Request) -> OverloadedError | None:

@@ -1,6 +1,5 @@
 """The protocol's REST form: JSON, and then the bytes of any binary tensors."""
 
-import json
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -11,7 +10,7 @@ from msgspec import Struct
 from ...scheduler.errors import InputError
 from ...scheduler.signature import TensorType, format_shape
 from ..tensors.arrays import conform
-from ..tensors.json_values import MAX_ELEMENTS, without_duplicates
+from ..tensors.json_values import MAX_ELEMENTS, NOT_FINITE, parse_json
 from ..tensors.raw import Piece, count_elements, numbers_from_bytes, raw_bytes
 from .open_inference import DTYPES, RawTensor, join_texts, split_texts
 
@@ -20,10 +19,7 @@ T = TypeVar("T")
 # How many bytes of a body are JSON, if binary tensors follow.
 LENGTH_HEADER = "inference-header-content-length"
 _SIZE = "binary_data_size"
-_NOT_FINITE = {"NaN": np.nan, "Infinity": np.inf, "-Infinity": -np.inf}
-_NAMES = {repr(number): name for name, number in _NOT_FINITE.items()}
-# Not msgspec, which refuses the bare NaN that Triton and its clients write.
-_DECODER = json.JSONDecoder(object_pairs_hook=without_duplicates)
+_NAMES = {repr(number): name for name, number in NOT_FINITE.items()}
 
 Parameters = dict[str, bool | int | float | str | None]
 
@@ -57,9 +53,8 @@ def read_json(text: bytes, kind: type[T]) -> T:
             f"the JSON has more than {MAX_ELEMENTS:,} commas and brackets; send binary tensors"
         )
     try:
-        return msgspec.convert(_DECODER.decode(text.decode()), kind)
-    except RecursionError:
-        raise InputError("the JSON is nested too deeply") from None
+        # Triton and its clients write a bare NaN.
+        return msgspec.convert(parse_json(text, allow_nan=True), kind)
     except (ValueError, msgspec.ValidationError) as error:
         raise InputError(f"the JSON is not valid: {str(error)[:300]}") from None
 
@@ -140,8 +135,13 @@ def _bytes_of(tensor: JsonTensor) -> Piece:
             raise InputError("has a string with a lone surrogate") from None
     if kinds - {bool, int, float, str}:
         raise InputError(f"is {tensor.datatype}, but holds null, an object or uneven lists")
+    if float in kinds:
+        for infinity in NOT_FINITE["Infinity"], NOT_FINITE["-Infinity"]:
+            # The parser makes another infinity of 1e999 than of the word.
+            if infinity in items and any(x == infinity and x is not infinity for x in items):
+                raise InputError("holds a number too large for float64")
     if str in kinds:
-        items = [_NOT_FINITE.get(item, item) for item in items]
+        items = [NOT_FINITE.get(item, item) for item in items]
     array = conform(items, TensorType(dtype, sequence=False), "")
     assert not isinstance(array, list)
     return raw_bytes(array)

@@ -4,22 +4,27 @@ On its way, such a value is a scalar object array that holds its `JsonText`. Tex
 changed, so it is shared freely, and each reader decodes a copy of its own.
 """
 
+import codecs
 import json
 import re
 from collections.abc import Mapping
-from math import isfinite, prod
-from typing import Any
+from math import inf, isfinite, nan, prod
+from typing import Any, NoReturn
 
 import msgspec
 import numpy as np
 from numpy import ndarray
 from numpy.typing import NDArray
 
-from ...scheduler.errors import InputError
+from ...scheduler.errors import InputError, TooLargeError
 
 MAX_DEPTH = 64
 # Decoded, an element of three bytes may take a hundred.
 MAX_ELEMENTS = 5_000_000
+# Each element accounts for two commas or brackets at most.
+MAX_MARKS = 2 * MAX_ELEMENTS + 1
+# JSON has no such numbers, so they are written as these words.
+NOT_FINITE = {"NaN": nan, "Infinity": inf, "-Infinity": -inf}
 # Python converts no more than 4,300 digits between text and int.
 _MAX_DIGITS = 4000
 _TOO_LARGE = 10**_MAX_DIGITS
@@ -87,8 +92,7 @@ def from_text(text: str | bytes) -> NDArray[Any]:
     if has_too_many_elements(text):
         raise InputError(_TOO_MANY)
     try:
-        # Not msgspec, which keeps the last of two equal keys without a word.
-        value = json.loads(text, object_pairs_hook=without_duplicates)
+        value = _LENIENT.decode(text)
     except RecursionError:
         raise InputError(_TOO_DEEP) from None
     except (InputError, ValueError) as error:
@@ -96,10 +100,27 @@ def from_text(text: str | bytes) -> NDArray[Any]:
     return from_python(value)
 
 
+def parse_json(data: bytes, what: str = "the body", *, allow_nan: bool = False) -> Any:
+    """`allow_nan` takes the bare words NaN and Infinity, as the very objects in NOT_FINITE."""
+    try:
+        text = data.removeprefix(codecs.BOM_UTF8).decode()
+        if has_too_many_elements(text):
+            raise TooLargeError(f"{what} holds more than {2 * MAX_ELEMENTS:,} JSON values")
+        return (_LENIENT if allow_nan else _STRICT).decode(text)
+    except RecursionError:
+        raise InputError(f"{what} is nested more than {MAX_DEPTH} deep") from None
+    except (InputError, ValueError) as error:
+        raise InputError(f"{what} is not valid JSON: {error}") from None
+
+
 def has_too_many_elements(text: str) -> bool:
-    """Before the parser builds them. Each element accounts for two of these marks at most."""
-    most = 2 * MAX_ELEMENTS + 1
-    return len(text) > most and sum(map(_STRING.sub("", text).count, ",[{")) > most
+    """Before the parser builds them."""
+    return len(text) > MAX_MARKS and count_marks(text) > MAX_MARKS
+
+
+def count_marks(text: str) -> int:
+    """The commas and opening brackets outside of strings."""
+    return sum(map(_STRING.sub("", text).count, ",[{"))
 
 
 def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
@@ -109,6 +130,15 @@ def without_duplicates(pairs: list[tuple[str, object]]) -> dict[str, object]:
             raise InputError(f"the key {key[:200]!r} is given twice")
         record[key] = value
     return record
+
+
+def _refuse_word(word: str) -> NoReturn:
+    raise InputError(f'write {word} as the string "{word}"')
+
+
+# Not msgspec, which keeps the last of two equal keys without a word.
+_STRICT = json.JSONDecoder(object_pairs_hook=without_duplicates, parse_constant=_refuse_word)
+_LENIENT = json.JSONDecoder(object_pairs_hook=without_duplicates, parse_constant=NOT_FINITE.get)
 
 
 def to_python(data: object) -> Any:

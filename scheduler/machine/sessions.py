@@ -1,5 +1,6 @@
 """What a machine and its owner both know of a session."""
 
+from math import inf
 from typing import Any
 
 from msgspec import Struct
@@ -19,5 +20,7 @@ class Session(Struct, eq=False):
     replicas: dict[str, Any] = {}
     # Why its state is lost.
     loss: str | None = None
+    # When the first request was accepted that changed its state and could not be answered.
+    unanswered_at: float = inf
     # Its objects are to be closed, once no replica has a task of its own.
     is_ending: bool = False

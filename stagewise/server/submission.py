@@ -3,7 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple, TypeVar
@@ -11,10 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 from ..executor.engine.dispatcher import LONG_WORK_BYTES
 from ..executor.engine.engine import Engine
 from ..executor.engine.request import Outcome, Request
+from ..executor.engine.sessions import lose_state
 from ..executor.system.logs import log
 from ..executor.system.threads import in_thread
 from ..executor.tensors.arrays import Data
-from ..scheduler.errors import OverloadedError, StagewiseError, UnavailableError
+from ..scheduler.errors import OverloadedError, SessionError, StagewiseError, UnavailableError
 from ..scheduler.signature import TEXT_DTYPES
 from ..scheduler.values import TensorList, size_of
 
@@ -95,8 +96,39 @@ async def run_anywhere(work: Callable[..., T], *args: Any) -> T:
 
 
 async def on_thread(work: Callable[..., T], *args: Any) -> T:
+    """A cancel waits for the thread, so that what the work holds is counted until it ends."""
     async with _threads:
-        return await in_thread(partial(work, *args))
+        job = asyncio.create_task(in_thread(partial(work, *args)))
+        try:
+            await asyncio.wait([job])
+        except asyncio.CancelledError:
+            while not job.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([job])
+            job.exception()  # Marks it as seen.
+            raise
+        return job.result()
+
+
+def encode_for(request: Request, encode: Callable[..., T], *args: Any) -> T:
+    """Calls `encode(*args)` for a reply or a chunk, on any thread.
+
+    If that fails, the caller takes the request for undone, though its state may be stored. So the
+    session loses its state, and later requests that have run on it fail too.
+    """
+    session = request.shared_session
+    if session is None or request.outcome.error or not request.graph.needs_session:
+        return encode(*args)
+    if session.unanswered_at < request.accepted_at:
+        raise SessionError(f"session {session.id!r} {session.loss}")
+    try:
+        return encode(*args)
+    except LongWork:
+        raise
+    except Exception as error:
+        lose_state(request, error)
+        session.unanswered_at = min(session.unanswered_at, request.accepted_at)
+        raise
 
 
 def as_stagewise_error(error: Exception) -> StagewiseError:

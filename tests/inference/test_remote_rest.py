@@ -109,6 +109,20 @@ def test_what_is_retried_and_what_is_not(scripted, tmp_path):
                 far.infer({"x": X})
 
 
+def test_only_a_missing_extension_excuses_the_configuration(scripted, tmp_path, monkeypatch):
+    def do_get(self):
+        self.send_response(status if self.path.endswith("/config") else 200)
+        self.end_headers()
+        self.wfile.write(json.dumps(ONE).encode())
+
+    monkeypatch.setattr(Scripted, "do_GET", do_get, raising=False)
+    for status in (400, 404, 501):  # noqa: B007 - the handler reads it
+        stagewise.Pipeline(caller(tmp_path, scripted.remote)).stop()
+    for status in (403, 429, 500, 503):
+        with pytest.raises(stagewise.ConfigError, match=f"HTTP {status}"):
+            stagewise.Pipeline(caller(tmp_path, scripted.remote))
+
+
 def test_tls_and_a_token(models_server, tmp_path):
     issue_certificates(tmp_path)
     flags = ["--tls-cert", tmp_path / "server.pem", "--tls-key", tmp_path / "server.key"]

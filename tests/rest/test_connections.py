@@ -19,6 +19,7 @@ from stagewise.server.http import connection
 connection.READ_S = connection.WRITE_S = connection.IDLE_S = 1
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
 """
+FEW_CONNECTIONS = SMALL_LIMITS.replace("IDLE_S = 1", "IDLE_S = 600")
 
 
 def test_slow_idle_and_surplus_connections_are_closed(tmp_path):
@@ -75,6 +76,10 @@ def test_unread_replies_count_against_the_server(tmp_path):
         wait_until(lambda: http.post("/pipelines/mirror", json={}).status_code == 200)
         reply = http.post("/pipelines/mirror", content=b"[" + b"," * 10_000_001)
         assert reply.status_code == 413 and "10,000,000" in reply.text
+        part = None, b'{"a": [%b0]}' % (b"0," * 10)
+        rest = None, b"[" + b"," * 9_999_990
+        reply = http.post("/pipelines/mirror", files={"doc": part, "real": rest})
+        assert reply.status_code == 413 and "the form holds" in reply.text
 
 
 def test_tokens_and_tls_are_checked_before_the_body(tmp_path):
@@ -82,10 +87,16 @@ def test_tokens_and_tls_are_checked_before_the_body(tmp_path):
     tls = ssl.create_default_context(cafile=pem / "ca.pem")
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
     flags = ["--tls-cert", pem / "server.pem", "--tls-key", pem / "server.key", "--token", "user"]
+    (tmp_path / "sitecustomize.py").write_text(FEW_CONNECTIONS)
+    env = {"PYTHONPATH": tmp_path}
     with (
-        Server(write_mirror(tmp_path), "--rest-port", 0, *flags) as server,
-        httpx2.Client(verify=tls, trust_env=False) as http,
+        Server(write_mirror(tmp_path), "--rest-port", 0, *flags, env=env) as server,
+        httpx2.Client(verify=tls, trust_env=False, timeout=60) as http,
+        ExitStack() as crowd,
     ):
+        # Neither silent callers nor those who stall in the handshake keep others out.
+        for start in [b""] * 100 + [b"\x16"] * 100:
+            crowd.enter_context(connect(server, start))
         secure, token = server.rest_url.replace("http", "https"), {"Authorization": "Bearer user"}
         assert http.get(f"{server.rest_url}/pipelines", headers=token).status_code == 403
         assert http.get(f"{server.rest_url}/readyz").status_code == 200

@@ -1,6 +1,7 @@
 """/pipelines over HTTP: values, forms, events, sessions, errors, and the OpenAPI document."""
 
 import gzip
+import io
 import json
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import httpx2
 import jsonschema
 import numpy as np
 import pytest
+from support.inference import Replies, triton_inputs
 from support.monitoring import write_talk
 from support.rest import (
     connect,
@@ -23,6 +25,8 @@ from support.rest import (
 )
 from support.servers import Door, Server, write_pipeline
 from support.waiting import wait_until
+from tritonclient.grpc import InferenceServerClient
+from tritonclient.utils import InferenceServerException
 
 STREAM = {"Accept": "text/event-stream"}
 PAGE = "https://app.example"
@@ -38,6 +42,19 @@ VALUES = {
     "rows": [[1], [], [2, 3]],
     "free": [1.5, "NaN"],
 }
+# For 13, `y` is not UTF-8. For 14, it is complex, which Open Inference cannot carry.
+TALLY = "def add(x, total): return {13: b'\\xff', 14: 1j}.get(x.item(), total + x), total + x"
+TALLY_PIPELINE = """
+    mode: serial
+    inputs: {x: {dtype: int64, shape: [1]}}
+    modules:
+      add:
+        python: tally.py:add
+        inputs: {x: inputs.x}
+        state: {total: {from: total, initial: [0]}}
+        outputs: {y: {}, total: {dtype: int64, shape: [1]}}
+    outputs: {y: add.y}
+"""
 
 
 @pytest.fixture(scope="module")
@@ -46,6 +63,8 @@ def server(tmp_path_factory):
     paths = [write_mirror(folder), write_talk(folder), write_count(folder, "late", fails_at=2)]
     paths += [write_count(folder, "early", fails_at=0), write_count(folder, "wide", size=20_000)]
     paths += [write_pipeline(folder, name) for name in ("hold", "fail")]
+    (folder / "tally.py").write_text(TALLY)
+    paths.append(write_pipeline(folder, "tally", TALLY_PIPELINE))
     flags = ["--rest-port", 0, "--max-message-mb", 1, "--cors-origin", "HTTPS://App.example:443/"]
     with Server(*paths, *flags) as server:
         server.folder = folder
@@ -85,6 +104,7 @@ def test_values_come_back_as_they_went_and_fit_the_document(http):
     ("body", "cause"),
     [
         (b"", "not valid JSON"),
+        (b"\x89PNG", "curl -F"),
         (b"[]", "a JSON object"),
         (b'{"real": [1]}', "unknown field `real`"),
         (b'{"inputs": []}', "must be an object"),
@@ -146,6 +166,95 @@ def test_a_form_has_a_part_for_each_input(http):
     kind = {"Content-Type": whole.headers["Content-Type"]}
     cut = http.post("/pipelines/mirror", content=whole.read()[:-45], headers=kind)
     assert "ends before" in cut.json()["error"]["message"]
+
+
+def npy(array):
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def test_a_npy_file_is_read_as_its_array(http):
+    def post(**files):
+        return http.post("/pipelines/mirror", files=files)
+
+    arrays = {"pixels": np.uint8([1, 2]), "real": np.array([0.5], ">f4"), "text": np.array(["é"])}
+    arrays |= {"half": np.float16([[1, 2], [3, 4]]).T, "free": np.array([[7]])}
+    reply = post(**{name: npy(array) for name, array in arrays.items()})
+    assert reply.json() == {"outputs": {name: array.tolist() for name, array in arrays.items()}}
+    good = npy(arrays["pixels"])
+    assert post(file=good).json()["outputs"]["file"]["base64"].startswith("k05VTVBZ")
+    for bad in (
+        npy(np.array([None])),
+        good[:-1],
+        good + b"\0",
+        good[:20],
+        good.replace(b"}", b"("),
+    ):
+        assert "not a valid .npy" in post(pixels=bad).json()["error"]["message"]
+    assert failure(post(doc=npy(np.empty((10**9, 0))))) == (413, "TooLargeError")
+
+
+def test_an_encoded_part_is_refused(http):
+    def post(encoding):
+        part = "a.txt", b"Y2F0", "text/plain", {"Content-Transfer-Encoding": encoding}
+        return http.post("/pipelines/mirror", files={"text": part}).json()
+
+    assert post("Binary") == {"outputs": {"text": ["Y2F0"]}}
+    for encoding in ("base64", "quoted-printable"):
+        assert encoding in post(encoding)["error"]["message"]
+
+
+def test_open_inference_reads_json_by_the_same_rules(http):
+    def post(data, start=b""):
+        tensor = b'{"name": "real", "datatype": "FP32", "shape": [2], "data": [%b]}' % data
+        body = start + b'{"inputs": [%b], "outputs": [{"name": "real"}]}' % tensor
+        return http.post("/v2/models/mirror/infer", content=body).json()
+
+    reply = post(b'-Infinity, "Infinity"', "\ufeff".encode())
+    assert reply["outputs"][0]["data"] == ["-Infinity", "Infinity"]
+    for data in (b"1e999, 0", b"-Infinity, -1e999"):
+        assert "too large" in post(data)["error"]
+    assert "call /pipelines/mirror" in http.post("/v2/models/mirror/generate", json={}).text
+
+
+def test_an_empty_request_id_is_none(http):
+    def post(whole, request_id):
+        call = {"inputs": {"whole": whole}, "request_id": request_id}
+        return http.post("/pipelines/mirror", json=call)
+
+    assert [post(n, "").json()["outputs"]["whole"] for n in (1, 2)] == [1, 2]
+    assert post(1, "used").is_success and "outputs or session" in post(2, "used").text
+
+
+@pytest.mark.parametrize("route", ["infer", "generate", "generate_stream"])
+def test_a_reply_that_cannot_be_encoded_ends_its_session(http, route):
+    def post(x, **parameters):
+        tensor = {"name": "x", "datatype": "INT64", "shape": [1], "data": [x]}
+        call = {"inputs": [tensor]} if route == "infer" else {"x": x}
+        call["parameters"] = {"sequence_id": route, **parameters}
+        return http.post(f"/v2/models/tally/{route}", json=call)
+
+    assert post(1, sequence_start=True).is_success
+    assert "not UTF-8" in post(13).text
+    assert "lost its state: output 'y' is not UTF-8" in post(0).text
+
+
+def test_so_does_one_over_grpc_and_the_requests_behind_it_fail(server):
+    def x(number):
+        return triton_inputs(x=np.array([number]))
+
+    with InferenceServerClient(server.target) as client:
+        with pytest.raises(InferenceServerException, match="complex"):
+            client.infer("tally", x(14), sequence_id=1, sequence_start=True)
+        with pytest.raises(InferenceServerException, match="lost its state"):
+            client.infer("tally", x(0), sequence_id=1)
+        with Replies(client) as replies:
+            for number in (1, 14, 0):
+                client.async_stream_infer(
+                    "tally", x(number), sequence_id=2, sequence_start=number == 1
+                )
+            first, failed, behind = replies.take(3)
+    assert first[1] == {"y": [1]} and "complex" in failed and "lost its state" in behind
 
 
 def test_bodies_may_be_compressed_but_not_huge(server, http):
@@ -244,6 +353,18 @@ def test_a_full_pipeline_says_when_to_retry_and_hang_ups_make_room(server, http,
     for _ in range(2):
         assert http.post("/pipelines/hold", json=call).json() == {"outputs": door.request(5)}
     assert door.starts(5) == 1
+
+
+def test_a_hang_up_cancels_a_large_request(server, tmp_path):
+    door, hold = Door(tmp_path), server.client().pipeline("hold")
+    cancelled = hold.stats()["requests"]["cancelled"]
+    body = json.dumps({"inputs": door.request("large")}).encode().ljust(100_000)
+    with connect(server, head("hold", len(body), "Expect: 100-continue")) as caller:
+        assert caller.recv(100).startswith(b"HTTP/1.1 100")
+        caller.sendall(body)
+        wait_until(lambda: door.starts("large"))
+    wait_until(lambda: hold.stats()["requests"]["cancelled"] > cancelled)
+    door.open()
 
 
 def test_pipelined_requests_are_answered_in_order(server):

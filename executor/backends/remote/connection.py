@@ -3,7 +3,8 @@
 import random
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from time import monotonic
 from typing import TypeVar
@@ -110,6 +111,17 @@ class Connection(ABC):
         tries = f" after {attempts} attempts" if attempts > 1 else ""
         text = f"{self.settings!r} gave {error.code().name}{tries}: {details}"
         return RemoteFailure(text, error.code())
+
+
+@contextmanager
+def if_offered() -> Iterator[None]:
+    """For a call to an extension, which many servers lack. Any other failure is raised."""
+    try:
+        yield
+    except grpc.RpcError as error:
+        lacking = StatusCode.INVALID_ARGUMENT, StatusCode.NOT_FOUND, StatusCode.UNIMPLEMENTED
+        if error.code() not in lacking:
+            raise
 
 
 def _seconds_until(deadline: float | None) -> float | None:

@@ -1,7 +1,6 @@
 """A remote model's calls over gRPC."""
 
 from collections.abc import Generator
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from ....proto import open_inference_pb2 as pb
 from ...rpc.channels import channel_credentials, open_channel
 from ...rpc.open_inference import SERVICE_NAME
 from ..base import Call
-from .connection import Connection, Interrupt
+from .connection import Connection, Interrupt, if_offered
 from .settings import Settings
 
 # Notices, during a call, that the server's machine is gone. Servers hang up on pings that come
@@ -47,8 +46,7 @@ class GrpcConnection(Connection):
         config = pb.ModelConfig()
         try:
             metadata = pb.ModelMetadataResponse.FromString(ask("ModelMetadata"))
-            # An extension, which many servers lack.
-            with suppress(grpc.RpcError):
+            with if_offered():
                 config = pb.ModelConfigResponse.FromString(ask("ModelConfig")).config
         except grpc.RpcError as error:
             raise self._failure(error) from None

@@ -29,7 +29,7 @@ from ...rpc.open_inference_json import (
     write_tensor,
 )
 from ...tensors.raw import Piece
-from .connection import Connection, Interrupt
+from .connection import Connection, Interrupt, if_offered
 from .settings import Settings
 
 _RAW_INPUTS = pb.ModelInferRequest.RAW_INPUT_CONTENTS_FIELD_NUMBER
@@ -87,8 +87,7 @@ class RestConnection(Connection):
         try:
             text, _ = self._exchange("", (), {}, timeout, Interrupt())
             ParseDict(read_json(text, dict), metadata, ignore_unknown_fields=True)
-            # An extension, which many servers lack.
-            with suppress(_Failure):
+            with if_offered():
                 text, _ = self._exchange("/config", (), {}, timeout, Interrupt())
                 ParseDict(read_json(text, dict), config, ignore_unknown_fields=True)
         except _Failure as error:

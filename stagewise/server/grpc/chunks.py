@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ...executor.engine.request import DONE, RUNNING, Outcome, Request
 from ...executor.rpc.status import ACCEPTED_HEADER
 from ...scheduler.machine.taps import left_unread
-from ..submission import Submission, run_anywhere
+from ..submission import Submission, encode_for, run_anywhere
 from .calls import Context
 from .stream import BURST_BYTES
 
@@ -71,11 +71,13 @@ class ChunkWriter:
 
     async def _write_ready(self) -> None:
         burst: list[bytes] = []
-        size = 0
+        request, size = self._request, 0
         # Not those that come meanwhile, which would keep the first waiting.
         for _ in range(len(self._ready)):
             try:
-                entry = await run_anywhere(self._encode, self._request, self._ready.popleft())
+                entry = await run_anywhere(
+                    encode_for, request, self._encode, request, self._ready.popleft()
+                )
             except Exception:
                 await self._write(burst)
                 raise

@@ -17,7 +17,7 @@ from ...proto.wire import field_header, joined_field, split_field
 from ...scheduler.errors import StagewiseError
 from ..catalog import Catalog
 from ..inference.requests import InferCall, flag, value_of
-from ..submission import Submission, result_of, run_anywhere
+from ..submission import Submission, encode_for, result_of, run_anywhere
 from .calls import parse
 from .stream import Stream
 
@@ -45,7 +45,7 @@ def parse_call(catalog: Catalog, data: bytes) -> InferCall:
 async def infer(catalog: Catalog, data: bytes, traceparent: str | None) -> bytes:
     call, (engine, request) = await catalog.decode(_read, data, traceparent)
     outcome = await engine.outcome(engine.submit(request))
-    return await run_anywhere(_encode_unary_reply, call, outcome)
+    return await run_anywhere(encode_for, request, _encode_unary_reply, call, outcome)
 
 
 def _read(catalog: Catalog, data: bytes, traceparent: str | None) -> tuple[InferCall, Submission]:

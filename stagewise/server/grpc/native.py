@@ -27,7 +27,7 @@ from ...scheduler.graph import Graph, split_source
 from ...scheduler.machine.messages import ParamUpdate
 from ...scheduler.values import Inline
 from ..catalog import Catalog
-from ..submission import Submission, leave_loop, result_of, run_anywhere
+from ..submission import Submission, encode_for, leave_loop, result_of, run_anywhere
 from .calls import QUICK_BYTES, Context, Handlers, add_service, parse, read_message
 from .chunks import ChunkWriter
 from .stream import Stream
@@ -100,7 +100,8 @@ class _PipelineExecutor:
     async def infer(self, data: bytes, traceparent: str | None) -> bytes:
         engine, request = await self._catalog.decode(_read, data, traceparent)
         request = engine.submit(request)
-        return await run_anywhere(_encode_outputs, request, await engine.outcome(request))
+        outcome = await engine.outcome(request)
+        return await run_anywhere(encode_for, request, _encode_outputs, request, outcome)
 
     async def infer_stream(self, context: Context, traceparent: str | None) -> None:
         await _InferStream(self._catalog, context, traceparent).serve()

@@ -21,7 +21,14 @@ from ...executor.engine.request import DONE, RUNNING, Outcome, Request
 from ...scheduler.errors import StagewiseError, UnavailableError
 from ...scheduler.values import size_of
 from ..catalog import Catalog
-from ..submission import LongWork, Submission, as_stagewise_error, on_thread, run_anywhere
+from ..submission import (
+    LongWork,
+    Submission,
+    as_stagewise_error,
+    encode_for,
+    on_thread,
+    run_anywhere,
+)
 from .calls import Context
 
 M = TypeVar("M")
@@ -57,7 +64,7 @@ class _Slot(Generic[M]):
         self.lane = lane
         self.in_window = False
         # Those that are not yet written. They come before `reply`.
-        self.chunks: list[Outcome] = []
+        self.chunks: list[tuple[Request, Outcome]] = []
         # A chunk could not be encoded, and that failure was its last reply.
         self.is_answered = False
         self.size = size
@@ -169,7 +176,7 @@ class Stream(ABC, Generic[M]):
             while (self._in_window or self._is_writing) and self._is_full(engine, slot):
                 await self._wait_for_window()
             if request.streams:
-                request.on_chunk = partial(self._on_chunk, slot)
+                request.on_chunk = partial(self._on_chunk, slot, request)
             request = engine.submit(request, wait=True, held_bytes=message_bytes)
         except Exception as error:
             self._append(slot)
@@ -223,9 +230,9 @@ class Stream(ABC, Generic[M]):
         self._running += 1
         self.catalog.backlog.running[slot.pipeline] += 1
 
-    def _on_chunk(self, slot: _Slot[M], chunk: Outcome) -> None:
+    def _on_chunk(self, slot: _Slot[M], request: Request, chunk: Outcome) -> None:
         if self._is_open and not slot.is_answered:
-            slot.chunks.append(chunk)
+            slot.chunks.append((request, chunk))
             self._due[slot.lane] = None
             self._writable.set()
 
@@ -242,7 +249,7 @@ class Stream(ABC, Generic[M]):
             (engine, request), slot.submission = slot.submission, None
             outcome = engine.fetch(request)
             if not slot.in_window:
-                slot.size += sum(size_of(v) for each in slot.chunks for v in each.outputs.values())
+                slot.size += sum(size_of(v) for _, c in slot.chunks for v in c.outputs.values())
                 self._count_running(slot)
             if self.ends_on_failure:
                 slot.error = outcome.error
@@ -262,7 +269,7 @@ class Stream(ABC, Generic[M]):
 
     def _encode(self, message: M, request: Request, outcome: Outcome) -> bytes:
         try:
-            return self.encode_reply(message, request, outcome)
+            return encode_for(request, self.encode_reply, message, request, outcome)
         except LongWork:
             raise
         except Exception as error:
@@ -301,9 +308,11 @@ class Stream(ABC, Generic[M]):
     async def _write_chunks(self, slot: _Slot[M]) -> None:
         chunks = slot.chunks[:_CHUNKS_A_TURN]
         del slot.chunks[:_CHUNKS_A_TURN]
-        for chunk in chunks:
+        for request, chunk in chunks:
             try:
-                reply = await run_anywhere(self.encode_chunk, slot.message, chunk)
+                reply = await run_anywhere(
+                    encode_for, request, self.encode_chunk, slot.message, chunk
+                )
             except Exception as error:
                 await self._fail_early(slot, as_stagewise_error(error))
                 return

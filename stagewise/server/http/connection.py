@@ -155,6 +155,9 @@ class Connection(HttpToolsProtocol):
             return
         super().on_message_complete()
         self._read_by, self._bytes_without_body = None, 0
+        # A large body has paused the reading, and only a read notices a hang-up.
+        if not self.pipeline:
+            self.flow.resume_reading()
 
     def on_response_complete(self) -> None:
         """Without uvicorn's timer for each request: `check_progress` closes idle connections."""

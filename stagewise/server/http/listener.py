@@ -10,6 +10,7 @@ import socket
 import ssl
 from contextlib import suppress
 from time import monotonic
+from typing import cast
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.config import Config
@@ -48,6 +49,8 @@ class Listener:
         )
         self._state = ServerState()
         self._connections: set[Connection] = set()
+        # Also those that are still in their handshake.
+        self._by_age: dict[Connection, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         family = socket.AF_INET6 if ":" in address.ip else socket.AF_INET
         try:
@@ -103,30 +106,43 @@ class Listener:
                 accepted.close()
 
     def _close_one_idle(self) -> bool:
-        for connection in self._connections:
-            if connection.is_idle:
+        """The oldest. One that has not finished its TLS handshake counts as idle."""
+        for connection, task in self._by_age.items():
+            if connection not in self._connections:
+                task.cancel()
+            elif connection.is_idle:
                 self._connections.remove(connection)
                 connection.transport.abort()
-                return True
+            else:
+                continue
+            del self._by_age[connection]
+            return True
         return False
 
     async def _serve(self, accepted: socket.socket) -> None:
-        # A caller who hangs up, times out or fails the handshake is not worth a log line.
-        with accepted, suppress(OSError):
-            accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection = Connection(self._config, self._state, {})
-            async with asyncio.timeout(READ_S):
-                is_tls = self._tls is not None and await self._peek(accepted) == _TLS_HANDSHAKE
-                transport, _ = await self._loop.connect_accepted_socket(
-                    lambda: connection, accepted, ssl=self._tls if is_tls else None
-                )
-            self._connections.add(connection)
-            try:
-                await connection.closed
-            finally:
-                self._connections.discard(connection)
-                if connection.closed.cancelled():
-                    transport.abort()
+        connection = Connection(self._config, self._state, {})
+        self._by_age[connection] = cast("asyncio.Task[None]", asyncio.current_task())
+        try:
+            # A caller who hangs up, times out or fails the handshake is not worth a log line.
+            with accepted, suppress(OSError):
+                await self._run(connection, accepted)
+        finally:
+            self._by_age.pop(connection, None)
+
+    async def _run(self, connection: Connection, accepted: socket.socket) -> None:
+        accepted.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        async with asyncio.timeout(READ_S):
+            is_tls = self._tls is not None and await self._peek(accepted) == _TLS_HANDSHAKE
+            transport, _ = await self._loop.connect_accepted_socket(
+                lambda: connection, accepted, ssl=self._tls if is_tls else None
+            )
+        self._connections.add(connection)
+        try:
+            await connection.closed
+        finally:
+            self._connections.discard(connection)
+            if connection.closed.cancelled():
+                transport.abort()
 
     async def _peek(self, accepted: socket.socket) -> bytes:
         readable = asyncio.Event()

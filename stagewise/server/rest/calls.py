@@ -19,7 +19,7 @@ from ..access import Access
 from ..catalog import Catalog
 from ..http.gate import Gate, headers_of
 from ..settings import Settings
-from ..submission import as_stagewise_error, on_thread, result_of, run_anywhere
+from ..submission import as_stagewise_error, encode_for, on_thread, result_of, run_anywhere
 from .bodies import QUICK_BYTES
 from .errors import ErrorBody, error_response, plain_error
 
@@ -112,7 +112,10 @@ async def answer(request: Request, engine: Engine, engine_request: EngineRequest
     return await engine.outcome(engine.submit(engine_request))
 
 
-async def encode_outputs(encode: Callable[[dict[str, Data]], T], outcome: Outcome) -> T:
+async def encode_outputs(
+    encode: Callable[[dict[str, Data]], T], request: EngineRequest, outcome: Outcome
+) -> T:
     """Raises the outcome's error. Large outputs are encoded on a thread."""
     is_large = sum(map(size_of, outcome.outputs.values())) > QUICK_BYTES // 2
-    return await (on_thread if is_large else run_anywhere)(lambda: encode(result_of(outcome)))
+    run = on_thread if is_large else run_anywhere
+    return await run(encode_for, request, lambda: encode(result_of(outcome)))

@@ -1,6 +1,7 @@
 """Sends one request's chunks as they come, as server-sent events or as plain bytes."""
 
 import asyncio
+import re
 from collections import deque
 from collections.abc import Callable
 
@@ -19,6 +20,19 @@ from .calls import encode_outputs, header
 
 EVENT_STREAM = "text/event-stream"
 _BURST_BYTES = 64 * 1024
+_WEIGHT = re.compile(r";\s*q=([01](?:\.[0-9]*)?)")
+
+
+def wants_events(accept: str) -> bool:
+    """Whether an Accept header names events, and ranks them no lower than JSON."""
+    if EVENT_STREAM not in (accept := accept.lower()):
+        return False
+    weights = {}
+    for item in accept.split(","):
+        weight = _WEIGHT.search(item)
+        weights[item.partition(";")[0].strip()] = float(weight[1]) if weight else 1.0
+    events = weights.get(EVENT_STREAM, 0)
+    return events > 0 and events >= weights.get("application/json", 0)
 
 
 def event(value: object, kind: str | None = None) -> bytes:
@@ -89,7 +103,9 @@ class _Chunks:
             try:
                 while self._ready and len(burst) < _BURST_BYTES:
                     self._taken += 1
-                    burst += await encode_outputs(self._encode_chunk, self._ready.popleft())
+                    burst += await encode_outputs(
+                        self._encode_chunk, self._request, self._ready.popleft()
+                    )
             except Exception as error:
                 self._error = error
         return bytes(burst)

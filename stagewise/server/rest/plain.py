@@ -1,5 +1,6 @@
 """`/pipelines`: requests as plain JSON or as forms, and what there is to call."""
 
+from codecs import BOM_UTF8
 from collections import defaultdict
 from typing import Annotated, Any
 
@@ -14,10 +15,11 @@ from ...executor.engine.request import SessionUse
 from ...executor.tensors.arrays import Data
 from ...scheduler.describe import describe
 from ...scheduler.errors import InputError, StagewiseError
-from .bodies import decode, parse_form, parse_json, parse_object, read_body
+from .bodies import decode, parse_object, read_body
 from .calls import Front, answer, encode_outputs, header, json_response
 from .errors import message_of, plain_error
-from .events import EVENT_STREAM, event, event_stream
+from .events import event, event_stream, wants_events
+from .forms import Part, parse_form
 from .values import from_parts, inputs_from_json, outputs_as_json
 
 # No request can meet a shorter one, so it is the caller's mistake, and no 504 to retry.
@@ -43,13 +45,13 @@ def routes(front: Front) -> list[Route]:
         catalog.accepting_engine(name)
         body = await read_body(request)
         engine = catalog.accepting_engine(name)
-        streams = EVENT_STREAM in header(request, "accept").lower()
+        streams = wants_events(header(request, "accept"))
         kind = header(request, "content-type")
         call = await decode(request, len(body), _read, engine, body, kind, streams)
         del body
         if streams:
             return await event_stream(request, engine, call, _chunk, _done, _error)
-        reply = await encode_outputs(_reply, await answer(request, engine, call))
+        reply = await encode_outputs(_reply, call, await answer(request, engine, call))
         return Response(reply, media_type="application/json")
 
     async def description(request: Request) -> Response:
@@ -79,7 +81,7 @@ def _read(engine: Engine, body: bytes, content_type: str, streams: bool) -> Engi
     ports = version.graph.inputs
     # Whatever else the type says: `curl -d` calls JSON a form.
     if content_type[:10].lower() != "multipart/":
-        call = _checked(parse_object(body))
+        call = _checked(_fields_of(body))
         inputs = {} if call.inputs is None else inputs_from_json(call.inputs, ports)
     else:
         named = defaultdict(list)
@@ -91,7 +93,7 @@ def _read(engine: Engine, body: bytes, content_type: str, streams: bool) -> Engi
             if name in ports:
                 inputs[name] = from_parts(parts, ports[name], name)
             elif name in _Call.__struct_fields__[1:]:
-                fields[name] = _field(name, [part.data for part in parts])
+                fields[name] = _field(name, parts)
             else:
                 inputs[name] = None
         call = _checked(fields)
@@ -100,19 +102,30 @@ def _read(engine: Engine, body: bytes, content_type: str, streams: bool) -> Engi
         session = SessionUse(call.session, call.session_start, call.session_end)
     elif call.session_start or call.session_end:
         raise InputError("session_start and session_end need a `session`")
+    # A form sends a field that was left blank as empty text.
+    request_id = call.request_id or None
     return version.checker.request(
-        inputs, call.outputs, call.deadline, call.request_id, session=session, streams=streams
+        inputs, call.outputs, call.deadline, request_id, session=session, streams=streams
     )
 
 
-def _field(name: str, values: list[bytes]) -> object:
-    """One of a form's parts that is no input."""
-    if name != "outputs" and len(values) > 1:
-        raise InputError(f"`{name}` is given {len(values)} times")
-    if name in ("deadline", "session_start", "session_end"):
-        return parse_json(values[0], f"`{name}`")
+def _fields_of(body: bytes) -> dict[str, Any]:
     try:
-        texts = [value.decode() for value in values]
+        return parse_object(body)
+    except InputError as error:
+        if body.removeprefix(BOM_UTF8).lstrip()[:1] in b"{[":
+            raise
+        raise InputError(f"{error}; send a file in a form, as with curl -F INPUT=@FILE") from None
+
+
+def _field(name: str, parts: list[Part]) -> object:
+    """One of a form's parts that is no input."""
+    if name != "outputs" and len(parts) > 1:
+        raise InputError(f"`{name}` is given {len(parts)} times")
+    if name in ("deadline", "session_start", "session_end"):
+        return parts[0].json(f"`{name}`")
+    try:
+        texts = [part.data.decode() for part in parts]
     except UnicodeDecodeError:
         raise InputError(f"`{name}` is not UTF-8") from None
     return texts if name == "outputs" else texts[0]

@@ -1,17 +1,17 @@
 """JSON values and form fields as a pipeline's inputs, and its outputs as JSON."""
 
 from collections.abc import Mapping
-from math import inf, nan
+from math import inf
 
 import numpy as np
 
 from ...executor.tensors.arrays import NUMPY_DTYPES, Data
 from ...executor.tensors.json_tensors import as_json, from_base64, with_rank
+from ...executor.tensors.json_values import NOT_FINITE
 from ...scheduler.errors import InputError
 from ...scheduler.signature import JSON, MAX_RANK, TEXT_DTYPES, TensorType
-from .bodies import Part, parse_json
+from .forms import Part
 
-_WORDS = {"NaN": nan, "Infinity": inf, "-Infinity": -inf}
 _NUMBERS = {bool, int, float}
 
 
@@ -53,13 +53,18 @@ def from_parts(parts: list[Part], port: TensorType, name: str) -> object:
 
 def _from_part(part: Part, port: TensorType, name: str) -> object:
     is_file = part.filename is not None
+    if part.is_array and port.dtype != "bytes":
+        array = part.array(f"input {name!r}", as_objects=port.dtype == JSON)
+        # The format has no name for bfloat16, which NumPy saves as two raw bytes.
+        is_raw = port.dtype == "bfloat16" and array.dtype == np.dtype("V2")
+        return array.view(NUMPY_DTYPES["bfloat16"]) if is_raw else array
     if port.dtype == "bytes" or (is_file and port.dtype is None):
         return part.data
     if is_file and port.dtype == "uint8":
         return np.frombuffer(part.data, np.uint8)
     if port.dtype != "string":
         try:
-            value = parse_json(part.data, f"input {name!r}")
+            value = part.json(f"input {name!r}")
         except InputError:
             if port.dtype is not None:
                 raise
@@ -74,7 +79,9 @@ def _from_part(part: Part, port: TensorType, name: str) -> object:
 def _dtype_of(value: object) -> str:
     """For a port that takes any: what its first element suggests."""
     while isinstance(value, list) and value:
-        value = next((item for item in value if type(item) is not str or item not in _WORDS), "")
+        value = next(
+            (item for item in value if type(item) is not str or item not in NOT_FINITE), ""
+        )
     return "bytes" if isinstance(value, dict) else "string" if type(value) is str else "float64"
 
 
@@ -87,9 +94,9 @@ def _resolve(value: object, dtype: str, name: str, depth: int) -> object:
             return [_resolve(item, dtype, name, depth + 1) for item in value]
     elif type(value) is str:
         if not is_text:
-            if value not in _WORDS or NUMPY_DTYPES[dtype].kind in "biu":
+            if value not in NOT_FINITE or NUMPY_DTYPES[dtype].kind in "biu":
                 raise InputError(f"input {name!r} holds the text {value[:40]!r} among numbers")
-            return _WORDS[value]
+            return NOT_FINITE[value]
         try:
             encoded = value.encode()
         except UnicodeEncodeError:

@@ -86,7 +86,8 @@ class Call:
         await run_anywhere(self.set_up)
         if self.request.streams:
             return await self.stream(request)
-        return await encode_outputs(self.reply, await answer(request, self.engine, self.request))
+        outcome = await answer(request, self.engine, self.request)
+        return await encode_outputs(self.reply, self.request, outcome)
 
     def set_up(self) -> None:
         """What must succeed before the pipeline runs."""

@@ -11,9 +11,9 @@ from starlette.responses import PlainTextResponse, Response
 from ....executor.tensors.arrays import Data
 from ....scheduler.errors import InputError
 from ....scheduler.signature import JSON, TensorType
-from ..bodies import Part, parse_form
 from ..calls import header, json_response
 from ..events import event, event_stream
+from ..forms import Part, parse_form
 from ..values import from_parts
 from .call import Call, Json, Neutral, new_id, read_fields
 from .errors import openai_error

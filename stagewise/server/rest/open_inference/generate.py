@@ -8,7 +8,7 @@ import msgspec
 from starlette.requests import Request
 from starlette.responses import Response
 
-from ....executor.rpc.open_inference import DATATYPES
+from ....executor.rpc.open_inference import DATATYPES, why_not_carried
 from ....executor.rpc.open_inference_json import JsonTensor, elements_of, nested_array, read_json
 from ....executor.tensors.arrays import Data, dtype_name
 from ....executor.tensors.json_values import from_python
@@ -29,14 +29,17 @@ _DATATYPES = {str: "BYTES", float: "FP64", int: "INT64", bool: "BOOL"}
 async def generate(catalog: Catalog, request: Request) -> Response:
     call, submission = await _accept(catalog, request, NO_STREAMS)
     outcome = await answer(request, *submission)
-    text = await encode_outputs(lambda outputs: msgspec.json.encode(_reply(call, outputs)), outcome)
+    text = await encode_outputs(
+        lambda outputs: msgspec.json.encode(_reply(call, outputs)), submission.request, outcome
+    )
     return Response(text, media_type="application/json")
 
 
 async def generate_stream(catalog: Catalog, request: Request) -> Response:
     call, submission = await _accept(catalog, request, "")
     if not submission.request.streams:
-        text = await encode_outputs(partial(_event, call), await answer(request, *submission))
+        outcome = await answer(request, *submission)
+        text = await encode_outputs(partial(_event, call), submission.request, outcome)
         return Response(text, media_type=EVENT_STREAM)
     return await event_stream(
         request, *submission, partial(_event, call), bytes, lambda error: event(error_body(error))
@@ -55,7 +58,11 @@ def _read(
 ) -> tuple[InferCall, Submission]:
     if len(body) > QUICK_BYTES:
         leave_loop()
-    ports = catalog.accepting_engine(path["name"]).graph.inputs
+    graph = catalog.accepting_engine(path["name"]).graph
+    for name, port in graph.output_types.items():
+        if reason := why_not_carried(port):
+            raise InputError(f"output {name!r} {reason}; call /pipelines/{graph.name} instead")
+    ports = graph.inputs
     fields: dict[str, Any] = read_json(body, dict)
     if "parameters" not in ports:
         if not isinstance(more := fields.pop("parameters", None) or {}, dict):

@@ -31,6 +31,7 @@ from ...submission import (
     LONG_WORK_ELEMENTS,
     Backlog,
     Submission,
+    encode_for,
     leave_loop,
     result_of,
     run_anywhere,
@@ -92,7 +93,7 @@ async def infer(catalog: Catalog, request: Request) -> Response:
     length = header(request, LENGTH_HEADER) or None
     call, form, submission = await catalog.decode(_read, await read_buffer(request), path, length)
     outcome = await answer(request, *submission)
-    text, raws = await run_anywhere(_encode, call, form, outcome)
+    text, raws = await run_anywhere(encode_for, submission.request, _encode, call, form, outcome)
     if not raws:
         return Response(text, media_type="application/json")
     return _BinaryReply(text, raws, catalog.backlog)
