@@ -78,6 +78,17 @@ def scripted():
         yield scripted
 
 
+def test_only_a_missing_extension_excuses_the_configuration(tmp_path, monkeypatch):
+    metadata = service_pb2.ModelMetadataResponse(outputs=[{"name": "y", "datatype": "FP32"}])
+    codes = [grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.INTERNAL]
+    monkeypatch.setattr(Scripted, "ModelMetadata", lambda *_: metadata)
+    monkeypatch.setattr(Scripted, "ModelConfig", lambda *args: args[-1].abort(codes[0], ""))
+    with scripted_server() as scripted:
+        stagewise.Pipeline(path := caller(tmp_path, scripted.remote)).stop()
+        del codes[0]
+        assert "INTERNAL" in load_error(path)
+
+
 def test_the_signature_and_answers_come_from_another_stagewise(models_server, tmp_path):
     remote = {"target": models_server.target, "model": "scale", "version": 1}
     path = caller(tmp_path, remote, ("x", "note"), ("y", "note"), WITH_NOTE)
