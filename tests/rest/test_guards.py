@@ -30,7 +30,9 @@ def request_with(body, backlog, **headers):
         return {"type": "http.request", "body": body, "more_body": False}
 
     front = SimpleNamespace(settings=Settings(paths=()), catalog=SimpleNamespace(backlog=backlog))
-    return SimpleNamespace(scope={"front": front, "header_values": headers}, receive=receive)
+    return SimpleNamespace(
+        scope={"front": front, "header_values": headers, "state": {}}, receive=receive
+    )
 
 
 @pytest.fixture
