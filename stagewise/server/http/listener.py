@@ -98,7 +98,7 @@ class Listener:
                 # Out of descriptors, most likely.
                 await asyncio.sleep(_ACCEPT_AGAIN_S)
                 continue
-            if len(self._tasks) < self._max_connections or self._close_one_idle():
+            if len(self._by_age) < self._max_connections or self._close_one_idle():
                 task = self._loop.create_task(self._serve(accepted))
                 self._tasks.add(task)
                 task.add_done_callback(self._tasks.discard)
