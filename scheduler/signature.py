@@ -71,6 +71,8 @@ class Padding(Struct, frozen=True):
     is_skipped: bool
     # What is skipped, or why nothing is.
     reason: str
+    # The outputs whose real positions were seen to change with the padding.
+    affected: tuple[str, ...] = ()
 
 
 class Signature(Struct, frozen=True, omit_defaults=True):

@@ -36,7 +36,7 @@ def check(pipeline: Draft, draft: DraftModule, module: Module, read: Collection[
             else:
                 report.error(key_path, message, key=True)
             return False
-        if doubt := _other_rows(draft, module, read, file_names):
+        if doubt := _other_rows(draft, module, read, file_names) or _reads_padding(module, read):
             report.warn(key_path, f"{subject} is not batched: {doubt}", serious=True)
             return False
         mixed = module.signature.rows.mixed if module.signature.rows else {}
@@ -154,6 +154,17 @@ def _other_rows(
                 f"axis {module.spec.output_axes.get(name, 0)} of output {name!r} is {axis!r}, "
                 f"and that of its inputs is {min(rows)!r}; "
                 "give them one name if the output has a row for each input row"
+            )
+    return None
+
+
+def _reads_padding(module: Module, read: Collection[str]) -> str | None:
+    padding = module.signature.padding
+    for name in padding.affected if padding and module.batch and module.batch.pad else ():
+        if name in read:
+            return (
+                f"padded positions affect its output {name!r}, in spite of `mask`; "
+                "without `pad` and `mask`, calls of equal lengths are joined"
             )
     return None
 

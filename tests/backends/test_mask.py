@@ -109,9 +109,12 @@ def test_a_nan_stays_in_its_row(bench, tmp_path):
 )
 def test_a_model_that_reads_its_padding_runs_as_it_is(bench, tmp_path, pool):
     path = encoder(tmp_path / "m.onnx", "bert", pool=pool)
-    assert reasons(bench, modules(path)) == (
+    assert reasons(bench, modules(path), {"y": "m.y"}) == (
         "'m' computes on its padding: padded positions affect its output 'z'",
     )
+    graph = load_graph(bench.write(modules(path), OUTPUTS), mode="serial")
+    assert graph.modules["m"].batch is None
+    assert "not batched: padded positions affect its output 'z'" in graph.serious_warnings[0]
     found = bench.start(modules(path), OUTPUTS, mode="serial").infer(PADDED)
     assert_same(found, original(path)(PADDED), np.ones((1, 4)))
 

@@ -21,6 +21,7 @@ _LEAST_OPSET = 11
 class _Decision(Struct, frozen=True):
     reason: str
     packing: Packing | None = None
+    affected: tuple[str, ...] = ()
 
 
 def without_padding(
@@ -39,7 +40,7 @@ def without_padding(
         key = key_of("padding", _FORMAT, file.digest, *ports, runtime.machine())
         decision = plain.cache.remember(key, _Decision, lambda: _decide(spec, mask, file, plain))
     if decision.packing is None:
-        return file, Padding(False, decision.reason)
+        return file, Padding(False, decision.reason, decision.affected)
     return file.packed(decision.packing), Padding(True, decision.reason)
 
 
@@ -83,9 +84,9 @@ def _decide(spec: ModuleSpec, mask: str, file: ModelFile, plain: Compiler) -> _D
     try:
         inputs = make_up_inputs(model, facts, spec.inputs, mask)
         results = original.run(None, inputs), rewritten.run(None, inputs)
-        for port, *values in zip(original.get_outputs(), *results, strict=True):
-            if differs(values[0], values[1], inputs[mask]):
-                return _Decision(f"padded positions affect its output {port.name!r}")
+        outputs = zip(original.get_outputs(), *results, strict=True)
+        if affected := tuple(port.name for port, a, b in outputs if differs(a, b, inputs[mask])):
+            return _Decision(f"padded positions affect its output {affected[0]!r}", None, affected)
     except Exception as error:  # ONNX Runtime's exceptions have no common base.
         return _Decision(f"it cannot be checked on made-up inputs: {runtime.reason_of(error)}")
     dense = f"{sum(is_dense(graph[number]) for number in nodes)} of {sum(map(is_dense, graph))}"
