@@ -106,6 +106,8 @@ def test_a_cached_model_takes_the_threads_of_its_replica(tmp_path):
         ("(string[n] x) => (string[n] y) { y = Identity(x) }", "cannot carry|cannot convert"),
         ("(float[n] x) => (seq(float[n]) y) { y = SequenceConstruct(x) }", "cannot c"),
         ("(float[1] x) => (float[1] y) <float[1] x = {1}> { y = Neg(x) }", "cannot carry 'x'"),
+        ("(int64[n] x) => (int64[n] y) <int64 c = {2}> { y = Div(x, c) }", "Divide on integers"),
+        ("(int64[n] x) => (int64[n] y) { s = Mul(x, x) y = Abs(s) }", "Multiply on integers"),
     ],
 )
 def test_what_openvino_would_get_wrong_is_refused(tmp_path, graph, text):

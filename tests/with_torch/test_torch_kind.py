@@ -89,6 +89,17 @@ def test_results_by_position_are_numbered_or_named(save, form):
         inspect("torch", path, options={"inputs": ["a", "b", "c"]})
 
 
+@pytest.mark.parametrize(
+    ("layer", "name"), [(torch.nn.Dropout(), "dropout"), (torch.nn.BatchNorm1d(2), "batch norm")]
+)
+def test_an_export_in_training_mode_is_refused(save, layer, name):
+    with pytest.raises(stagewise.ConfigError, match=f"training mode, so its {name}"):
+        inspect("torch", save(layer, "exported"))
+    assert load("torch", save(layer.eval(), "exported")).run({"input": X})["0"] == pytest.approx(
+        X, 1e-4
+    )
+
+
 @in_both_formats
 def test_results_with_names_are_matched_by_them(save, form):
     keyed = load("torch", save(Keyed(), form), outputs=["total", "twice"])

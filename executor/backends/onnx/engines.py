@@ -23,6 +23,13 @@ _PROPERTIES = {
     INT8: {"DYNAMIC_QUANTIZATION_GROUP_SIZE": "128"},
 }
 
+_ARITHMETIC = {"Add", "Subtract", "Multiply", "Divide", "Mod", "FloorMod", "Power", "MatMul"}
+_ARITHMETIC |= {"CumSum", "ReduceSum", "ReduceProd", "ReduceMean", "BitwiseLeftShift"}
+# How many of an operator's first inputs give it values. The others are sizes and positions.
+_VALUE_INPUTS = dict.fromkeys(("ShapeOf", "NonZero", "NonMaxSuppression"), 0) | dict.fromkeys(
+    ("Reshape", "Broadcast", "Gather", "Slice", "StridedSlice", "Tile", "TopK"), 1
+)
+
 
 class OpenVinoSession:
     """A model compiled by OpenVINO, with the methods of an ONNX session that a call needs."""
@@ -65,11 +72,29 @@ def convert(
         raise ConfigError("it has a random operator, whose numbers OpenVINO could repeat")
     with openvino.loading("it"):
         core, properties = openvino.core(), properties_for(settings, threads)
-        compiled = core.compile_model(core.read_model(path), "CPU", properties)
+        _check_integers(converted := core.read_model(path))
+        compiled = core.compile_model(converted, "CPU", properties)
         if save_to:
             compiled.export_model(saved := BytesIO())
             save_to.write_bytes(saved.getbuffer())
         return OpenVinoSession(compiled)
+
+
+def _check_integers(model: openvino.Model) -> None:
+    """Indexes and sizes are exact in OpenVINO, but sums and quotients of values may not be."""
+    unvisited, seen = [port.get_node() for port in model.outputs], set()
+    while unvisited:
+        node = unvisited.pop()
+        if (kind := node.get_type_name()) in _ARITHMETIC:
+            raise ConfigError(
+                f"an output comes from {kind} on integers, which OpenVINO may round or cut short"
+            )
+        for source in node.input_values()[: _VALUE_INPUTS.get(kind)]:
+            element, before = source.get_element_type(), source.get_node()
+            is_integer = element.is_integral() and element.bitwidth >= 32
+            if is_integer and node.get_output_element_type(0).is_integral() and before not in seen:
+                seen.add(before)
+                unvisited.append(before)
 
 
 def open_saved(path: Path, settings: Settings, threads: int) -> OnnxSession:

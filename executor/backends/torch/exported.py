@@ -34,6 +34,7 @@ _DTYPES = {
     35: "uint64",
 }
 _NUMBERS = {"int": "int64", "float": "float64", "bool": "bool"}
+_TRUE, _ZERO = {"as_bool": True}, {"as_float": 0.0}
 
 
 class _Program:
@@ -63,6 +64,15 @@ class _Program:
             for axis, size in enumerate(sizes):
                 if "as_expr" in size:
                     self._axes.setdefault(size["as_expr"]["expr_str"], f"{spec.name}_{name}_{axis}")
+
+    def layer_in_training(self) -> str | None:
+        for node in self._module["graph"]["nodes"]:
+            given = {each["name"]: each["arg"] for each in node["inputs"]}
+            if given.get("train") == _TRUE and given.get("p", given.get("dropout")) != _ZERO:
+                return "dropout"
+            if given.get("training") == _TRUE and "as_tensor" in given.get("running_mean", ()):
+                return "batch norm"
+        return None
 
     def type_of(self, name: str, argument: dict[str, Any]) -> TensorType:
         (tag,) = argument
@@ -134,6 +144,11 @@ def _flattened(path: str, program: _Program) -> Iterator[IO[bytes]]:
 
 def signature(text: bytes, spec: ModuleSpec) -> Signature:
     program = _Program(text, spec)
+    if layer := program.layer_in_training():
+        raise ConfigError(
+            f"it was exported in training mode, so its {layer} changes from call to call; "
+            "call `model.eval()` before `torch.export.export`"
+        )
     inputs = {name: each for name, each in program.arguments.items() if "constant" not in each}
     return Signature(
         {name: program.type_of(name, each) for name, each in inputs.items()},
