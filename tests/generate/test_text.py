@@ -89,6 +89,12 @@ def test_messages_and_tools_go_through_the_template(start):
     assert tokens_of(result) == Reference("merged")(prompt, 6)
 
 
+def test_a_developer_is_the_system_to_a_template_that_knows_none(start):
+    pipeline = start("merged", args={"max_tokens": 1})
+    result = pipeline.infer({"messages": [{"role": "developer", "content": "Hi"}]})
+    assert result["prompt_tokens"] == len([256, 258, *b"system:Hi", 258, *b"assistant:"])
+
+
 def test_a_template_runs_in_the_sandbox(start):
     settings = {"chat_template": "{{ messages.__class__.__mro__ }}"}
     pipeline = start("merged", files={"tokenizer_config": settings})
@@ -134,6 +140,7 @@ def test_wrong_requests_are_refused_and_the_others_go_on(start):
         (chat | {"messages": ["Hi"]}, "`role`"),
         (chat | {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
         (chat | {"messages": [{"role": "robot", "content": ""}]}, "no robots"),
+        (chat | {"messages": [{"role": "usr", "content": ""}]}, "role 'usr' is none of"),
     ]:
         request = {key: value for key, value in (HELLO | wrong).items() if value is not None}
         with pytest.raises(stagewise.InputError, match=reason):

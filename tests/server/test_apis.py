@@ -406,6 +406,8 @@ RANK = "/v2/rerank", {"model": "rank", "query": "a", "documents": ["a"]}
         (CHAT, "tools", [{"type": "function"}]),
         (CHAT, "response_format", {"type": "json_object"}),
         (CHAT, "logprobs", True),
+        (CHAT, "stop", ["."]),
+        (COMPLETE, "logit_bias", {"1": -100}),
         (CHAT, "messages", []),
         (CHAT, "messages", "a"),
         (CHAT, "max_tokens", "many"),

@@ -13,6 +13,7 @@ from .export import Export
 _UNFINISHED = "\ufffd"
 # They mark the assistant's words for training, and render nothing.
 _TRAINING_TAGS = re.compile(r"(\{%[-+]?\s*)(end)?generation(\s*[-+]?%\})")
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class Tokenizer:
@@ -70,6 +71,13 @@ class Tokenizer:
         if not isinstance(messages, list) or not messages:
             raise RejectedError("`messages` must be a list of at least one message")
         plain = [_with_plain_content(message) for message in messages]
+        for message in plain:
+            role, source = message["role"], self._export.templates[name]
+            # Most templates print any role, and so would take a typing mistake for a speaker.
+            if role not in _ROLES and f"'{role}'" not in source and f'"{role}"' not in source:
+                if role != "developer":
+                    raise RejectedError(f"role {role[:40]!r} is none of {', '.join(_ROLES)}")
+                message["role"] = "system"
         try:
             return self._templates[name].render(
                 self._export.special_tokens,

@@ -19,20 +19,20 @@ from .call import Call, Json, Neutral, new_id, read_fields
 from .errors import openai_error
 
 _COUNTS = ("prompt_tokens", "completion_tokens")
+_TEXT_NEUTRAL: Neutral = {"n": (1,), "logprobs": (False,), "stop": ([], ""), "logit_bias": ({},)}
 _CHAT_NEUTRAL: Neutral = {
-    "n": (1,),
+    **_TEXT_NEUTRAL,
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "functions": ([],),
     "function_call": ("none", "auto"),
     "response_format": ({"type": "text"},),
-    "logprobs": (False,),
     "top_logprobs": (0,),
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
 }
-_COMPLETION_NEUTRAL: Neutral = {"n": (1,), "logprobs": (False,), "echo": (False,), "suffix": ("",)}
+_COMPLETION_NEUTRAL: Neutral = {**_TEXT_NEUTRAL, "echo": (False,), "suffix": ("",)}
 _TRANSCRIPTION_NEUTRAL: Neutral = dict.fromkeys(
     ("timestamp_granularities", "include", "known_speaker_names"), ()
 )
