@@ -7,11 +7,16 @@ Run it with the Python of `make test-torch`.
 """
 
 import json
+import multiprocessing
 import sys
 from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import median
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import onnx
@@ -32,6 +37,7 @@ MODELS = {
     "openvino": ("openvino", "resnet.xml"),
     "tvm": ("tvm", "resnet.so"),
 }
+IMAGE = (1, 3, 224, 224)
 
 
 def _convolution(inputs: int, outputs: int, size: int, stride: int) -> tuple[nn.Module, nn.Module]:
@@ -78,7 +84,7 @@ def build(folder: Path) -> None:
     openvino = load_openvino()
     converted = openvino.Core().read_model(source)
     openvino.save_model(converted, folder / "resnet.xml", compress_to_fp16=False)
-    graph = from_onnx(onnx.load(source), shape_dict={"image": [1, 3, 224, 224]})
+    graph = from_onnx(onnx.load(source), shape_dict={"image": list(IMAGE)})
     graph = tvm.relax.transform.DecomposeOpsForInference()(graph)
     tvm.compile(graph, target="llvm").export_library(str(folder / "resnet.so"))
     for name, (kind, file) in MODELS.items():
@@ -102,20 +108,49 @@ def direct_call(name: str, path: Path) -> Callable[[np.ndarray], np.ndarray]:
     return torch.inference_mode()(lambda image: module(torch.from_numpy(image)).numpy())
 
 
-def measure(folder: Path, name: str, rounds: int, seconds: float) -> dict[str, list[float]]:
+class BareWorker:
+    """The floor for a lone call: the direct call in a second process, with no checks."""
+
+    def __init__(self, folder: Path) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, other_end = context.Pipe()
+        memory = context.RawArray("f", int(np.prod(IMAGE)))
+        self._image = np.ndarray(IMAGE, np.float32, memory)
+        context.Process(target=self._serve, args=(folder, other_end, memory), daemon=True).start()
+        other_end.close()
+
+    def call(self, name: str, image: np.ndarray) -> np.ndarray:
+        self._image[:] = image
+        self._pipe.send_bytes(name.encode())
+        return np.frombuffer(self._pipe.recv_bytes(), np.float32).reshape(1, -1)
+
+    @staticmethod
+    def _serve(folder: Path, pipe: Connection, memory: Any) -> None:
+        load = cache(lambda name: direct_call(name, folder / MODELS[name][1]))
+        image = np.ndarray(IMAGE, np.float32, memory)
+        with suppress(EOFError):
+            while True:
+                pipe.send_bytes(load(pipe.recv_bytes().decode())(image).tobytes())
+
+
+def measure(
+    folder: Path, name: str, bare: BareWorker, rounds: int, seconds: float
+) -> dict[str, list[float]]:
     """Each round's median milliseconds a call, for each side. They take turns of a few calls."""
-    image = np.random.default_rng(0).normal(size=(1, 3, 224, 224)).astype(np.float32)
+    image = np.random.default_rng(0).normal(size=IMAGE).astype(np.float32)
     direct, calls = direct_call(name, folder / MODELS[name][1]), range(2 if name == "tvm" else 6)
     with stagewise.Pipeline(folder / f"{name}.yaml") as pipeline:
         request = {"image": image}
         sides = {
             "direct": lambda: [direct(image) for _ in calls],
+            "bare": lambda: [bare.call(name, image) for _ in calls],
             "alone": lambda: [pipeline.infer(request) for _ in calls],
             "queued": lambda: [*map(pipeline.get_output, [pipeline.run(request) for _ in calls])],
         }
         # Also a warm-up: TorchScript optimises during its first calls.
         for found, expected in zip(sides["queued"](), sides["direct"](), strict=True):
             np.testing.assert_allclose(found["logits"], expected, atol=1e-4)
+        np.testing.assert_allclose(sides["bare"]()[-1], direct(image), atol=1e-4)
         figures: dict[str, list[float]] = {side: [] for side in sides}
         for _ in range(rounds):
             end, times = perf_counter() + seconds, {side: [] for side in sides}
@@ -134,4 +169,5 @@ if __name__ == "__main__":
         build(Path(sys.argv[2]))
     else:
         where, rounds, seconds = Path(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4])
-        print(json.dumps({name: measure(where, name, rounds, seconds) for name in MODELS}))
+        worker = BareWorker(where)
+        print(json.dumps({name: measure(where, name, worker, rounds, seconds) for name in MODELS}))

@@ -25,6 +25,7 @@ TITLES = {
     "tvm": "`tvm`",
 }
 SIDES = {"queued": "a queued call", "alone": "a lone call"}
+COLUMNS = SIDES | {"bare": "floor: a lone call to a bare second process"}
 # The direct calls get what a worker with one thread has.
 VARIABLES = {
     "OMP_NUM_THREADS": "1",
@@ -65,10 +66,10 @@ def show(results: Results) -> str:
     head = [
         "Kind",
         "Direct call, ms",
-        *(f"{text.capitalize()} / direct" for text in SIDES.values()),
+        *(f"{text.capitalize()} / direct" for text in COLUMNS.values()),
     ]
     rows = [
-        [title, spread(direct), *(spread(against_direct(results, name, side)) for side in SIDES)]
+        [title, spread(direct), *(spread(against_direct(results, name, side)) for side in COLUMNS)]
         for name, title in TITLES.items()
         if (direct := rounds_of(results, "kinds", "api", name, "direct"))
     ]
