@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 import zlib
+from http.client import HTTPResponse
 
 import httpx2
 import jsonschema
@@ -359,7 +360,12 @@ def test_a_hang_up_cancels_a_large_request(server, tmp_path):
     door, hold = Door(tmp_path), server.client().pipeline("hold")
     cancelled = hold.stats()["requests"]["cancelled"]
     body = json.dumps({"inputs": door.request("large")}).encode().ljust(100_000)
-    with connect(server, head("hold", len(body), "Expect: 100-continue")) as caller:
+    # The first request widens TCP's window, so that the second's body comes in one read.
+    with connect(server, head("mirror", 10**6) + b"{}".ljust(10**6)) as caller:
+        with HTTPResponse(caller) as reply:
+            reply.begin()
+            assert reply.read() == b'{"outputs":{}}'
+        caller.sendall(head("hold", len(body), "Expect: 100-continue"))
         assert caller.recv(100).startswith(b"HTTP/1.1 100")
         caller.sendall(body)
         wait_until(lambda: door.starts("large"))
