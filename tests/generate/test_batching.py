@@ -4,7 +4,8 @@ import random
 
 import numpy as np
 import pytest
-from support.decoders import CONTEXT, TOKEN_BYTES, Reference, tokens_of
+from onnx import helper, numpy_helper
+from support.decoders import CONTEXT, TOKEN_BYTES, Reference, build_decoder, tokens_of
 from support.waiting import wait_until
 
 import stagewise
@@ -51,6 +52,17 @@ def test_requests_that_share_beginnings_come_and_go_in_few_slots(start, style):
     tickets = [pipeline.run(ask(*case)) for case in cases]
     for ticket, case in zip(tickets, cases, strict=True):
         assert tokens_of(pipeline.get_output(ticket)) == reference(*case)
+
+
+def test_a_decoder_may_give_only_the_last_logits(start):
+    model = build_decoder("grouped")
+    head = model.graph.node.pop()
+    model.graph.initializer.append(numpy_helper.from_array(np.array([-1]), "final"))
+    model.graph.node.append(helper.make_node("Gather", [head.input[0], "final"], ["x"], axis=1))
+    model.graph.node.append(helper.make_node("MatMul", ["x", "head"], ["logits"]))
+    model.graph.output[0].type.tensor_type.shape.dim[1].dim_value = 1
+    result = start(files={"model": model}).infer(ask(prompt(300), 3))
+    assert tokens_of(result) == Reference("grouped")(prompt(300), 3)
 
 
 def test_a_long_prompt_is_fed_in_pieces_between_the_steps_of_a_reply(start, steps):

@@ -137,6 +137,7 @@ def test_wrong_requests_are_refused_and_the_others_go_on(start):
         (chat | {"input_ids": [1, 259]}, "token 259"),
         (chat | {"input_ids": [-1]}, "token -1"),
         (chat | {"messages": []}, "at least one"),
+        (chat | {"messages": [{"role": "user", "content": ""}], "tools": "x"}, "`tools` must be"),
         (chat | {"messages": ["Hi"]}, "`role`"),
         (chat | {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "text parts"),
         (chat | {"messages": [{"role": "robot", "content": ""}]}, "no robots"),

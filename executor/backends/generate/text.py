@@ -63,6 +63,8 @@ class Tokenizer:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=True))
 
     def render(self, messages: object, tools: object) -> str:
+        if tools and not isinstance(tools, list):
+            raise RejectedError("`tools` must be a list")
         name = "tool_use" if tools and "tool_use" in self._templates else "default"
         if name not in self._templates:
             raise RejectedError("the model has no chat template, so give it a `prompt`")
