@@ -21,6 +21,7 @@ BATCH = {"max_size": 8, "pad": {"ids": 0, "mask": 0}, "mask": "mask"}
 # Makes a model large enough for the compile cache.
 MANY_WORDS = 40_000
 PADDED = {"ids": np.array([[5, 6, 7, 8]]), "mask": np.array([[1, 1, 0, 0]])}
+LEAK = "h = MatMul(x, w) s = CumSum(h, at)"
 
 
 def modules(path, **batch):
@@ -127,6 +128,8 @@ def test_a_model_that_reads_its_padding_runs_as_it_is(bench, tmp_path, pool):
         (18, "n, t", "e = Hardmax<axis = 0>(x) y = MatMul(e, w)", "Hardmax node 'e'"),
         (18, "n, t", "h = MatMul(x, w) y = CumSum(h, at)", "padded positions affect its output"),
         (18, "n, t", "h = MatMul(x, w) y = Softmax<axis = 1>(h)", "padded positions affect"),
+        (18, "n, t", f"{LEAK} y = Mul(s, tiny)", "padded positions affect"),
+        (18, "n, t", f"{LEAK} a = Abs(s) b = Neg(a) y = Log(b)", "an output has no finite value"),
         (18, "n, t", "h = MatMul(x, w) y = Gather<axis = 1>(h, far)", "made-up inputs: Gather"),
         (18, "n, 1, t", "y = MatMul(x, w)", "'mask' is not an input of numbers with the shape"),
         (10, "n, t", "y = MatMul(x, w)", "the model's opset is below 11"),
@@ -137,7 +140,8 @@ def test_the_plan_says_why_nothing_is_skipped(bench, tmp_path, opset, mask, body
         tmp_path / "m.onnx",
         f"""<ir_version: 10, opset_import: ["" : {opset}]>
         g (float[n, t, 2] x, float[{mask}] mask) => (y)
-        <float[2, 2] w = {{1, 2, 3, 4}}, int64 at = {{1}}, int64 far = {{99}}> {{ {body} }}""",
+        <float[2, 2] w = {{1, 2, 3, 4}}, int64 at = {{1}}, int64 far = {{99}},
+        float tiny = {{1e-7}}> {{ {body} }}""",
     )
     inputs, batch = {"x": "inputs.x", "mask": "inputs.mask"}, {"max_size": 1, "mask": "mask"}
     (said,) = reasons(bench, {"m": {"onnx": str(path), "inputs": inputs, "batch": batch}}, ["m.y"])

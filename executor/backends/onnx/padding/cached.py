@@ -12,8 +12,8 @@ from ..compiler import Compiler
 from ..model_file import SMALL_MODEL_BYTES, ModelFile, Packing
 from ..settings import read_settings
 
-# Raise it when the rewrite, or the choice of its nodes, changes.
-_FORMAT = 1
+# Raise it when the rewrite, the choice of its nodes, or its check changes.
+_FORMAT = 3
 # The first with GatherND and CumSum.
 _LEAST_OPSET = 11
 

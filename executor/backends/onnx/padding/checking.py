@@ -70,9 +70,12 @@ def differs(original: Any, rewritten: Any, mask: Array) -> bool:
         original, rewritten = (np.moveaxis(x, axis, 1)[mask != 0] for x in (original, rewritten))
     if original.dtype.kind != "f":
         return not np.array_equal(original, rewritten)
+    if original.size and not np.isfinite(original).any():
+        raise ValueError("an output has no finite value")
     share = max(_TOLERANCE, 4 * float(np.finfo(original.dtype).eps))
     # Row by row, since a filler such as -1e9 would excuse any error in the others.
-    largest = np.abs(np.nan_to_num(original, posinf=0, neginf=0)).max(
-        tuple(range(min(1, original.ndim), original.ndim)), keepdims=True, initial=1
-    )
+    sizes = np.abs(np.nan_to_num(original, posinf=0, neginf=0))
+    # A row may be near 0 by chance, but an output that is small everywhere has small errors too.
+    least = min(1, sizes.max(initial=0))
+    largest = sizes.max(tuple(range(1, original.ndim)), keepdims=True, initial=least)
     return not np.isclose(original, rewritten, 0, share * largest, equal_nan=True).all()
