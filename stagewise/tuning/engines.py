@@ -29,7 +29,7 @@ _ENOUGH_SAMPLES = 20
 _MOST_SAMPLES = 1000
 # A choice must beat the one before by more than the noise.
 _MARGIN = 1.08
-# A model with less of the pipeline's time than this is left as it is.
+# A model with less of the pipeline's time than this gets the defaults.
 _LEAST_SHARE = 0.03
 
 
@@ -114,9 +114,7 @@ class EngineSearch:
     def _choose(self, name: str, candidates: list[Choice], cost: float, before: float) -> float:
         """Returns the pipeline's error afterwards."""
         steps = self._steps[name]
-        is_dense = any(
-            any(int8.dense_layers(protos.parse(m.spec.target))) for m in self._models[name]
-        )
+        is_dense = any(map(_has_dense_layers, self._models[name]))
         for choice in (each for each in candidates if is_dense or each.precision != INT8):
             try:
                 with self._running(self._choices() | {name: choice}) as pipeline:
@@ -193,6 +191,13 @@ class EngineSearch:
 def _models_in(module: Module) -> list[Module]:
     leaves = module.body.leaves() if module.body else (module,)
     return [leaf for leaf in leaves if leaf.traits.has_engines]
+
+
+def _has_dense_layers(module: Module) -> bool:
+    try:
+        return any(int8.dense_layers(protos.parse(module.spec.target)))
+    except ConfigError:  # It is in ORT format.
+        return False
 
 
 def _candidates(say: Callable[[str], None]) -> list[Choice]:

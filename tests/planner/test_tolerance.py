@@ -4,6 +4,7 @@ import json
 from math import inf
 
 import numpy as np
+import onnxruntime
 import pytest
 from support.models import matmul_model
 
@@ -81,6 +82,16 @@ def test_a_choice_that_fails_on_a_sample_that_the_search_did_not_use_is_taken_ba
     choices, report = search([*ROWS, SPIKE], 0.1)
     assert choices[0] == OPENVINO
     assert "a: onnxruntime in int8 was taken back: in the check, output 'y' has an error" in report
+
+
+def test_a_model_in_ort_format_keeps_the_defaults(search, config, capsys):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath = str(config.with_name("m.ort"))
+    onnxruntime.InferenceSession(config.with_name("m.onnx"), options)
+    config.with_name("m.ort").replace(config.with_name("m.onnx"))
+    config.write_text(config.read_text().replace(", engine: openvino, precision: int8", ""))
+    assert search(ROWS[:2], 0.1)[0] == [Choice(), Choice()]
+    assert "ORT format takes no other `engine`" in capsys.readouterr().out
 
 
 def test_copies_of_a_sample_count_once(search):
