@@ -1,6 +1,6 @@
 """What the kinds share that run one model file on a runtime from an extra."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -20,7 +20,7 @@ from .onnx.model_file import check_file
 def require_extra(kind: str) -> None:
     """The kind, its extra and its runtime's package have one name."""
     if find_spec(kind) is None:
-        raise ConfigError(f"a `{kind}` module needs the extra: pip install 'stagewise[{kind}]'")
+        raise ConfigError(f"`{kind}` needs the extra: pip install 'stagewise[{kind}]'")
 
 
 def locate_model(spec: ModuleSpec, options: tuple[str, ...]) -> ModuleSpec:
@@ -67,12 +67,16 @@ def by_position(names: Collection[str], results: Sequence[Any]) -> dict[str, Any
     return dict(zip(names, results, strict=True))
 
 
+def _with_its_type(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
 @contextmanager
-def reading(path: str) -> Iterator[None]:
+def reading(path: str, reason_of: Callable[[Exception], str] = _with_its_type) -> Iterator[None]:
     """Turns a runtime's errors into ConfigError."""
     try:
         yield
     except ConfigError:
         raise
     except Exception as error:
-        raise ConfigError(f"cannot load {path}: {type(error).__name__}: {error}") from error
+        raise ConfigError(f"cannot load {path}: {reason_of(error)}") from error

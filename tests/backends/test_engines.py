@@ -6,6 +6,7 @@ from onnx import helper, numpy_helper
 from support.backends import floats, inspect, load
 from support.encoders import WORDS, encoder
 from support.models import add_model, matmul_model, port, save_model, text_model
+from support.openvino_models import to_ir
 
 import stagewise
 from stagewise.backends import Call, Resources
@@ -147,3 +148,46 @@ def test_a_nested_pipeline_hands_them_down_and_fusion_keeps_them(tmp_path):
     assert [m.spec.precision for m in load_graph(path).leaves()] == ["float32", "int8"]
     with stagewise.Pipeline(path) as pipeline:
         assert 1e-3 < errors(pipeline.infer({"x": X})["y"], X @ W @ W).max() < 0.05
+
+
+@pytest.mark.parametrize(
+    "lookup",
+    [
+        "y = Gather(table, i)",
+        "j = Sub(i, zero) y = Gather<axis = -1>(table, j)",
+        "at = Cast<to = 1>(i) x = Concat<axis = 0>(table, at, at) y = Gather(x, i)",
+    ],
+)
+def test_an_index_out_of_range_fails_as_on_onnx_runtime(tmp_path, lookup):
+    constants = "<float[3] table = {1, 2, 3}, int64 zero = {0}>"
+    path = text_model(
+        tmp_path / "m.onnx", f"g (int64[n] i) => (float[n] y) {constants} {{{lookup}}}"
+    )
+    plain = load("onnx", path)
+    for model in (load("onnx", path, engine="openvino"), load("openvino", to_ir(path))):
+        assert list(model.signature.outputs) == ["y"]
+        for index in (7, -8):
+            with pytest.raises(stagewise.ModuleError, match=f"index {index}, for an axis of size"):
+                model(i=np.array([0, index]))
+        for good in (np.array([2, -3, 0]), np.array([], np.int64)):
+            np.testing.assert_array_equal(model(i=good)["y"], plain(i=good)["y"])
+
+
+@pytest.mark.parametrize("body", ["y = GatherElements(t, i)", "f = Cast<to = 1>(i) y = Add(t, f)"])
+def test_a_call_that_fails_inside_openvino_says_so_and_spoils_no_other(tmp_path, body):
+    body = f"<float[3] t = {{1, 2, 3}}> {{ {body} }}"
+    path = text_model(tmp_path / "m.onnx", f"g (int64[n] i) => (float[m] y) {body}")
+    plain = load("onnx", path)
+    for model in (load("onnx", path, engine="openvino"), load("openvino", to_ir(path))):
+        for good in np.array([[0, 1, 2], [2, 2, 0], [1, 0, 0]]):
+            np.testing.assert_array_equal(model(i=good)["y"], plain(i=good)["y"])
+            with pytest.raises(stagewise.ModuleError, match="module 'm' failed"):
+                model(i=np.array([0, 7]))
+
+
+def test_a_constant_index_past_a_short_input_fails(tmp_path):
+    text = "g (float[n] x) => (float y) <int64 i = {2}> { y = Gather(x, i) }"
+    model = load("onnx", text_model(tmp_path / "m.onnx", text), engine="openvino")
+    assert model(x=floats(1, 2, 3))["y"] == 3
+    with pytest.raises(stagewise.ModuleError, match="index 2, for an axis of size 2"):
+        model(x=floats(1, 2))

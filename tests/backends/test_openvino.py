@@ -77,7 +77,7 @@ def test_mistakes_are_named_at_load(tmp_path):
     with pytest.raises(stagewise.ConfigError, match=r"an \.xml model"):
         inspect("openvino", tmp_path / "m.onnx")
     path.write_text(path.read_text()[:200])
-    with pytest.raises(stagewise.ConfigError, match="OpenVINO cannot load"):
+    with pytest.raises(stagewise.ConfigError, match=r"cannot load .*m\.xml: "):
         inspect("openvino", path)
     path.with_suffix(".bin").unlink()
     with pytest.raises(stagewise.ConfigError, match=r"m\.bin' does not exist"):

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 # Raise it when the same model would be cached differently: its signature, or a fused graph.
-_FORMAT = 3
+_FORMAT = 4
 _MODEL = "model.onnx"
 # A user who sets one of these wants the optimiser to run on the original.
 _OPTIMIZER_ENTRIES = (

@@ -1,13 +1,14 @@
 """Opens a model on the engine, and in the precision, that its module asks for."""
 
 from collections.abc import Collection, Mapping, Sequence
-from io import BytesIO
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.signature import Signature
 from ...tensors.arrays import Array
+from ..models import reading
 from ..openvino import runtime as openvino
 from . import runtime
 from .runtime import OnnxSession
@@ -34,9 +35,8 @@ _VALUE_INPUTS = dict.fromkeys(("ShapeOf", "NonZero", "NonMaxSuppression"), 0) | 
 class OpenVinoSession:
     """A model compiled by OpenVINO, with the methods of an ONNX session that a call needs."""
 
-    def __init__(self, compiled: openvino.Model) -> None:
-        self.signature = openvino.read_signature(compiled)
-        self._runner = openvino.Runner(compiled, self.signature)
+    def __init__(self, runner: openvino.Runner) -> None:
+        self.signature, self._runner = runner.signature, runner
 
     def run(self, names: Sequence[str], feed: Mapping[str, Any]) -> list[Array]:
         try:
@@ -70,14 +70,12 @@ def convert(
         return runtime.open_session(path, settings, threads, save_to=save_to)
     if any(map(hazards.is_random, (n for g in protos.graphs_in(model.graph) for n in g.node))):
         raise ConfigError("it has a random operator, whose numbers OpenVINO could repeat")
-    with openvino.loading("it"):
-        core, properties = openvino.core(), properties_for(settings, threads)
-        _check_integers(converted := core.read_model(path))
-        compiled = core.compile_model(converted, "CPU", properties)
+    with reading("it in OpenVINO", openvino.reason_of):
+        _check_integers(converted := openvino.core().read_model(path))
+        runner = openvino.Runner(openvino.compiling(converted, properties_for(settings, threads)))
         if save_to:
-            compiled.export_model(saved := BytesIO())
-            save_to.write_bytes(saved.getbuffer())
-        return OpenVinoSession(compiled)
+            save_to.write_bytes(runner.export())
+        return OpenVinoSession(runner)
 
 
 def _check_integers(model: openvino.Model) -> None:
@@ -100,10 +98,11 @@ def _check_integers(model: openvino.Model) -> None:
 def open_saved(path: Path, settings: Settings, threads: int) -> OnnxSession:
     if settings.engine != OPENVINO:
         return runtime.open_session(path, settings, threads, optimized=True)
-    with openvino.loading(str(path)):
+    with reading(str(path), openvino.reason_of):
         mapped = openvino.library().tensor_from_file(path)
-        compiled = openvino.core().import_model(mapped, "CPU", properties_for(settings, threads))
-        return OpenVinoSession(compiled)
+        properties = properties_for(settings, threads)
+        importing = partial(openvino.core().import_model, mapped, "CPU", properties)
+        return OpenVinoSession(openvino.Runner(importing))
 
 
 def check_ports(session: OnnxSession, signature: Signature, bound: Collection[str]) -> None:

@@ -13,7 +13,7 @@ from ...tensors.arrays import Data
 from ..base import Backend, Call, Instance, Resources
 from ..cache import Cache
 from ..declared import refine
-from ..models import check_unchanged, locate_model
+from ..models import check_unchanged, locate_model, reading
 from . import runtime
 
 _WEIGHTS = "weights"
@@ -35,16 +35,16 @@ class OpenVinoBackend(Backend):
 
     def inspect(self, spec: ModuleSpec, resources: Resources) -> Signature:
         digests = " ".join(map(Cache().digest, _paths_of(spec)))
-        signature = runtime.read_signature(_compile(spec, resources))
+        signature = _compile(spec, resources).signature
         return replace(refine(signature, spec.outputs), snapshot=digests.encode())
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         try:
-            compiled = _compile(spec, resources)
+            runner = _compile(spec, resources)
         finally:
             for path, digest in zip(_paths_of(spec), signature.snapshot.split(), strict=True):
                 check_unchanged(path, digest.decode())
-        return OpenVinoInstance(spec.name, compiled)
+        return OpenVinoInstance(spec.name, runner)
 
 
 class OpenVinoInstance(Instance):
@@ -52,11 +52,11 @@ class OpenVinoInstance(Instance):
 
     gives_up_outputs = True
 
-    def __init__(self, name: str, compiled: runtime.Model) -> None:
-        signature = runtime.read_signature(compiled)
+    def __init__(self, name: str, runner: runtime.Runner) -> None:
+        signature = runner.signature
         self._name = name
         self._outputs = tuple(port for port in signature.outputs if port not in signature.refused)
-        self._runner = runtime.Runner(compiled, signature)
+        self._runner = runner
 
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
         try:
@@ -69,7 +69,7 @@ class OpenVinoInstance(Instance):
         vars(self).pop("_runner", None)
 
 
-def _compile(spec: ModuleSpec, resources: Resources) -> runtime.Model:
+def _compile(spec: ModuleSpec, resources: Resources) -> runtime.Runner:
     if resources.device != "cpu":
         raise ConfigError(
             f"OpenVINO runs on the CPU, and the worker's device is {resources.device}"
@@ -78,7 +78,7 @@ def _compile(spec: ModuleSpec, resources: Resources) -> runtime.Model:
         key: ("YES" if value else "NO") if isinstance(value, bool) else str(value)
         for key, value in spec.options.items()
     }
-    with runtime.loading(spec.target):
+    with reading(spec.target, runtime.reason_of):
         model = runtime.core().read_model(*_paths_of(spec))
         if model.get_variables():
             raise ConfigError(
@@ -86,7 +86,7 @@ def _compile(spec: ModuleSpec, resources: Resources) -> runtime.Model:
                 "export it with that state as inputs and outputs, and use `state`"
             )
         properties = runtime.properties_for(resources.threads, changes)
-        return runtime.core().compile_model(model, "CPU", properties)
+        return runtime.Runner(runtime.compiling(model, properties))
 
 
 def _paths_of(spec: ModuleSpec) -> tuple[str, str]:

@@ -1,20 +1,24 @@
 """Compiles and calls models. The only file that imports OpenVINO, and only when first needed."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache, partial
+from io import BytesIO
 from typing import Any
 
 import numpy as np
 
-from ....scheduler.errors import ConfigError, InputError
+from ....scheduler.errors import InputError
 from ....scheduler.signature import Signature, TensorType
 from ...system.telemetry import switch_off_telemetry
-from ...tensors.arrays import NUMPY_DTYPES, Array, conform
+from ...tensors.arrays import NUMPY_DTYPES, Array
+from ..models import checked_inputs, reading, require_extra
+from . import indexes
 
 # An openvino.Model, or an openvino.CompiledModel.
 Model = Any
+# Gives a new compiled model each time, from what is in memory.
+Open = Callable[[], Model]
 
 _DTYPES = {
     "boolean": "bool",
@@ -40,11 +44,9 @@ _PROPERTIES = {
 @cache
 def library() -> Any:
     switch_off_telemetry()
-    try:
+    require_extra("openvino")
+    with reading("OpenVINO"):
         import openvino
-    except ImportError as error:
-        advice = "pip install 'stagewise[openvino]'"
-        raise ConfigError(f"cannot import OpenVINO ({error}); it is an extra: {advice}") from None
     return openvino
 
 
@@ -56,15 +58,10 @@ def core() -> Any:
     return made
 
 
-@contextmanager
-def loading(what: str) -> Iterator[None]:
-    """Turns OpenVINO's errors into ConfigError."""
-    try:
-        yield
-    except ConfigError:
-        raise
-    except Exception as error:  # Its exceptions have no common base.
-        raise ConfigError(f"OpenVINO cannot load {what}: {reason_of(error)}") from None
+def compiling(model: Model, properties: Mapping[str, str]) -> Open:
+    """Modifies `model`."""
+    indexes.expose(model, library().opset13)
+    return partial(core().compile_model, model, "CPU", properties)
 
 
 def properties_for(threads: int, changes: Mapping[str, str]) -> dict[str, str]:
@@ -91,35 +88,52 @@ def read_signature(model: Model) -> Signature:
             types[name] = TensorType(_DTYPES.get(element), shape, sequence=False)
         return types
 
-    return Signature(read(model.inputs), read(model.outputs), refused)
+    outputs = (port for port in model.outputs if indexes.lookup_of(port) is None)
+    return Signature(read(model.inputs), read(outputs), refused)
 
 
 class Runner:
     """Runs one compiled model on arrays, a call at a time."""
 
-    def __init__(self, compiled: Model, signature: Signature) -> None:
-        """`signature` has the model's ports in the model's order."""
+    def __init__(self, open_model: Open) -> None:
+        self._open, compiled = open_model, open_model()
+        self.signature = signature = read_signature(compiled)
         self._request = compiled.create_infer_request()
+        self._has_failed = False
         self._tensor = library().Tensor
-        self._inputs = [
-            (name, kind, port.get_element_type())
-            for (name, kind), port in zip(signature.inputs.items(), compiled.inputs, strict=True)
-        ]
+        self._inputs = signature.inputs
+        self._elements = [port.get_element_type() for port in compiled.inputs]
+        lookups = enumerate(map(indexes.lookup_of, compiled.outputs))
+        self._lookups = [(index, name) for index, name in lookups if name is not None]
         self._outputs = {
             name: (index, NUMPY_DTYPES.get(kind.dtype or ""))
             for index, (name, kind) in enumerate(signature.outputs.items())
         }
 
+    def export(self) -> memoryview:
+        """For `import_model`."""
+        self._request.get_compiled_model().export_model(saved := BytesIO())
+        return saved.getbuffer()
+
     def run(self, inputs: Mapping[str, Any], names: Iterable[str]) -> dict[str, Array]:
-        for index, (name, kind, element) in enumerate(self._inputs):
-            array = np.asarray(conform(inputs[name], kind, f"input {name!r}"))
-            if kind.dtype in _NARROWED and array.size:
+        if self._has_failed:
+            # After an error, a compiled model may also fail on the shapes of its last good call.
+            self._request, self._has_failed = self._open().create_infer_request(), False
+        for index, (name, data) in enumerate(checked_inputs(inputs, self._inputs).items()):
+            array = np.asarray(data)
+            if self._inputs[name].dtype in _NARROWED and array.size:
                 _check_fits(name, array)
             # OpenVINO does not borrow a read-only array.
-            tensor = self._tensor(element, array.shape)
+            tensor = self._tensor(self._elements[index], array.shape)
             tensor.data.view(array.dtype)[...] = array
             self._request.set_input_tensor(index, tensor)
-        self._request.infer(share_outputs=True)
+        self._has_failed = True
+        # On one thread, `infer` swallows an error and gives the outputs of the call before.
+        self._request.start_async()
+        self._request.wait()
+        self._has_failed = False
+        for index, lookup in self._lookups:
+            indexes.check(lookup, self._request.get_output_tensor(index).data)
         outputs = {}
         for name in names:
             index, dtype = self._outputs[name]

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from ...executor.backends.models import reading
 from ...executor.backends.openvino import runtime
 from .ports import Port
 
@@ -20,7 +21,7 @@ class IrPorts:
     """The ports of an OpenVINO model. Raises ConfigError if it, or OpenVINO, cannot be loaded."""
 
     def __init__(self, path: Path) -> None:
-        with runtime.loading(str(path)):
+        with reading(str(path), runtime.reason_of):
             model = runtime.core().read_model(path)
         signature = runtime.read_signature(model)
         self.keeps_state = bool(model.get_variables())
