@@ -145,8 +145,11 @@ async def compare(bench: Bench, precision: str, entrants: list[Entrant]) -> None
                 entrant.note("build", lacks_avx=1)
                 slow.append(entrant)
     texts = {}
-    for turn in range(min(bench.rounds, FEW_ROUNDS)):
-        for load in ("alone", "loaded", "joining"):
+    # A lone reply is brief and varies much, so it gets more rounds.
+    for turn in range(3 * bench.rounds):
+        for load in ("alone", "loaded", "joining")[
+            : 3 if turn < min(bench.rounds, FEW_ROUNDS) else 1
+        ]:
             for entrant in entrants[:: -1 if turn % 2 else 1]:
                 if entrant.running and (load == "alone" or entrant.system != "genai"):
                     with entrant.awake() as server:

@@ -22,10 +22,10 @@ from .slots import Slots
 # In tokens. A longer piece is fed faster, but makes a longer gap in other replies.
 PIECE_AMONG_OTHERS, PIECE_ALONE = 64, 256
 # Unread tokens. They are apart so that a slow reader does not change the batch at every step.
-_PAUSE_AT, _RESUME_AT = 8, 2
+_PAUSE_AT, _RESUME_AT = 12, 4
 # The tokens of quick steps are handed over together. That saves messages, each of which costs a
 # sixth as much as a small model's step.
-_MOST_HELD, _HOLD_S = 4, 0.035
+_MOST_HELD, _HOLD_S = 8, 0.05
 
 
 class Batcher:
