@@ -17,11 +17,13 @@ def among_brief_tasks(stage: StageState, worker: WorkerState) -> Replica | None:
     """A busy replica to wait at. A batch has a brief call before and after it for each row."""
     is_bound = stage.stays_open or stage.head.per_session
     if stage.typical_s < _BRIEF_S and not is_bound and any(s.head.batch for s in worker.stages):
-        for replica in worker.ready:
-            tasks = replica.tasks.values()
-            if all(t.stage.typical_s < _BRIEF_S and not t.stage.head.batch for t in tasks):
-                return replica
+        return next(filter(is_soon_idle, worker.ready), None)
     return None
+
+
+def is_soon_idle(replica: Replica) -> bool:
+    tasks = replica.tasks.values()
+    return all(t.stage.typical_s < _BRIEF_S and not t.stage.head.batch for t in tasks)
 
 
 def may_prefetch(stage: StageState, replica: Replica) -> bool:

@@ -23,7 +23,7 @@ from .flow import Flow
 from .locality import nearest
 from .messages import Failure, Grant, NeedBuffer, Report, RunTask, Step
 from .open_calls import OpenCall
-from .prefetch import among_brief_tasks, may_prefetch
+from .prefetch import among_brief_tasks, is_soon_idle, may_prefetch
 from .sessions import Session
 from .state import Call, Phase, Replica, Shared, StageState, Task, WorkerState
 from .stateful import StatefulTasks
@@ -109,7 +109,11 @@ class Tasks:
         batch = stage.head.batch
         if batch is None:
             return [next(iter(stage.queue))]
-        idle = sum(_load(replica, stage) < stage.head.calls_at_once for replica in worker.ready)
+        # Or one replica would take all, while another ends a brief task and then has nothing.
+        idle = sum(
+            _load(replica, stage) < stage.head.calls_at_once or is_soon_idle(replica)
+            for replica in worker.ready
+        )
         choice = choose(stage, batch, idle, self._shared.now)
         if isinstance(choice, list):
             return choice

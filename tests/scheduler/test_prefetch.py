@@ -69,3 +69,20 @@ def test_brief_calls_do_not_starve_one_that_needs_an_idle_replica(bench):
             replica.step()
             world.receive(replica)
     assert "10" in world.outcomes
+
+
+def test_a_replica_that_is_ending_a_brief_task_gets_its_share_of_a_batch(bench):
+    modules = {
+        "brief": module("identity", worker="w"),
+        "joined": module("identity", {"x": "brief.y"}, worker="w", batch={"max_size": 16}),
+    }
+    world = world_of(bench.write(modules, workers={"w": {"replicas": 2}}))
+    world.wait(10)
+    world.machine.workers["w"].stages[0].typical_s = 0.0
+    for number in range(9):
+        world.submit(str(number), {"x": np.array([number])}, ["y"])
+    busiest = max(world.replicas.values(), key=lambda replica: len(replica.orders))
+    for _ in range(8):
+        busiest.step()
+        world.receive(busiest)
+    assert [len(order.calls) for order in busiest.orders] == [4]
