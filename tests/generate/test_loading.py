@@ -7,6 +7,7 @@ from support.decoders import build_decoder, llm, tokens_of, write_export
 
 import stagewise
 from stagewise.cli import main
+from stagewise.executor.backends.generate.export import read_export
 
 
 def with_embeddings(graph):
@@ -113,3 +114,18 @@ def test_whisper_takes_turns_and_attends_to_each_requests_own_states(bench, step
     assert {tuple(step) for step in steps.fed} == {(4,), (1,)}
     with pytest.raises(stagewise.InputError, match=r"must be \[1, frames, 384\]"):
         pipeline.infer({"states": np.concatenate([noise, noise])})
+
+
+def test_files_saved_on_windows_read_the_same(tmp_path):
+    write_export(tmp_path / "model")
+    (tmp_path / "model/chat_template.jinja").write_text("{{ messages }}\nassistant:")
+    clean = read_export(str(tmp_path / "model"))
+    for path in (tmp_path / "model").glob("*.j*"):
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    assert read_export(str(tmp_path / "model")) == clean
+
+
+def test_an_empty_config_is_not_taken_for_one_with_no_end_tokens(tmp_path):
+    (write_export(tmp_path / "model") / "generation_config.json").touch()
+    with pytest.raises(stagewise.ConfigError, match=r"generation_config\.json .* is not JSON"):
+        read_export(str(tmp_path / "model"))

@@ -123,7 +123,7 @@ def read_export(folder: str) -> Export:
 
 def _read(folder: str, name: str) -> str:
     try:
-        return Path(folder, name).read_text("utf-8")
+        return Path(folder, name).read_text("utf-8-sig")
     except FileNotFoundError:
         return ""
     except (OSError, UnicodeError) as error:
@@ -132,7 +132,7 @@ def _read(folder: str, name: str) -> str:
 
 def _read_json(folder: str, name: str) -> dict[str, Any]:
     try:
-        content = json.loads(_read(folder, name) or "{}")
+        content = json.loads(_read(folder, name)) if Path(folder, name).exists() else {}
     except ValueError as error:
         raise ConfigError(f"{name} in {folder} is not JSON: {error}") from None
     if not isinstance(content, dict):
