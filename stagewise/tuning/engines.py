@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from math import inf
+from statistics import median
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -27,8 +28,10 @@ from .load import Requests
 _ENOUGH_SAMPLES = 20
 # The outputs of them all are kept.
 _MOST_SAMPLES = 1000
-# A choice must beat the one before by more than the noise.
+# A choice must beat the one before by this much, in all rounds but one. The two take turns, since
+# a machine's speed drifts by more than that between measurements.
 _MARGIN = 1.08
+_ROUNDS = 7
 # A model with less of the pipeline's time than this gets the defaults.
 _LEAST_SHARE = 0.03
 
@@ -95,12 +98,12 @@ class EngineSearch:
             self._say(f"warning: {warnings[0]}")
         with self._start(self._choices()) as pipeline:
             self._reference = list(self._results(pipeline, self._samples))
-            times = self._time(pipeline)
+            times = self._time(pipeline, self._searched, self._seconds)
         costs = {name: self._cost(name, times) for name in self._models}
         candidates, error = _candidates(self._say), 0.0
         for name in sorted(costs, key=costs.__getitem__, reverse=True):
             if costs[name] > _LEAST_SHARE * sum(times.values()):
-                error = self._choose(name, candidates, costs[name], error)
+                error = self._choose(name, candidates, error)
         checked = self._check()
         lines = [f"- {_describe(name, steps[-1])}" for name, steps in self._steps.items()]
         title = (
@@ -111,7 +114,7 @@ class EngineSearch:
     def _choices(self) -> Choices:
         return {name: steps[-1].choice for name, steps in self._steps.items()}
 
-    def _choose(self, name: str, candidates: list[Choice], cost: float, before: float) -> float:
+    def _choose(self, name: str, candidates: list[Choice], before: float) -> float:
         """Returns the pipeline's error afterwards."""
         steps = self._steps[name]
         is_dense = any(map(_has_dense_layers, self._models[name]))
@@ -119,15 +122,35 @@ class EngineSearch:
             try:
                 with self._running(self._choices() | {name: choice}) as pipeline:
                     error = max(self._errors(pipeline, self._searched))
-                    gain = cost / self._cost(name, self._time(pipeline))
+                    gains = self._race(name, pipeline)
             except _Refused as refusal:
                 self._say(f"{name}: {choice} is left out: {refusal}")
                 continue
-            step = _Step(choice, gain, error, error - before)
-            self._say(_describe(name, step))
-            if gain > steps[-1].gain * _MARGIN:
+            step = _Step(choice, steps[-1].gain * median(gains), error, error - before)
+            if sum(gain <= _MARGIN for gain in gains) <= len(gains) // _ROUNDS:
+                self._say(_describe(name, step))
                 steps.append(step)
+            else:
+                self._say(f"{_describe(name, step)}: no clear gain on {steps[-1].choice}")
         return steps[-1].error if len(steps) > 1 else before
+
+    def _race(self, name: str, candidate: Pipeline) -> list[float]:
+        """For each round, how many times as fast the module is as with its present choice."""
+        searched, gains = self._searched, []
+        with self._start(self._choices()) as present:
+            # The candidate is warm already.
+            self._time(present, searched, 0)
+            for turn in range(_ROUNDS):
+                # Rounds share the samples out, unless a session must have them all.
+                part = searched if self._graph.needs_session else searched[turn::_ROUNDS]
+                costs = {}
+                for pipeline in (present, candidate) if turn % 2 else (candidate, present):
+                    times = self._time(pipeline, part or searched, self._seconds / _ROUNDS)
+                    costs[pipeline] = self._cost(name, times)
+                # A condition may keep a round's samples from the module.
+                if costs[candidate]:
+                    gains.append(costs[present] / costs[candidate])
+        return gains or [1.0]
 
     def _check(self) -> list[str]:
         """Takes choices back until all samples pass, and says how it went."""
@@ -171,13 +194,13 @@ class EngineSearch:
                     raise _Refused(f"output {output!r} {how}")
                 yield error
 
-    def _time(self, pipeline: Pipeline) -> dict[str, float]:
-        """Each stage's least time for the searched samples."""
+    def _time(self, pipeline: Pipeline, samples: Requests, seconds: float) -> dict[str, float]:
+        """Each stage's least time for the samples, which are sent at least once."""
         least: dict[str, float] = {}
-        end = monotonic() + self._seconds
+        end = monotonic() + seconds
         while not least or monotonic() < end:
             before = pipeline.stats()["stages"]
-            for _ in self._results(pipeline, self._searched):
+            for _ in self._results(pipeline, samples):
                 pass
             for name, after in pipeline.stats()["stages"].items():
                 took = after["compute_s"] - before[name]["compute_s"]

@@ -1,6 +1,7 @@
 """`tune --tolerance`. Real models give the errors; the search's tests make up the times."""
 
 import json
+from itertools import chain, cycle, repeat
 from math import inf
 
 import numpy as np
@@ -41,20 +42,20 @@ def config(tmp_path):
 
 @pytest.fixture
 def search(config, monkeypatch):
-    file, draft, latest = PipelineFile(config, "p", config.parent), config.with_stem("draft"), {}
+    file, draft, chosen = PipelineFile(config, "p", config.parent), config.with_stem("draft"), {}
 
     def start(choices):
-        latest.update(choices)
         draft.write_text(file.format((), choices=choices))
-        return Pipeline(draft, mode="serial", optimize=False)
+        chosen[pipeline := Pipeline(draft, mode="serial", optimize=False)] = choices
+        return pipeline
 
-    def time(self, pipeline):
-        return {"a": 2 * SECONDS[latest["a"]], "b/m": SECONDS[latest["b"]]}
-
-    monkeypatch.setattr(EngineSearch, "_time", time)
     monkeypatch.setattr(engines, "_candidates", lambda say: [OPENVINO, INT8])
 
-    def run(rows, tolerance):
+    def run(rows, tolerance, seconds=SECONDS.get):
+        def time(self, pipeline, *_):
+            return {"a": 2 * seconds(chosen[pipeline]["a"]), "b/m": seconds(chosen[pipeline]["b"])}
+
+        monkeypatch.setattr(EngineSearch, "_time", time)
         graph, requests = load_graph(config, mode="serial"), [{"x": row} for row in rows]
         choices, report = EngineSearch(graph, start, requests, tolerance, 0, print).run()
         return list(choices.values()), "\n".join(report)
@@ -68,6 +69,23 @@ def test_the_fastest_within_the_tolerance_is_chosen_and_reported(search):
     assert "a: onnxruntime in int8, 4.00 times as fast, error 0.0" in report
     assert "On 12 samples that the search did not use" in report and "few" not in report
     assert search(ROWS, 1e-4)[0] == [OPENVINO, OPENVINO]
+
+
+def test_a_machine_that_was_busy_at_first_makes_no_choice_look_faster(search):
+    times = chain([2.0] * 2, repeat(1.0))
+    assert search(ROWS[:2], 0.1, lambda choice: next(times))[0] == [Choice(), Choice()]
+
+
+def test_a_choice_that_is_faster_only_now_and_then_is_not_taken(search):
+    times = cycle([0.5, 0.5, 0.5, 1.0, 1.0])
+    choices = search(ROWS[:2], 0.1, lambda choice: 1.0 if choice == Choice() else next(times))[0]
+    assert choices == [Choice(), Choice()]
+
+
+def test_one_disturbed_measurement_does_not_rule_a_choice_out(search):
+    times = chain([9.0], repeat(1.0))
+    choices = search(ROWS[:2], 0.1, lambda choice: next(times) if choice == INT8 else 4.0)[0]
+    assert choices == [INT8, INT8]
 
 
 def test_the_tolerance_is_for_all_choices_together(search, capsys):
