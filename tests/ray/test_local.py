@@ -94,6 +94,17 @@ def test_local_turns_usage_statistics_off(namespaces, monkeypatch):
     assert seen["statistics"] == "0" and seen["include_dashboard"] is False
 
 
+def test_a_silent_address_is_given_up_on_quickly(monkeypatch):
+    from stagewise.executor.drivers.ray import connection
+
+    def stay_silent(address, seconds):
+        raise TimeoutError(f"waited {seconds:g} s")
+
+    monkeypatch.setattr(connection.socket, "create_connection", stay_silent)
+    with pytest.raises(stagewise.ConfigError, match=r"cannot reach .* waited 10 s"):
+        connection._check_reachable("127.0.0.1:6379")
+
+
 def test_a_cluster_that_is_not_there_is_a_config_error(bench, node):
     addresses = ["127.0.0.1:6379", "ray://127.0.0.1:10001", "auto"]
     configs = [write(bench, address, f"c{number}") for number, address in enumerate(addresses)]

@@ -14,7 +14,7 @@ from ....scheduler.errors import ConfigError
 from ...system.budget import cpu_budget
 from . import LOCAL
 
-_CONNECT_S = 10.0
+_REACH_S = 10.0
 _CONNECT_S = 120.0
 
 
@@ -102,7 +102,7 @@ def _check_reachable(address: str) -> None:
             f"`cluster.ray` must be auto, local or the head node's HOST:PORT, not {address!r}"
         )
     try:
-        socket.create_connection((host, port), _CONNECT_S).close()
+        socket.create_connection((host, port), _REACH_S).close()
     except (OSError, UnicodeError) as error:
         raise ConfigError(f"cannot reach the Ray cluster at {address}: {error}") from None
 
