@@ -107,3 +107,9 @@ def rows_first(shape: tuple[_Size, ...], axis: int) -> tuple[_Size, ...]:
 def closest(name: str, known: Iterable[str]) -> str | None:
     """The known name that a mistyped one most likely meant."""
     return next(iter(get_close_matches(name, list(known), n=1, cutoff=0.5)), None)
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """The end of a message about a mistyped name. Empty if no known one is close."""
+    guess = closest(name, known)
+    return f"; did you mean {guess!r}?" if guess else ""

@@ -1,11 +1,11 @@
 """Refines a model's signature with what the pipeline file declares."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from msgspec.structs import replace
 
 from ...scheduler.errors import ConfigError
-from ...scheduler.signature import Signature, TensorType, closest
+from ...scheduler.signature import Signature, TensorType, suggestion
 
 
 def refine(signature: Signature, declared: Mapping[str, TensorType]) -> Signature:
@@ -15,11 +15,7 @@ def refine(signature: Signature, declared: Mapping[str, TensorType]) -> Signatur
         if name in signature.refused:
             problems.append(f"output {name!r} cannot be used: {signature.refused[name]}")
         elif name not in outputs:
-            guess = closest(name, outputs)
-            problems.append(
-                f"the model has no output {name!r}; it has: {', '.join(outputs)}"
-                + (f"; did you mean {guess!r}?" if guess else "")
-            )
+            problems.append(no_such_output(name, outputs))
         elif _contradicts(wanted, outputs[name]):
             problems.append(
                 f"output {name!r} is declared {wanted}, but the model gives {outputs[name]}"
@@ -29,6 +25,10 @@ def refine(signature: Signature, declared: Mapping[str, TensorType]) -> Signatur
     if problems:
         raise ConfigError("\n".join(problems))
     return replace(signature, outputs=outputs)
+
+
+def no_such_output(name: str, known: Collection[str]) -> str:
+    return f"the model has no output {name!r}; it has: {', '.join(known)}{suggestion(name, known)}"
 
 
 def is_fixed(axis: int | str) -> bool:

@@ -5,7 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ...scheduler.errors import ConfigError
-from ...scheduler.signature import closest
+from ...scheduler.signature import suggestion
 from ..system.telemetry import switch_off_telemetry
 from .base import Backend
 
@@ -59,8 +59,7 @@ def _load_plugin(kind: str) -> Backend:
     if point is None:
         known = kinds()
         message = f"there is no module kind {kind!r}; the installed ones are: {', '.join(known)}"
-        guess = closest(kind, known)
-        raise ConfigError(f"{message}; did you mean {guess!r}?" if guess else message)
+        raise ConfigError(message + suggestion(kind, known))
     label = f"the backend of kind {kind!r} ({point.value})"
     try:
         backend = point.load()()

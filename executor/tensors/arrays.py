@@ -16,8 +16,8 @@ from ...scheduler.signature import (
     MAX_RANK,
     TEXT_DTYPES,
     TensorType,
-    closest,
     format_shape,
+    suggestion,
 )
 from .json_values import from_python, is_json, is_null, to_python
 
@@ -100,8 +100,7 @@ def decode_json_inputs(inputs: dict[str, Any], ports: Iterable[tuple[str, Tensor
 def unknown_name(what: str, name: object, known: Mapping[str, object]) -> str:
     shown = str(name)[:200]
     text = f"there is no {what} {shown!r}; the pipeline has: {', '.join(known) or 'none'}"
-    guess = closest(shown, known)
-    return f"{text}; did you mean {guess!r}?" if guess else text
+    return text + suggestion(shown, known)
 
 
 def _is_list_of_arrays(value: object) -> bool:

@@ -16,7 +16,6 @@ KeyPath = tuple[str | int, ...]
 _FEW_NAMES = 32
 _MAX_WIDE_GUESSES = 20
 _MAX_GUESSED_LENGTH = 200
-_MAX_LISTED = 12
 _MAX_SHOWN = 1000
 
 
@@ -123,7 +122,7 @@ def did_you_mean(guess: str | None, prefix: str = "") -> str:
     return "" if guess is None else f"did you mean {prefix + guess!r}?"
 
 
-def listing(names: Collection[str], show: Callable[[str], str] = str) -> str:
+def listing(names: Collection[str], show: Callable[[str], str] = str, most: int = 12) -> str:
     """The first few names, for a message."""
-    text = ", ".join(map(show, islice(names, _MAX_LISTED))) or "none"
-    return text if len(names) <= _MAX_LISTED else f"{text} and {len(names) - _MAX_LISTED} more"
+    text = ", ".join(map(show, islice(names, most))) or "none"
+    return text if len(names) <= most else f"{text} and {len(names) - most} more"

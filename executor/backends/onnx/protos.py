@@ -11,7 +11,8 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, ModelProto, NodeProto, StringStringEntryProto, TensorProto
 
 from ....scheduler.errors import ConfigError, InputError
-from ....scheduler.signature import TensorType, closest
+from ....scheduler.linking.report import listing
+from ....scheduler.signature import TensorType, suggestion
 from ...tensors.arrays import Array, conform
 
 # Shape inference reads small tensors, and cannot when they are external.
@@ -111,7 +112,9 @@ def replace_initializers(model: ModelProto, params: Mapping[str, Array], module:
             tensors.setdefault(tensor.name, []).append(tensor)
     for name, value in params.items():
         if name not in tensors:
-            raise InputError(_describe_unknown(name, list(tensors), module))
+            shown, listed = name[:200], listing(tensors, most=_LISTED_NAMES)
+            text = f"module {module!r} has no initializer {shown!r}; it has: {listed}"
+            raise InputError(text + suggestion(shown, tensors))
         for tensor in tensors[name]:
             port = TensorType(_dtype_of(tensor), tuple(tensor.dims), sequence=False)
             array = conform(value, port, f"initializer {name!r} of module {module!r}")
@@ -122,12 +125,3 @@ def _dtype_of(tensor: TensorProto) -> str:
     if tensor.data_type == TensorProto.STRING:
         return "string"
     return str(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).name)
-
-
-def _describe_unknown(name: str, known: list[str], module: str) -> str:
-    listed = ", ".join(known[:_LISTED_NAMES]) or "none"
-    if len(known) > _LISTED_NAMES:
-        listed += f" and {len(known) - _LISTED_NAMES} more"
-    text = f"module {module!r} has no initializer {name[:200]!r}; it has: {listed}"
-    guess = closest(name[:200], known)
-    return f"{text}; did you mean {guess!r}?" if guess else text

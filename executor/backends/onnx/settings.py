@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import ModuleSpec
-from ....scheduler.signature import closest
+from ....scheduler.signature import suggestion
 from .session_keys import ATTRIBUTES, ENTRIES, LIBRARIES, OPEN_FAMILIES
 
 ONNX_RUNTIME, OPENVINO = "onnxruntime", "openvino"
@@ -73,10 +73,9 @@ def settings_of(spec: ModuleSpec, device: str = "cpu") -> Settings:
 def read_settings(options: dict[str, Any], device: str = "cpu") -> Settings:
     for key in options:
         if key not in _KEYS:
-            guess = closest(str(key), _KEYS)
             raise ConfigError(
                 f"`options` has no key {key!r}; an ONNX module's are `providers` and `session`"
-                + (f"; did you mean {guess!r}?" if guess else "")
+                + suggestion(str(key), _KEYS)
             )
     listed = options.get("providers", [])
     if not isinstance(listed, list | tuple):
@@ -108,8 +107,7 @@ def describe_unknown_keys(settings: Settings) -> list[str]:
     for key in settings.entries:
         if key not in ENTRIES and not key.startswith(OPEN_FAMILIES):
             text = f"{key!r} in `options.session` is no known option of ONNX Runtime"
-            guess = closest(key, (*ATTRIBUTES, LIBRARIES, *ENTRIES))
-            advice = f"; did you mean {guess!r}?" if guess else ""
+            advice = suggestion(key, (*ATTRIBUTES, LIBRARIES, *ENTRIES))
             warnings.append(f"{text}, which ignores those it does not know{advice}")
     return warnings
 

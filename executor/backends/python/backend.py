@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import ANY_DEVICE, Device, ModuleSpec, Traits
-from ....scheduler.signature import Signature, TensorType, closest
+from ....scheduler.signature import Signature, TensorType, suggestion
 from ...system.files import resolve_file
 from ..base import Backend, Instance, Move, Resources
 from ..devices import check_device, module_device, share_with_threads
@@ -160,7 +160,7 @@ class _Parameters:
                     f"`{_section(name, spec)}` has {name!r}, which {self.label} does not take; "
                     f"it takes: {', '.join(self.named) or 'nothing'}"
                 )
-                problems.append(text + _suggestion(name, list(self.named)))
+                problems.append(text + suggestion(name, self.named))
         return problems
 
     def missing(self, given: dict[str, Any]) -> list[str]:
@@ -192,11 +192,6 @@ def _calls_forward(cls: type) -> bool:
 
 def _section(name: str, spec: ModuleSpec) -> str:
     return "args" if name in spec.args else "files"
-
-
-def _suggestion(name: str, known: list[str]) -> str:
-    guess = closest(name, known)
-    return f"; did you mean {guess!r}?" if guess else ""
 
 
 def _split_target(target: object) -> tuple[str, str]:
@@ -245,7 +240,7 @@ def _import_target(
             known = [
                 key for key, value in inspect.getmembers_static(found, callable) if key[0] != "_"
             ]
-            raise ConfigError(f"{shown} has no {name!r}{_suggestion(part, known)}")
+            raise ConfigError(f"{shown} has no {name!r}{suggestion(part, known)}")
         found = getattr(found, part)
     if not callable(found):
         raise ConfigError(f"{shown}:{name} is {type(found).__name__}, not a function or a class")

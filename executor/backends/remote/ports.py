@@ -11,8 +11,9 @@ from ....proto import open_inference_pb2 as pb
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import ModuleSpec
 from ....scheduler.linking.tensor_types import disagreement, filled
-from ....scheduler.signature import JSON, TEXT_DTYPES, Signature, TensorType, closest
+from ....scheduler.signature import JSON, TEXT_DTYPES, Signature, TensorType
 from ...rpc.open_inference import DTYPES, SIGNATURE_PARAMETER, why_not_carried
+from ..declared import no_such_output
 from .connection import Connection, RemoteFailure
 
 _ANSWER_S = 5.0
@@ -111,11 +112,7 @@ def _output(name: str, spec: ModuleSpec, theirs: Signature) -> TensorType:
     if not theirs.outputs:
         return declared
     if (port := theirs.outputs.get(name)) is None:
-        guess = closest(name, theirs.outputs)
-        raise ConfigError(
-            f"the model has no output {name!r}; it has: {', '.join(theirs.outputs)}"
-            + (f"; did you mean {guess!r}?" if guess else "")
-        )
+        raise ConfigError(no_such_output(name, theirs.outputs))
     if port.dtype in TEXT_DTYPES and declared.dtype in (*TEXT_DTYPES, JSON):
         port = replace(port, dtype=declared.dtype)
     if disagreement(port, declared):
