@@ -99,6 +99,16 @@ def format_shape(shape: Iterable[int | str]) -> str:
     return f"[{', '.join(map(str, shape))}]"
 
 
+def fits(shape: tuple[int | str, ...], declared: tuple[int | str, ...]) -> bool:
+    """Whether `shape` has the declared rank, and each size that is declared fixed."""
+    if len(shape) != len(declared):
+        return False
+    for size, axis in zip(shape, declared, strict=True):
+        if size != axis and axis != -1 and not isinstance(axis, str):
+            return False
+    return True
+
+
 def rows_first(shape: tuple[_Size, ...], axis: int) -> tuple[_Size, ...]:
     """The shape with `axis` moved to the front."""
     return (*shape[axis : axis + 1], *shape[:axis], *shape[axis + 1 :]) if axis else shape

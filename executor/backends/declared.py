@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from msgspec.structs import replace
 
 from ...scheduler.errors import ConfigError
+from ...scheduler.linking.tensor_types import disagreement, is_fixed
 from ...scheduler.signature import Signature, TensorType, suggestion
 
 
@@ -31,21 +32,8 @@ def no_such_output(name: str, known: Collection[str]) -> str:
     return f"the model has no output {name!r}; it has: {', '.join(known)}{suggestion(name, known)}"
 
 
-def is_fixed(axis: int | str) -> bool:
-    return isinstance(axis, int) and axis >= 0
-
-
 def _contradicts(declared: TensorType, found: TensorType) -> bool:
-    if found.dtype and declared.dtype not in (None, found.dtype):
-        return True
-    if declared.sequence not in (None, found.sequence):
-        return True
-    if declared.shape is None or found.shape is None:
-        return False
-    return len(declared.shape) != len(found.shape) or any(
-        is_fixed(said) and is_fixed(axis) and said != axis
-        for said, axis in zip(declared.shape, found.shape, strict=True)
-    )
+    return declared.sequence not in (None, found.sequence) or bool(disagreement(found, declared))
 
 
 def _merge(declared: TensorType, found: TensorType) -> TensorType:

@@ -16,6 +16,7 @@ from ...scheduler.signature import (
     MAX_RANK,
     TEXT_DTYPES,
     TensorType,
+    fits,
     format_shape,
     suggestion,
 )
@@ -123,21 +124,12 @@ def _conform_tensor(value: object, port: TensorType, label: str) -> Array:
         raise InputError(f"{label} must be {port.dtype}, but is {dtype}")
     if array.ndim > MAX_RANK:
         raise InputError(f"{label} has {array.ndim} axes; the limit is {MAX_RANK}")
-    if port.shape is not None and array.shape != port.shape and not _fits(array.shape, port.shape):
+    if port.shape is not None and array.shape != port.shape and not fits(array.shape, port.shape):
         raise InputError(
             f"{label} must have shape {format_shape(port.shape)}, "
             f"but has {format_shape(array.shape)}"
         )
     return array
-
-
-def _fits(shape: tuple[int, ...], declared: tuple[int | str, ...]) -> bool:
-    if len(shape) != len(declared):
-        return False
-    for size, axis in zip(shape, declared, strict=True):
-        if size != axis and axis != -1 and not isinstance(axis, str):
-            return False
-    return True
 
 
 def _plain(value: Any, label: str, depth: int = 0) -> Any:

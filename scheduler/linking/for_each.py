@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ..graph import INPUTS, Graph, Module, source_of
 from ..signature import TensorType
-from .tensor_types import FREE, UNKNOWN, is_fixed
+from .tensor_types import UNKNOWN, is_fixed, without_axis_names
 
 
 def with_wanted_types(graph: Graph) -> Graph:
@@ -42,11 +42,9 @@ def _pass_back(
 
 def _narrowed(port: TensorType, other: TensorType) -> TensorType:
     """`port`, with the dtype and the sizes that it leaves open taken from `other`."""
-    shape = other.shape if port.shape is None else port.shape
-    if port.shape is None and shape:
-        # Another module's axis names mean nothing here.
-        shape = tuple(axis if is_fixed(axis) else FREE for axis in shape)
-    elif shape and other.shape and len(shape) == len(other.shape):
+    # Another module's axis names mean nothing here.
+    shape = without_axis_names(other).shape if port.shape is None else port.shape
+    if shape and other.shape and len(shape) == len(other.shape):
         pairs = zip(shape, other.shape, strict=True)
         shape = tuple(b if is_fixed(b) and not is_fixed(a) else a for a, b in pairs)
     return replace(port, dtype=port.dtype or other.dtype, shape=shape)

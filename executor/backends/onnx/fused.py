@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError, InputError, ModuleError
 from ....scheduler.graph import Device, ModuleSpec, source_of, split_source
-from ....scheduler.signature import Signature, TensorType
+from ....scheduler.signature import Signature, TensorType, fits
 from ...tensors.arrays import Array, Data, conform
 from ..base import Backend, Call, Instance, Move, Resources
 from ..cache import Cache, key_of
@@ -25,7 +25,7 @@ from .backend import OnnxBackend, OnnxInstance, compiler_for, file_of
 from .caller import Caller
 from .lone import LoneCaller
 from .model_file import ModelFile
-from .recipe import Recipe, fits, shape_output
+from .recipe import Recipe, shape_output
 from .runtime import OnnxSession
 
 _log = logging.getLogger("stagewise")

@@ -10,8 +10,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from ....scheduler.graph import ModuleSpec, source_of, split_source
-from ....scheduler.signature import Signature, TensorType
-from ..declared import is_fixed
+from ....scheduler.linking.tensor_types import is_fixed
+from ....scheduler.signature import Signature, TensorType, fits
 
 Shape = tuple[int | str, ...]
 
@@ -127,7 +127,9 @@ class Recipe(Struct, frozen=True):
                 if self.is_inside(source)
                 else inputs[source].shape or None
             )
-            if kind.shape is not None and not kind.sequence and not fits(known, kind.shape):
+            if kind.shape is None or kind.sequence:
+                continue
+            if known is None or not fits(known, kind.shape):
                 checks.setdefault(source, []).append(kind.shape)
         for name in self.needed_for(self.outputs):
             for port, kind in self.parts[name].spec.outputs.items():
@@ -140,16 +142,6 @@ class Recipe(Struct, frozen=True):
 def shape_output(source: str) -> str:
     """The extra output of the fused graph that holds the shape of `source`."""
     return f".shape.{source}"
-
-
-def fits(known: Shape | None, wanted: Shape) -> bool:
-    return (
-        known is not None
-        and len(known) == len(wanted)
-        and all(
-            size == axis or not is_fixed(axis) for size, axis in zip(known, wanted, strict=True)
-        )
-    )
 
 
 def _as_graph_input(reader: str, source: str, kind: TensorType) -> TensorType:
