@@ -14,21 +14,13 @@ from .onnx.settings import FLOAT32, ONNX_RUNTIME, read_settings
 from .registry import FUSED_KIND, find_backend
 
 
-class NotFusable(Exception):
-    """The modules must keep their own ONNX sessions. The text says why."""
-
-    @property
-    def reason(self) -> str:
-        return str(self)
-
-
 def fuse(modules: Sequence[Module], outputs: Sequence[str], folder: str) -> Module:
     """One module that does the work of `modules`, which are in dependency order.
 
     Its inputs are named by the outside sources they read, and its outputs by `outputs`, the
     sources that others read. Its parameters are named MODULE.INITIALIZER. The fused model goes in
     the compile cache, or in `folder` if that is read-only. This loads ONNX Runtime and the models.
-    The first module's `device` is that of them all.
+    The first module's `device` is that of them all. Raises ConfigError with the reason not to fuse.
     """
     for module in modules:
         _check_module(module, modules[0])
@@ -49,15 +41,12 @@ def fuse(modules: Sequence[Module], outputs: Sequence[str], folder: str) -> Modu
         options=first.spec.options,
     )
     signature = recipe.module_signature()
-    try:
-        if read_settings(spec.options, first.device or "cpu").is_on_cpu:
-            # Proves that ONNX Runtime takes the graph, and leaves it in the cache for the replicas.
-            find_backend(FUSED_KIND).load(spec, signature, Resources()).close()
-        else:
-            # Only a replica has the device, in its worker's `env` or on its node, to try it on.
-            check_joinable(recipe)
-    except ConfigError as error:
-        raise NotFusable(str(error)) from None
+    if read_settings(spec.options, first.device or "cpu").is_on_cpu:
+        # Proves that ONNX Runtime takes the graph, and leaves it in the cache for the replicas.
+        find_backend(FUSED_KIND).load(spec, signature, Resources()).close()
+    else:
+        # Only a replica has the device, in its worker's `env` or on its node, to try it on.
+        check_joinable(recipe)
     inputs: dict[str, Binding] = {source: (source,) for source in signature.inputs}
     return Module(spec, signature, inputs, worker=first.worker, location=first.location)
 
@@ -65,7 +54,7 @@ def fuse(modules: Sequence[Module], outputs: Sequence[str], folder: str) -> Modu
 def _check_module(module: Module, first: Module) -> None:
     label = f"module {module.name!r}"
     if not find_backend(module.spec.kind).traits.can_fuse:
-        raise NotFusable(f"{label} is not an ONNX model")
+        raise ConfigError(f"{label} is not an ONNX model")
     keys = {
         "when": module.when,
         "for_each": module.for_each,
@@ -78,25 +67,25 @@ def _check_module(module: Module, first: Module) -> None:
     }
     for key, value in keys.items():
         if value:
-            raise NotFusable(f"{label} has `{key}`, which applies to it alone")
+            raise ConfigError(f"{label} has `{key}`, which applies to it alone")
     for port, binding in module.inputs.items():
         if len(binding) != 1:
-            raise NotFusable(f"input {port!r} of {label} chooses among sources")
+            raise ConfigError(f"input {port!r} of {label} chooses among sources")
     if read_settings(module.spec.options) != read_settings(first.spec.options):
-        raise NotFusable(f"modules {first.name!r} and {module.name!r} have different `options`")
+        raise ConfigError(f"modules {first.name!r} and {module.name!r} have different `options`")
 
 
 def _check_tensors(recipe: Recipe) -> None:
     if not recipe.outputs:
-        raise NotFusable("nothing reads the outputs")
+        raise ConfigError("nothing reads the outputs")
     passed = [source for _, source, _ in recipe.bindings() if recipe.is_inside(source)]
     for source in (*passed, *recipe.outputs):
         if recipe.output_type(source).optional:
-            raise NotFusable(f"{source!r} may be absent")
+            raise ConfigError(f"{source!r} may be absent")
     for source in passed:
         # On the CPU, ONNX Runtime computes in float32 and rounds only at the graph's edge.
         if recipe.output_type(source).dtype == "float16":
-            raise NotFusable(f"{source!r} is float16, and one graph would round it differently")
+            raise ConfigError(f"{source!r} is float16, and one graph would round it differently")
     graph = recipe.graph_signature()
     for source, reason in unreturnable_bfloat16(graph.inputs, graph.outputs).items():
-        raise NotFusable(f"{source!r} cannot leave the fused graph: {reason}")
+        raise ConfigError(f"{source!r} cannot leave the fused graph: {reason}")

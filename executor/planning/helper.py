@@ -3,6 +3,7 @@
 import socket
 from collections.abc import Callable, Sequence
 
+from ...scheduler.errors import ConfigError
 from ...scheduler.graph import Module, Worker
 from ..system.helper import Helper, HelperLost, serve_questions
 from .messages import Answer, Fuse, Fused, Measure, Question
@@ -10,12 +11,12 @@ from .messages import Answer, Fuse, Fused, Measure, Question
 
 def fuse_here(modules: Sequence[Module], outputs: Sequence[str], folder: str) -> Module | str:
     """The fused module, or why there is none."""
-    from ..backends.fusion import NotFusable, fuse
+    from ..backends.fusion import fuse
 
     try:
         return fuse(modules, outputs, folder)
-    except NotFusable as refusal:
-        return refusal.reason
+    except ConfigError as refusal:
+        return str(refusal)
     except Exception as error:
         return f"fusing them raised {type(error).__name__}: {error}"
 

@@ -8,9 +8,9 @@ from onnx import defs
 from support.backends import AllocatingCall, Loaded, floats, inspect
 from support.models import add_model, lookup_model, matmul_model, text_model, unary_model
 
-from stagewise import InputError, ModuleError
+from stagewise import ConfigError, InputError, ModuleError
 from stagewise.backends import TensorType
-from stagewise.executor.backends.fusion import NotFusable, fuse
+from stagewise.executor.backends.fusion import fuse
 from stagewise.executor.backends.onnx import opsets
 from stagewise.executor.backends.onnx.fused import FusedInstance
 from stagewise.scheduler.graph import Module
@@ -150,21 +150,21 @@ def test_models_that_each_quantize_keep_their_own_rounding(chain, tmp_path):
 
     chain.add("a", rounding(0.1)).add("b", "g (float[n] x) => (float[n] y) { y = Neg(x) }")
     chain.check({"inputs.x": floats(-1.23, 7.77)})
-    with pytest.raises(NotFusable, match="'c' and 'd' both quantize"):
+    with pytest.raises(ConfigError, match="'c' and 'd' both quantize"):
         Chain(tmp_path).add("c", rounding(0.1)).add("d", rounding(0.7)).fuse()
 
 
 def test_models_that_each_cast_to_float16_keep_their_own_rounding(chain):
     mixed = """g (float[n] x) => (float[n] y)
         { half = Cast<to = 10>(x) sine = Sin(half) y = Cast<to = 1>(sine) }"""
-    with pytest.raises(NotFusable, match="'a' and 'b' both cast to float16"):
+    with pytest.raises(ConfigError, match="'a' and 'b' both cast to float16"):
         chain.add("a", mixed).add("b", mixed).fuse()
 
 
 def test_an_integer_quotient_is_not_merged_into_a_product(chain):
     chain.add("a", "g (int64[n] x) => (int64[n] y) <int64 k = {1}> { y = Div(k, x) }")
     chain.add("b", "g (int64[n] x) => (int64[n] y) <int64 k = {100}> { y = Mul(x, k) }")
-    with pytest.raises(NotFusable, match=r"'a\.y' may be an integer quotient"):
+    with pytest.raises(ConfigError, match=r"'a\.y' may be an integer quotient"):
         chain.fuse()
 
 
@@ -186,7 +186,7 @@ def test_reasons_not_to_fuse(tmp_path):
         "'b' has `timeout_ms`": timed,
     }
     for reason, chain in cases.items():
-        with pytest.raises(NotFusable, match=reason):
+        with pytest.raises(ConfigError, match=reason):
             chain.fuse()
 
 

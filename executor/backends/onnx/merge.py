@@ -38,10 +38,7 @@ def write_merged(
     types: dict[str, TypeProto] = {}
     for name, model in models.items():
         _add_prefix(model.graph, source_of(name, ""))
-        try:
-            opsets.convert(model, versions, f".constant.{name}.")
-        except opsets.NotConvertible as error:
-            raise ConfigError(f"module {name!r} cannot change its opset: {error}") from None
+        opsets.convert(model, versions, name)
         _append(merged.graph, name, recipe.parts[name], model.graph, types)
     _add_ports(merged.graph, recipe, types)
     return protos.write(merged, folder)

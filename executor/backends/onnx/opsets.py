@@ -10,6 +10,7 @@ from itertools import count
 import numpy as np
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper, numpy_helper
 
+from ....scheduler.errors import ConfigError
 from .protos import graphs_in
 
 # The list below was checked against the operator sets up to this one.
@@ -54,10 +55,6 @@ _AddConstant = Callable[[list[int]], str]
 _Step = Callable[[NodeProto, _AddConstant], bool]
 
 
-class NotConvertible(Exception):
-    """Moving the graph to the later operator set might change its results."""
-
-
 def versions_of(model: ModelProto) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in model.opset_import}
 
@@ -66,19 +63,19 @@ def domains_used(model: ModelProto) -> set[str]:
     return {_domain(node.domain) for graph in graphs_in(model.graph) for node in graph.node}
 
 
-def convert(model: ModelProto, targets: Mapping[str, int], prefix: str) -> None:
-    """Modifies the graph's nodes. The names of new constants start with `prefix`."""
+def convert(model: ModelProto, targets: Mapping[str, int], module: str) -> None:
+    """Modifies the graph's nodes. Raises ConfigError if that might change its results."""
     versions = versions_of(model)
-    names = (f"{prefix}{number}" for number in count())
+    names = (f".constant.{module}.{number}" for number in count())
     for graph in graphs_in(model.graph):
         add_constant = _constant_adder(graph, names)
         for node in graph.node:
             domain = _domain(node.domain)
             old = versions.get(domain, targets[domain])
             if old != (new := targets[domain]) and not _convert_node(node, old, new, add_constant):
-                raise NotConvertible(
-                    f"its {node.op_type} may behave differently in {domain or 'ONNX'} opset {new} "
-                    f"than in its own, {old}"
+                raise ConfigError(
+                    f"module {module!r} cannot change its opset: its {node.op_type} may behave "
+                    f"differently in {domain or 'ONNX'} opset {new} than in its own, {old}"
                 )
 
 
