@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from ....scheduler.errors import ConfigError
 from ....scheduler.graph import split_source
-from .protos import graphs_in
+from .protos import attribute_of, graphs_in, nodes_in
 from .recipe import Recipe
 
 _QUANTIZERS = {"QuantizeLinear", "DequantizeLinear"}
@@ -20,8 +20,7 @@ _RANDOM = ("Random", "Multinomial", "Bernoulli")
 def check(recipe: Recipe, models: Mapping[str, ModelProto]) -> None:
     """Raises ConfigError with the reason not to fuse."""
     operators = {
-        name: {node.op_type for graph in graphs_in(model.graph) for node in graph.node}
-        for name, model in models.items()
+        name: {node.op_type for node in nodes_in(model.graph)} for name, model in models.items()
     }
     for name, model in models.items():
         if _has_own_random_sequence(model):
@@ -31,18 +30,14 @@ def check(recipe: Recipe, models: Mapping[str, ModelProto]) -> None:
             )
     # Two roundings in a row become one, and what lies between two becomes an integer kernel.
     quantized = [name for name, used in operators.items() if used & _QUANTIZERS]
-    if len(quantized) > 1:
-        raise ConfigError(
-            f"modules {quantized[0]!r} and {quantized[1]!r} both quantize, "
-            "and one graph would round differently"
-        )
     # Adjacent casts to and from float16 are removed, and so is their rounding.
     halved = [name for name, model in models.items() if _casts_to_float16(model)]
-    if len(halved) > 1:
-        raise ConfigError(
-            f"modules {halved[0]!r} and {halved[1]!r} both cast to float16, "
-            "and one graph would round differently"
-        )
+    for names, verb in ((quantized, "quantize"), (halved, "cast to float16")):
+        if len(names) > 1:
+            raise ConfigError(
+                f"modules {names[0]!r} and {names[1]!r} both {verb}, "
+                "and one graph would round differently"
+            )
     # (1 / a) * b becomes b / a, for integers too.
     for _, source, _ in recipe.bindings():
         if not recipe.is_inside(source) or "int" not in (recipe.output_type(source).dtype or ""):
@@ -76,10 +71,5 @@ def is_random(node: NodeProto) -> bool:
 
 
 def _casts_to_float16(model: ModelProto) -> bool:
-    return any(
-        attribute.name == "to" and attribute.i == TensorProto.FLOAT16
-        for graph in graphs_in(model.graph)
-        for node in graph.node
-        if node.op_type == "Cast"
-        for attribute in node.attribute
-    )
+    casts = (node for node in nodes_in(model.graph) if node.op_type == "Cast")
+    return any(attribute_of(node, "to") == TensorProto.FLOAT16 for node in casts)

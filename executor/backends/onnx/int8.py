@@ -13,7 +13,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from ...system.budget import describe_cpu
 from ...tensors.arrays import Array
-from .protos import graphs_in
+from .protos import attribute_of, graphs_in, nodes_in, opsets_of
 from .settings import OPENVINO
 
 _DOMAIN = "com.microsoft"
@@ -28,15 +28,15 @@ def dense_layers(model: ModelProto) -> Iterator[tuple[NodeProto, TensorProto]]:
     constants |= {n.output[0]: n.attribute[0].t for n in graph.node if n.op_type == "Constant"}
     for port in graph.input:
         constants.pop(port.name, None)
-    for node in graph.node if _opset_of(model) >= _LEAST_OPSET else ():
+    for node in graph.node if opsets_of(model).get("", 0) >= _LEAST_OPSET else ():
         if node.op_type in ("MatMul", "Gemm") and not node.domain:
-            weights, given = constants.get(node.input[1]), _attributes_of(node)
+            weights = constants.get(node.input[1])
             if (
                 weights is not None
                 and (weights.data_type, len(weights.dims)) == (TensorProto.FLOAT, 2)
                 and 0 not in weights.dims
-                and (given.get("alpha", 1), given.get("beta", 1)) == (1, 1)
-                and not given.get("transA")
+                and attribute_of(node, "alpha", 1) == attribute_of(node, "beta", 1) == 1
+                and not attribute_of(node, "transA")
             ):
                 yield node, weights
 
@@ -53,7 +53,7 @@ def quantize(model: ModelProto, engine: str) -> None:
             writer.nodes.append(node)
             continue
         weights = _read(layers[node.output[0]])
-        weights = weights.T if _attributes_of(node).get("transB") else weights
+        weights = weights.T if attribute_of(node, "transB") else weights
         scales = np.maximum(np.abs(weights).max(0) / most, np.finfo(np.float32).tiny)
         multiply = writer.for_openvino if engine == OPENVINO else writer.for_onnx_runtime
         result = multiply(node.input[0], np.rint(weights / scales).astype(np.int8), scales)
@@ -63,7 +63,7 @@ def quantize(model: ModelProto, engine: str) -> None:
     nodes = [NodeProto.FromString(node.SerializeToString()) for node in writer.nodes]
     del graph.node[:]
     graph.node.extend(nodes)
-    read = {name for g in graphs_in(graph) for node in g.node for name in node.input}
+    read = {name for node in nodes_in(graph) for name in node.input}
     read.update(port.name for g in graphs_in(graph) for port in (*g.input, *g.output))
     for index in reversed(range(len(graph.initializer))):
         if graph.initializer[index].name not in read:
@@ -99,7 +99,7 @@ class _Writer:
     def for_onnx_runtime(self, x: str, weights: Array, scales: Array) -> str:
         one, zero = np.array(1, np.float32), np.array(128, np.uint8)
         if x not in self._rounded:
-            if _opset_of(self._model) >= 18:
+            if opsets_of(self._model)[""] >= 18:
                 largest = self.add("ReduceMax", self.add("Abs", x), np.array([-1]))
             else:
                 largest = self.add("ReduceMax", self.add("Abs", x), axes=[-1])
@@ -117,11 +117,3 @@ def _read(tensor: TensorProto) -> Array:
     where = {entry.key: entry.value for entry in tensor.external_data}
     count, offset = prod(tensor.dims), int(where.get("offset", 0))
     return np.fromfile(where["location"], np.float32, count, offset=offset).reshape(tensor.dims)
-
-
-def _attributes_of(node: NodeProto) -> dict[str, Any]:
-    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
-
-
-def _opset_of(model: ModelProto) -> int:
-    return max((e.version for e in model.opset_import if e.domain in ("", "ai.onnx")), default=0)

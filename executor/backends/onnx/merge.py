@@ -67,9 +67,10 @@ def _read_part(
 def _common_versions(models: Mapping[str, ModelProto]) -> dict[str, int]:
     versions: dict[str, int] = {}
     for model in models.values():
-        own = opsets.versions_of(model)
+        own = protos.opsets_of(model)
+        used = set(map(protos.domain_of, protos.nodes_in(model.graph)))
         # Exporters list domains that they never use. Our own operators need the default one.
-        for domain in sorted(opsets.domains_used(model) | ({""} & own.keys())):
+        for domain in sorted(used | ({""} & own.keys())):
             versions[domain] = max(versions.get(domain, 1), own.get(domain, 1))
     versions.setdefault("", 14)
     return versions

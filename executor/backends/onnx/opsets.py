@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import count
 
 import numpy as np
-from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, defs, helper, numpy_helper
+from onnx import GraphProto, ModelProto, NodeProto, defs, numpy_helper
 
 from ....scheduler.errors import ConfigError
-from .protos import graphs_in
+from .protos import attribute_of, domain_of, graphs_in, opsets_of
 
 # The list below was checked against the operator sets up to this one.
 LAST_CHECKED = 24
@@ -55,22 +55,14 @@ _AddConstant = Callable[[list[int]], str]
 _Step = Callable[[NodeProto, _AddConstant], bool]
 
 
-def versions_of(model: ModelProto) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in model.opset_import}
-
-
-def domains_used(model: ModelProto) -> set[str]:
-    return {_domain(node.domain) for graph in graphs_in(model.graph) for node in graph.node}
-
-
 def convert(model: ModelProto, targets: Mapping[str, int], module: str) -> None:
     """Modifies the graph's nodes. Raises ConfigError if that might change its results."""
-    versions = versions_of(model)
+    versions = opsets_of(model)
     names = (f".constant.{module}.{number}" for number in count())
     for graph in graphs_in(model.graph):
         add_constant = _constant_adder(graph, names)
         for node in graph.node:
-            domain = _domain(node.domain)
+            domain = domain_of(node)
             old = versions.get(domain, targets[domain])
             if old != (new := targets[domain]) and not _convert_node(node, old, new, add_constant):
                 raise ConfigError(
@@ -79,12 +71,8 @@ def convert(model: ModelProto, targets: Mapping[str, int], module: str) -> None:
                 )
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 def _convert_node(node: NodeProto, old: int, new: int, add_constant: _AddConstant) -> bool:
-    domain = _domain(node.domain)
+    domain = domain_of(node)
     try:
         schemas = [defs.get_schema(node.op_type, v, domain) for v in range(old, new + 1)]
     except defs.SchemaError:
@@ -107,17 +95,13 @@ def _constant_adder(graph: GraphProto, names: Iterator[str]) -> _AddConstant:
     return add
 
 
-def _attribute(node: NodeProto, name: str) -> AttributeProto | None:
-    return next((each for each in node.attribute if each.name == name), None)
-
-
 def _unchanged(node: NodeProto, add_constant: _AddConstant) -> bool:
     return True
 
 
 def _becomes_input(name: str) -> _Step:
     def step(node: NodeProto, add_constant: _AddConstant) -> bool:
-        if attribute := _attribute(node, name):
+        if attribute := next((each for each in node.attribute if each.name == name), None):
             if attribute.ints:
                 node.input.append(add_constant(list(attribute.ints)))
             node.attribute.remove(attribute)
@@ -128,12 +112,11 @@ def _becomes_input(name: str) -> _Step:
 
 def _on_last_axis(node: NodeProto, add_constant: _AddConstant) -> bool:
     """Softmax used to flatten every axis from `axis` on, which is the same only for the last."""
-    axis = _attribute(node, "axis")
-    return axis is not None and axis.i == -1
+    return bool(attribute_of(node, "axis") == -1)
 
 
 def _in_inference_mode(node: NodeProto, add_constant: _AddConstant) -> bool:
-    return len(node.output) == 1 and _attribute(node, "spatial") is None
+    return len(node.output) == 1 and attribute_of(node, "spatial") is None
 
 
 def _split_by_sizes(node: NodeProto, add_constant: _AddConstant) -> bool:
@@ -142,8 +125,7 @@ def _split_by_sizes(node: NodeProto, add_constant: _AddConstant) -> bool:
 
 
 def _resize_without_dropped_mode(node: NodeProto, add_constant: _AddConstant) -> bool:
-    mode = _attribute(node, "coordinate_transformation_mode")
-    return mode is None or helper.get_attribute_value(mode) != b"tf_half_pixel_for_nn"
+    return bool(attribute_of(node, "coordinate_transformation_mode") != b"tf_half_pixel_for_nn")
 
 
 _STEPS: dict[tuple[str, int], _Step] = {

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -49,6 +50,24 @@ def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
             yield from graphs_in(subgraph)
 
 
+def nodes_in(graph: GraphProto) -> Iterator[NodeProto]:
+    return (node for each in graphs_in(graph) for node in each.node)
+
+
+def attribute_of(node: NodeProto, name: str, default: Any = None) -> Any:
+    found = (onnx.helper.get_attribute_value(a) for a in node.attribute if a.name == name)
+    return next(found, default)
+
+
+def domain_of(entry: NodeProto | onnx.OperatorSetIdProto) -> str:
+    """Empty for the standard domain, which has two names."""
+    return "" if entry.domain == "ai.onnx" else entry.domain
+
+
+def opsets_of(model: ModelProto) -> dict[str, int]:
+    return {domain_of(entry): entry.version for entry in model.opset_import}
+
+
 def tensors_in(model: ModelProto) -> Iterator[TensorProto]:
     nodes = [node for function in model.functions for node in function.node]
     roots = [model.graph, *(subgraph for node in nodes for subgraph in subgraphs_of(node))]
@@ -76,11 +95,8 @@ def move_weights_out(model: ModelProto, path: Path) -> None:
             if len(data := tensor.raw_data) >= LARGE_TENSOR_BYTES:
                 offset = file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
                 file.write(data)
+                onnx.external_data_helper.set_external_data(tensor, str(path), offset, len(data))
                 tensor.ClearField("raw_data")
-                tensor.data_location = TensorProto.EXTERNAL
-                del tensor.external_data[:]
-                for key, value in {"location": path, "offset": offset, "length": len(data)}.items():
-                    tensor.external_data.add(key=key, value=str(value))
 
 
 def write(model: ModelProto, folder: Path) -> Path:

@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import NodeProto, helper
+from onnx import NodeProto
 
+from ..protos import attribute_of
 from .sizes import ROWS, Shape, Size, counts_rows, product, quotient
 
 
@@ -147,8 +148,7 @@ class Node:
         return [fact for fact in self.inputs if fact]
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        found = (helper.get_attribute_value(a) for a in self.proto.attribute if a.name == name)
-        return next(found, default)
+        return attribute_of(self.proto, name, default)
 
     def setting(self, name: str, position: int) -> list[Any]:
         """A list that is an attribute in old opsets and an input in new ones. Empty if neither."""

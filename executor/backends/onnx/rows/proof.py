@@ -26,7 +26,7 @@ from onnx import (
 
 from .....scheduler.signature import RowProof
 from ..annotations import drop_weights, shape_of
-from ..protos import graphs_in, subgraphs_of
+from ..protos import domain_of, graphs_in, nodes_in, opsets_of, subgraphs_of
 from . import indexing, math_rules, shape_rules
 from .facts import Fact, Mixed, Node, Unproved
 from .folding import INTEGERS, MAX_ELEMENTS, constant, fold, known
@@ -129,13 +129,13 @@ def _with_unknown_values(fact: Fact) -> Fact:
 
 
 def _operator(node: NodeProto) -> str:
-    return node.op_type if node.domain in ("", "ai.onnx") else f"{node.domain}.{node.op_type}"
+    return f"{node.domain}.{node.op_type}" if domain_of(node) else node.op_type
 
 
 def _nodes_in(node: NodeProto) -> Iterator[NodeProto]:
     yield node
     for subgraph in subgraphs_of(node):
-        yield from (inner for graph in graphs_in(subgraph) for inner in graph.node)
+        yield from nodes_in(subgraph)
 
 
 def reads_of(node: NodeProto) -> Iterator[str]:
@@ -149,7 +149,7 @@ class Walker:
 
     def __init__(self, model: ModelProto) -> None:
         self._imports = list(model.opset_import)
-        self._opsets = {"" if o.domain == "ai.onnx" else o.domain: o.version for o in self._imports}
+        self._opsets = opsets_of(model)
 
     def walk(self, graph: GraphProto, facts: Facts) -> None:
         for proto in graph.node:
@@ -170,7 +170,7 @@ class Walker:
         if unproved:
             return [Fact(unproved=unproved, mixed=mixed)] * len(proto.output)
 
-        opset = self._opsets.get("" if proto.domain == "ai.onnx" else proto.domain, 1)
+        opset = self._opsets.get(domain_of(proto), 1)
         node = Node(proto, opset, inputs, self._infer(proto, opset, inputs))
         try:
             results, reason = self._apply(node, facts), "has an output that is not followed"
