@@ -127,6 +127,13 @@ class Cache:
         key = key_of("digest", os.path.realpath(path), _stamp(status))
         return self.remember(key, str, lambda: _hash_file(path))
 
+    def is_unchanged(self, path: str, digest: str) -> bool:
+        """False also if the file cannot be read."""
+        try:
+            return self.digest(path) == digest
+        except OSError:
+            return False
+
     def _new_folder(self) -> Path | None:
         for root in self._roots if self.limit_bytes else ():
             with suppress(OSError):

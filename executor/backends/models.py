@@ -39,12 +39,8 @@ def locate_model(spec: ModuleSpec, options: tuple[str, ...]) -> ModuleSpec:
 
 def check_unchanged(path: str, digest: str) -> None:
     """A replica that starts late must not run another model than the others do."""
-    try:
-        if Cache().digest(path) == digest:
-            return
-    except OSError:
-        pass
-    raise ConfigError(changed_since_load(path))
+    if not Cache().is_unchanged(path, digest):
+        raise ConfigError(changed_since_load(path))
 
 
 def checked_inputs(inputs: Mapping[str, Data], ports: Mapping[str, TensorType]) -> dict[str, Data]:

@@ -54,21 +54,24 @@ class ModelFile(Struct, frozen=True):
     locations: tuple[str, ...]
     # The hash and the size cover all its files.
     size: int
-    digest: str
+    files_digest: str
     # Where to read it instead of `path`.
     copy: str | None = None
-    # How `read` rewrites the graph. `digest` then covers that too, and `files_digest` does not.
+    # How `read` rewrites the graph.
     packing: Packing | None = None
-    files_digest: str = ""
+
+    @property
+    def digest(self) -> str:
+        """Covers all that `read` gives."""
+        return key_of(self.files_digest, self.packing) if self.packing else self.files_digest
 
     def packed(self, packing: Packing) -> "ModelFile":
-        digest = key_of(self.digest, packing)
-        return replace(self, packing=packing, digest=digest, files_digest=self.digest)
+        return replace(self, packing=packing)
 
     @property
     def original(self) -> "ModelFile":
         """The model as its files have it."""
-        return replace(self, packing=None, digest=self.files_digest or self.digest, files_digest="")
+        return replace(self, packing=None)
 
     @property
     def source(self) -> str:
@@ -79,8 +82,7 @@ class ModelFile(Struct, frozen=True):
         ort_format = check_file(path)[4:8] == b"ORTM"
         size = os.path.getsize(path)
         if size < SMALL_MODEL_BYTES:
-            with open(path, "rb", buffering=0) as file:
-                data = file.readall()
+            data = Path(path).read_bytes()
             if ort_format or _LOCATION not in data:
                 return ModelFile(path, ort_format, data, (), size, hashlib.sha256(data).hexdigest())
         digests = [cache.digest(path)]
@@ -107,7 +109,7 @@ class ModelFile(Struct, frozen=True):
         """
         if self.data is not None:
             return self
-        key = key_of("original", self.original.digest)
+        key = key_of("original", self.files_digest)
         if not (entry := cache.find(key)):
             self.check_unchanged(cache)
             if keep and self.size <= cache.limit_bytes and cache.is_writable():
@@ -119,7 +121,7 @@ class ModelFile(Struct, frozen=True):
         if self.data is not None or self.copy:
             return
         with suppress(ConfigError, OSError):
-            if ModelFile.at(self.path, cache).digest == self.original.digest:
+            if ModelFile.at(self.path, cache).files_digest == self.files_digest:
                 return
         raise ConfigError(changed_since_load(self.path))
 

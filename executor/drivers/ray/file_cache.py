@@ -123,10 +123,7 @@ def _hold(folder: Path) -> None:
 def _is_already_here(manifest: Manifest) -> bool:
     """Whether the node has the same files at the same paths: a shared disk, or the same image."""
     cache = Cache()
-    try:
-        return os.path.exists(manifest.path) and all(
-            cache.digest(os.path.join(manifest.root, name)) == digest
-            for name, digest in manifest.digests.items()
-        )
-    except OSError:
-        return False
+    return os.path.exists(manifest.path) and all(
+        cache.is_unchanged(os.path.join(manifest.root, name), digest)
+        for name, digest in manifest.digests.items()
+    )

@@ -45,13 +45,10 @@ class Bundle:
 
     def can_be_sent(self) -> bool:
         cache = Cache()
-        try:
-            return all(
-                name in self._snapshot or cache.digest(os.path.join(self._root, name)) == digest
-                for name, digest in self._digests.items()
-            )
-        except OSError:
-            return False
+        return all(
+            name in self._snapshot or cache.is_unchanged(os.path.join(self._root, name), digest)
+            for name, digest in self._digests.items()
+        )
 
     def chunks(self) -> Iterator[tuple[str, int, bytes]]:
         """Each piece's file, offset and bytes."""
