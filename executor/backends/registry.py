@@ -19,7 +19,7 @@ FUSED_KIND = "_fused"
 _BUILT_IN = {
     "onnx": (".onnx.backend", "OnnxBackend"),
     "python": (".python.backend", "PythonBackend"),
-    "remote": (".remote", "RemoteBackend"),
+    "remote": (".remote.backend", "RemoteBackend"),
     FUSED_KIND: (".onnx.fused", "FusedBackend"),
 }
 # Kinds that need an extra. A plug-in of the same name outranks them, as it may be older.

@@ -109,6 +109,14 @@ def test_what_is_retried_and_what_is_not(scripted, tmp_path):
                 far.infer({"x": X})
 
 
+def test_a_reply_that_cannot_be_read_does_not_show_the_token(scripted, tmp_path):
+    remote = scripted.remote | {"token": "sesame"}
+    with stagewise.Pipeline(caller(tmp_path, remote, declared=["y"])) as far:
+        scripted.replies = [(200, {"outputs": [ONE["outputs"][0] | {"name": "sesame"}] * 2}, 0)]
+        with pytest.raises(stagewise.ModuleError, match=r"output '\[token\]' is given twice"):
+            far.infer({"x": X})
+
+
 def test_only_a_missing_extension_excuses_the_configuration(scripted, tmp_path, monkeypatch):
     def do_get(self):
         self.send_response(status if self.path.endswith("/config") else 200)

@@ -1,5 +1,1 @@
 """The `remote` kind: a model on an Open Inference Protocol server."""
-
-from .backend import RemoteBackend
-
-__all__ = ["RemoteBackend"]

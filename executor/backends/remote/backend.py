@@ -1,16 +1,15 @@
 """Calls a remote model from a thread that sleeps while the server works."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing
 from functools import lru_cache
 
 import msgspec
-from google.protobuf.message import DecodeError
 from numpy import ndarray
 
 from ....proto import open_inference_pb2 as pb
 from ....proto.wire import split_field
-from ....scheduler.errors import ConfigError, InputError
+from ....scheduler.errors import ConfigError
 from ....scheduler.graph import ModuleSpec, Traits
 from ....scheduler.signature import JSON, Signature
 from ...rpc.open_inference import (
@@ -93,7 +92,7 @@ class _RemoteModel(Instance):
             return self._elements(b"".join([_WANTS_FINAL, *pieces]), call)
         data = self._connection.infer(b"".join(pieces), call, retry=not self._side_effects)
         _note_answer(call)
-        with self._reading():
+        with self._connection.reading():
             rest, views = split_field(data, _RAW_OUTPUTS)
             return self._outputs_of(pb.ModelInferResponse.FromString(rest), views)
 
@@ -103,7 +102,7 @@ class _RemoteModel(Instance):
         finals: dict[str, Data] = {}
         with closing(connection.stream(request, call, retry=not self._side_effects)) as replies:
             for data in replies:
-                with self._reading():
+                with connection.reading():
                     message = pb.ModelStreamInferResponse.FromString(data)
                     reply = message.infer_response
                     outputs = self._outputs_of(reply, ())
@@ -124,14 +123,6 @@ class _RemoteModel(Instance):
     def _outputs_of(self, reply: pb.ModelInferResponse, views: Sequence[Piece]) -> dict[str, Data]:
         raws = views or reply.raw_output_contents[:]
         return decode_tensors(reply.outputs, raws, self._signature.outputs, "output")
-
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (DecodeError, InputError) as error:
-            text = f"{self._connection.settings!r} gave a reply that cannot be read: {error}"
-            raise RemoteFailure(text) from None
 
     def close(self) -> None:
         self._connection.close()

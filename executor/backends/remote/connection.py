@@ -10,10 +10,12 @@ from time import monotonic
 from typing import TypeVar
 
 import grpc
+from google.protobuf.json_format import ParseError
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from ....proto import open_inference_pb2 as pb
-from ....scheduler.errors import CancelledError, StagewiseError
+from ....scheduler.errors import CancelledError, InputError, StagewiseError
 from ...rpc.channels import bearer_metadata
 from ..base import Call
 from .settings import Settings
@@ -77,6 +79,16 @@ class Connection(ABC):
     def redact(self, text: str) -> str:
         """Some servers quote the header that they refuse."""
         return text.replace(self._token, "[token]") if self._token else text
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Turns a refusal, or a reply that makes no sense, into RemoteFailure."""
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise self._failure(error) from None
+        except (DecodeError, InputError, ParseError) as error:
+            raise self._unreadable(error) from None
 
     def _retry(self, attempt: Callable[[float | None, Interrupt], T], call: Call, retry: bool) -> T:
         interrupt = Interrupt()

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
 
 from ....proto import open_inference_pb2 as pb
 from ...rpc.channels import channel_credentials, open_channel
@@ -44,14 +43,10 @@ class GrpcConnection(Connection):
             return self._method(method)(request.SerializeToString(), timeout, self._metadata)
 
         config = pb.ModelConfig()
-        try:
+        with self.reading():
             metadata = pb.ModelMetadataResponse.FromString(ask("ModelMetadata"))
             with if_offered():
                 config = pb.ModelConfigResponse.FromString(ask("ModelConfig")).config
-        except grpc.RpcError as error:
-            raise self._failure(error) from None
-        except DecodeError as error:
-            raise self._unreadable(error) from None
         return metadata, config
 
     def stream(self, request: bytes, call: Call, *, retry: bool) -> Generator[bytes, None, None]:

@@ -12,7 +12,7 @@ from urllib.parse import quote, urlsplit
 
 import grpc
 import msgspec
-from google.protobuf.json_format import ParseDict, ParseError
+from google.protobuf.json_format import ParseDict
 from grpc import StatusCode
 
 from ....proto import open_inference_pb2 as pb
@@ -84,16 +84,12 @@ class RestConnection(Connection):
 
     def describe(self, timeout: float) -> tuple[pb.ModelMetadataResponse, pb.ModelConfig]:
         metadata, config = pb.ModelMetadataResponse(), pb.ModelConfig()
-        try:
+        with self.reading():
             text, _ = self._exchange("", (), {}, timeout, Interrupt())
             ParseDict(read_json(text, dict), metadata, ignore_unknown_fields=True)
             with if_offered():
                 text, _ = self._exchange("/config", (), {}, timeout, Interrupt())
                 ParseDict(read_json(text, dict), config, ignore_unknown_fields=True)
-        except _Failure as error:
-            raise self._failure(error) from None
-        except (InputError, ParseError) as error:
-            raise self._unreadable(error) from None
         return metadata, config
 
     def close(self) -> None:
