@@ -2,7 +2,6 @@
 
 import zipfile
 
-from msgspec import Struct, msgpack
 from msgspec.structs import replace
 
 from ....scheduler.errors import ConfigError
@@ -15,11 +14,6 @@ from ..devices import dlpack_device
 from ..models import check_unchanged, locate_model, reading, require_extra
 from . import exported, scripted
 from .ports import input_names
-
-
-class _Snapshot(Struct):
-    digest: str
-    is_exported: bool
 
 
 class TorchBackend(Backend):
@@ -40,18 +34,16 @@ class TorchBackend(Backend):
             program = _exported_program(spec.target)
             signature = exported.signature(program, spec) if program else scripted.signature(spec)
         inputs = dict(zip(input_names(signature, spec), signature.inputs.values(), strict=True))
-        snapshot = msgpack.encode(_Snapshot(digest, bool(program)))
-        return refine(replace(signature, inputs=inputs, snapshot=snapshot), spec.outputs)
+        return refine(replace(signature, inputs=inputs, snapshot=digest.encode()), spec.outputs)
 
     def load(self, spec: ModuleSpec, signature: Signature, resources: Resources) -> Instance:
         require_extra("torch")
         from .instance import TorchInstance
 
-        snapshot = msgpack.decode(signature.snapshot, type=_Snapshot)
-        check_unchanged(spec.target, snapshot.digest)
+        check_unchanged(spec.target, signature.snapshot.decode())
         with reading(spec.target):
-            if snapshot.is_exported:
-                forward = exported.load(_exported_program(spec.target), spec, resources.device)
+            if program := _exported_program(spec.target):
+                forward = exported.load(program, spec, resources.device)
             else:
                 forward = scripted.load(spec, resources.device)
         return TorchInstance(forward, signature, resources)
