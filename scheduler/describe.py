@@ -23,7 +23,7 @@ def describe(graph: Graph) -> Json:
         "mode": graph.mode,
         **({"needs_session": True} if graph.needs_session else {}),
         **_structure(graph),
-        "workers": {name: _worker(worker) for name, worker in graph.workers.items()},
+        "workers": {name: describe_worker(worker) for name, worker in graph.workers.items()},
         "params": dict(graph.params),
         **({"api": {api: dict(ports) for api, ports in graph.apis.items()}} if graph.apis else {}),
     }
@@ -128,7 +128,7 @@ def _type(port: TensorType) -> Json:
     }
 
 
-def _worker(worker: Worker) -> Json:
+def describe_worker(worker: Worker) -> Json:
     return {
         "replicas": worker.replicas,
         "threads": worker.threads,

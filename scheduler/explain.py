@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from .describe import describe_worker
 from .graph import INPUTS, source_of
+from .linking.report import printable
 from .passes.costs import counted
 from .passes.workers import stages_by_worker
 from .plan import Block, Plan, Stage
@@ -22,15 +24,7 @@ def explain(plan: Plan) -> dict[str, Any]:
     nested = {s.name: own for s in plan.root.walk() if s.body and (own := _streams_and_state(s))}
     return {
         "stages": [_explain_stage(stage) for stage in plan.root.walk() if not stage.body],
-        "workers": {
-            name: {
-                "replicas": worker.replicas,
-                "threads": worker.threads,
-                "device": worker.device,
-                "cpu_affinity": list(worker.cpu_affinity),
-            }
-            for name, worker in plan.workers.items()
-        },
+        "workers": {name: describe_worker(worker) for name, worker in plan.workers.items()},
         **({"pipelines": nested} if nested else {}),
         "storage_groups": [{"tensors": tensors} for tensors in groups.values()],
         "reasons": list(plan.reasons),
@@ -86,7 +80,7 @@ def format_plan(plan: Plan, *, reasons_from: int = 0) -> str:
         "reasons": [f"- {reason}" for reason in plan.reasons[reasons_from:]],
     }
     return "\n".join(
-        "\n  ".join([f"{title}:", *map(_printable, lines)])
+        "\n  ".join([f"{title}:", *map(printable, lines)])
         for title, lines in sections.items()
         if lines
     )
@@ -175,18 +169,14 @@ def _worker(plan: Plan, name: str) -> str:
     return f"{name}: {counted(worker.replicas, 'replica')}{threads} on {worker.device}"
 
 
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def _mermaid(text: str) -> str:
     return "".join(
         char if char.isalnum() or char in " _.,/()+-:" else f"#{ord(char)};"
-        for char in _printable(text)
+        for char in printable(text)
     )
 
 
 def _dot(text: str) -> str:
     # Graphviz reads character entities in plain labels too.
-    text = _printable(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
+    text = printable(text).replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;")
     return f'"{text}"'

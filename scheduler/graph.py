@@ -231,11 +231,7 @@ class Graph(Struct, frozen=True):
 
     def leaves(self) -> Iterator[Module]:
         """Every module that a backend runs, at any depth, in dependency order."""
-        for module in self.modules.values():
-            if module.body:
-                yield from module.body.leaves()
-            else:
-                yield module
+        return (module for module in self.walk() if not module.body)
 
     @property
     def needs_session(self) -> bool:
