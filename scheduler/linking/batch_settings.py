@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from ..graph import INPUTS, Batch, source_of, split_source
 from .draft import Draft, DraftModule
 from .order import dependency_order
-from .report import KeyPath, Report, did_you_mean, listing
+from .ports import report_unbound
+from .report import KeyPath, Report
 
 
 def settle_batches(
@@ -67,13 +68,7 @@ def _with_bound_names(module: DraftModule, batch: Batch, report: Report) -> Batc
     for verb, port, at in named:
         subject = f"module {module.name!r} {verb} {port!r}"
         if port not in bound and not report.is_damaged((*module.key_path, "inputs")):
-            report.error(
-                at,
-                f"{subject}, which is not one of its bound inputs",
-                f"it binds: {listing(bound)}",
-                did_you_mean(report.guess(port, bound)),
-                key=True,
-            )
+            report_unbound(module, verb, port, at, report, key=True)
         elif verb != "shares" and port in batch.shared:
             report.error(at, f"{subject}, which is `shared` and so is passed whole", key=True)
         elif verb == "pads" and port == batch.mask and batch.pad[port] != 0:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ..graph import INPUTS, split_source
 from ..signature import Signature, TensorType
 from .draft import Draft, DraftModule
-from .report import Report, did_you_mean, listing
+from .report import KeyPath, Report, did_you_mean, listing
 from .sources import Source, list_ports
 from .tensor_types import disagreement, is_fixed, item_of
 
@@ -40,6 +40,16 @@ def check_input_names(module: DraftModule, signature: Signature, report: Report)
         else:
             advice = f"add `{port}: SOURCE` to the module's `inputs`"
             report.error(key_path, f"{subject} is not bound", takes, advice, key=True)
+
+
+def report_unbound(
+    module: DraftModule, verb: str, port: str, at: KeyPath, report: Report, *, key: bool = False
+) -> None:
+    """For a setting that names an input which the module does not bind."""
+    if not report.is_damaged((*module.key_path, "inputs")):
+        text = f"module {module.name!r} {verb} {port!r}, which is not one of its bound inputs"
+        guess = did_you_mean(report.guess(port, module.inputs))
+        report.error(at, text, f"it binds: {listing(module.inputs)}", guess, key=key)
 
 
 def check_input_type(
@@ -83,13 +93,7 @@ def check_for_each(module: DraftModule, wholes: Mapping[str, TensorType], report
         key_path = (*module.key_path, "for_each", index)
         whole = wholes.get(port)
         if whole is None:
-            if not report.is_damaged((*module.key_path, "inputs")):
-                report.error(
-                    key_path,
-                    f"{subject} {port!r}, which is not one of its bound inputs",
-                    f"it binds: {listing(wholes)}",
-                    did_you_mean(report.guess(port, wholes)),
-                )
+            report_unbound(module, "runs for each item of", port, key_path, report)
         elif whole.sequence is False and whole.shape == ():
             report.error(key_path, f"{subject} {port!r}, which is a scalar ({whole}) and has none")
         elif whole.sequence is False and whole.shape and is_fixed(rows := whole.shape[0]):

@@ -6,7 +6,8 @@ from itertools import combinations
 from ..graph import source_of, split_source
 from ..signature import Signature, TensorType
 from .draft import DraftModule
-from .report import KeyPath, Report, did_you_mean, listing
+from .ports import report_unbound
+from .report import KeyPath, Report
 from .sources import Source
 
 
@@ -37,10 +38,7 @@ def check_module(
             advice = "put the module that iterates in a nested pipeline, and `for_each` on that"
             report.error(here, f"{subject} has both `iterate` and `for_each`", advice)
         elif whole is None:
-            if not report.is_damaged((*at, "inputs")):
-                text = f"{subject} iterates over {port!r}, which is not one of its bound inputs"
-                guess = did_you_mean(report.guess(port, wholes))
-                report.error(here, text, f"it binds: {listing(wholes)}", guess)
+            report_unbound(module, "iterates over", port, here, report)
         elif whole.sequence is False and whole.shape == ():
             report.error(here, f"{subject} iterates over {port!r}, which is a scalar ({whole})")
     if module.batch and not module.batch_from and (reason := why_not_batched(module, signature)):
