@@ -9,6 +9,7 @@ import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +75,10 @@ class FusedInstance(Instance):
         self._input_count = len(self._signature.inputs)
         self._checks = {shape_output(s): shapes for s, shapes in recipe.shape_checks().items()}
         self._check_names = tuple(self._checks)
-        self._live_parts = recipe.needed_for(recipe.outputs)
-        self._needs_all_parts: dict[tuple[str, ...], bool] = {}
+        self._live_parts = live = recipe.needed_for(recipe.outputs)
+        self._needs_all_parts = lru_cache(_REMEMBERED_SUBSETS)(
+            lambda outputs: recipe.needed_for(outputs) == live
+        )
 
         facts = [
             (name, self._files[name].digest, part.inputs) for name, part in recipe.parts.items()
@@ -96,10 +99,7 @@ class FusedInstance(Instance):
 
     def run(self, inputs: Mapping[str, Data], call: Call) -> Mapping[str, Any]:
         names = call.outputs or self._recipe.outputs
-        whole = self._needs_all_parts.get(names)
-        if whole is None:
-            whole = self._learn_subset(names)
-        if whole and self._caller and len(inputs) == self._input_count:
+        if self._needs_all_parts(names) and self._caller and len(inputs) == self._input_count:
             caller = (call.lone_threads and self._lone.get(call.lone_threads)) or self._caller
             try:
                 outputs = caller.run(inputs, names + self._check_names, call)
@@ -147,12 +147,6 @@ class FusedInstance(Instance):
         for file in files.values():
             file.check_unchanged(self._cache)
         return session
-
-    def _learn_subset(self, names: tuple[str, ...]) -> bool:
-        if len(self._needs_all_parts) >= _REMEMBERED_SUBSETS:
-            self._needs_all_parts.clear()
-        whole = self._needs_all_parts[names] = self._recipe.needed_for(names) == self._live_parts
-        return whole
 
     def _passes_checks(self, outputs: dict[str, Any]) -> bool:
         for name, shapes in self._checks.items():
