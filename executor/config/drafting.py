@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import count
@@ -139,7 +139,7 @@ class Drafter:
             target,
             file.folder,
             entry.args,
-            _find_files(file, entry, key_path, path, self._describe),
+            self._find_files(file, entry, key_path, path),
             entry.options,
             (*entry.inputs, *state),
             outputs if file.report.is_sound((*key_path, "outputs")) else {},
@@ -225,6 +225,20 @@ class Drafter:
                 did_you_mean(file.report.guess(entry.worker, named)),
             )
         return None
+
+    def _find_files(
+        self, file: SourceFile, entry: schema.Module, key_path: KeyPath, path: str
+    ) -> dict[str, str]:
+        found = {}
+        for name, text in entry.files.items():
+            at = (*key_path, "files", name)
+            try:
+                if not file.report.is_damaged(at):
+                    found[name] = resolve_file(text, file.folder)
+            except ConfigError as error:
+                file.report.error(at, f"module {path!r} file {name!r}: {self._describe(error)}")
+                file.report.damage(at)
+        return found
 
     def _check_replicas(self, file: SourceFile, module: DraftModule) -> None:
         replicas = self.workers[module.worker].replicas if module.worker else 1
@@ -317,22 +331,3 @@ def _check_has_effects(file: SourceFile, modules: Iterable[DraftModule]) -> None
     ):
         advice = "add `outputs: {NAME: MODULE.OUTPUT}`, or give a module `side_effects: true`"
         file.report.error(("outputs",), "the pipeline has no outputs", advice, key=True)
-
-
-def _find_files(
-    file: SourceFile,
-    entry: schema.Module,
-    key_path: KeyPath,
-    path: str,
-    describe: Callable[[Exception], str],
-) -> dict[str, str]:
-    found = {}
-    for name, text in entry.files.items():
-        at = (*key_path, "files", name)
-        try:
-            if not file.report.is_damaged(at):
-                found[name] = resolve_file(text, file.folder)
-        except ConfigError as error:
-            file.report.error(at, f"module {path!r} file {name!r}: {describe(error)}")
-            file.report.damage(at)
-    return found

@@ -105,7 +105,8 @@ def checked_token(token: str) -> str:
 
 def _read_identity(cert: File | None, key: File | None) -> tuple[bytes, bytes]:
     if not (cert and key):
-        raise ConfigError(f"TLS needs a certificate and its key; the {_missing(cert)} is missing")
+        missing = "key" if cert else "certificate"
+        raise ConfigError(f"TLS needs a certificate and its key; the {missing} is missing")
     private_key, chain = _read(key), _read(cert)
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT).load_cert_chain(cert, key, password="")
@@ -114,10 +115,6 @@ def _read_identity(cert: File | None, key: File | None) -> tuple[bytes, bytes]:
             f"{cert} and {key} are not a PEM certificate and its unencrypted private key"
         ) from None
     return private_key, chain
-
-
-def _missing(cert: File | None) -> str:
-    return "key" if cert else "certificate"
 
 
 def _read_authority(ca: File) -> bytes:

@@ -45,7 +45,7 @@ def port_type(port: Any) -> TensorType | str:
     if dtype not in DTYPES or dtype.startswith("complex") or (sequence and dtype == "bfloat16"):
         return f"it is {port.type}, which ONNX Runtime cannot exchange with NumPy"
     # ONNX Runtime gives [] for a scalar and for an unknown rank alike.
-    shape = tuple(-1 if axis in (None, "") or _is_negative(axis) else axis for axis in port.shape)
+    shape = tuple(max(axis, -1) if isinstance(axis, int) else axis or -1 for axis in port.shape)
     return TensorType(dtype, shape or None, sequence)
 
 
@@ -59,10 +59,6 @@ def unreturnable_bfloat16(
         return {}
     reason = "it is bfloat16, which ONNX Runtime cannot return beside string inputs or sequences"
     return {name: reason for name, kind in outputs.items() if kind.dtype == "bfloat16"}
-
-
-def _is_negative(axis: int | str) -> bool:
-    return isinstance(axis, int) and axis < 0
 
 
 def _with_graph_facts(signature: Signature, file: ModelFile) -> Signature:
