@@ -58,15 +58,10 @@ def check_writable(file: str) -> None:
         raise InputError(f"cannot write {file}: permission denied")
 
 
-def save_outputs(outputs: Mapping[str, object], file: str, json_names: Container[str] = ()) -> None:
-    """`np.load` reads the file without unpickling."""
-    save_chunks([outputs], file, json_names)
-
-
 def save_chunks(
     chunks: Iterable[Mapping[str, object]], file: str, json_names: Container[str]
 ) -> None:
-    """Writes each as it comes. The file is left alone until the first has, or the end."""
+    """Writes each as it comes, with no pickle. The file is left alone until then, or the end."""
     savable = (
         {name: _savable(name, array) for name, array in _flattened(chunk, json_names)}
         for chunk in chunks

@@ -15,7 +15,7 @@ from tqdm import tqdm
 from ..executor.tensors.arrays import Data
 from ..scheduler.errors import InputError, OverloadedError, StagewiseError
 from ..scheduler.signature import JSON, TensorType
-from . import FAILED, MISUSED, exit_status, results, values
+from . import exit_status, results, values
 from .options import read_token
 from .stdout import keep_stdout
 
@@ -39,28 +39,23 @@ def run_requests(args: argparse.Namespace) -> int:
         results.check_writable(args.out)
     with keep_stdout() as stdout:
         if args.jsonl is None:
-            return _run_one(args, stdout)
+            _run_one(args, stdout)
+            return 0
         with values.open_lines(args.jsonl) as lines:
             return _run_lines(args, lines, stdout)
 
 
-def _run_one(args: argparse.Namespace, stdout: BinaryIO) -> int:
-    with _open_pipeline(args) as (pipeline, ports), _caller_of(pipeline) as caller:
-        inputs = values.parse_inputs(args.inputs, ports)
+def _run_one(args: argparse.Namespace, stdout: BinaryIO) -> None:
+    with _open_pipeline(args) as pipeline, _caller_of(pipeline) as caller:
+        inputs = values.parse_inputs(args.inputs, _ports_of(pipeline, "inputs"))
         types, wanted = _ports_of(pipeline, "outputs"), _wanted(args)
         json_names = {n for n, port in types.items() if port.dtype == JSON and not port.sequence}
         if streams := [n for n in wanted or types if n in types and types[n].stream]:
             with closing(caller.stream(inputs, outputs=wanted, deadline=args.deadline)) as chunks:
                 _write_chunks(args, chunks, streams, json_names, stdout)
-            return 0
-        outputs = caller.infer(inputs, outputs=wanted, deadline=args.deadline)
-        if args.out:
-            results.save_outputs(outputs, args.out, json_names)
-        if args.json:
-            stdout.write(results.outputs_as_json(outputs) + b"\n")
-        elif not args.out:
-            stdout.write(results.format_outputs(outputs, json_names).encode() + b"\n")
-    return 0
+        else:
+            outputs = caller.infer(inputs, outputs=wanted, deadline=args.deadline)
+            _write_chunks(args, [outputs], [], json_names, stdout)
 
 
 def _write_chunks(
@@ -72,20 +67,21 @@ def _write_chunks(
 ) -> None:
     counts = dict.fromkeys(streams, 0)
 
-    def show(chunk: Outputs) -> Outputs:
-        numbered = results.number_elements(chunk, counts)
-        if args.json:
-            stdout.write(results.outputs_as_json(chunk) + b"\n")
-        elif not args.out:
-            stdout.write(results.format_outputs(numbered, json_names).encode() + b"\n")
-        stdout.flush()
-        return numbered
+    def printed() -> Iterator[Outputs]:
+        """Each is saved first, so that a reader who hangs up costs no result."""
+        for chunk in chunks:
+            yield (numbered := results.number_elements(chunk, counts))
+            if args.json:
+                stdout.write(results.outputs_as_json(chunk) + b"\n")
+            elif not args.out:
+                stdout.write(results.format_outputs(numbered, json_names).encode() + b"\n")
+            stdout.flush()
 
     if args.out:
-        results.save_chunks(map(show, chunks), args.out, json_names)
+        results.save_chunks(printed(), args.out, json_names)
     else:
-        for chunk in chunks:
-            show(chunk)
+        for _ in printed():
+            pass
 
 
 def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int:
@@ -96,7 +92,8 @@ def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int
         lines.seek(0)
     statuses: list[int] = []
     number = 0
-    with _open_pipeline(args) as (pipeline, ports), _caller_of(pipeline) as caller:
+    with _open_pipeline(args) as pipeline, _caller_of(pipeline) as caller:
+        ports = _ports_of(pipeline, "inputs")
         shared = values.parse_inputs(args.inputs, ports)
         run = partial(caller.run, outputs=_wanted(args), deadline=args.deadline)
 
@@ -121,7 +118,7 @@ def _run_lines(args: argparse.Namespace, lines: TextIO, stdout: BinaryIO) -> int
     if not statuses:
         return 0
     print(f"error: {len(statuses)} of the requests failed", file=sys.stderr)
-    return MISUSED if MISUSED in statuses else FAILED
+    return max(statuses)
 
 
 def _outcomes(
@@ -181,12 +178,12 @@ def _caller_of(pipeline: AnyPipeline) -> AbstractContextManager[AnyCaller]:
     return pipeline.session() if pipeline.describe().get("needs_session") else nullcontext(pipeline)
 
 
-def _ports_of(pipeline: AnyPipeline, side: str = "inputs") -> values.Ports:
+def _ports_of(pipeline: AnyPipeline, side: str) -> values.Ports:
     return msgspec.convert(pipeline.describe()[side], dict[str, TensorType])
 
 
 @contextmanager
-def _open_pipeline(args: argparse.Namespace) -> Iterator[tuple[AnyPipeline, values.Ports]]:
+def _open_pipeline(args: argparse.Namespace) -> Iterator[AnyPipeline]:
     if args.target:
         from ..client import Client
 
@@ -198,8 +195,7 @@ def _open_pipeline(args: argparse.Namespace) -> Iterator[tuple[AnyPipeline, valu
             tls_cert=args.tls_cert,
             tls_key=args.tls_key,
         ) as client:
-            remote = client.pipeline(args.config)
-            yield remote, _ports_of(remote)
+            yield client.pipeline(args.config)
         return
 
     from ..executor.pipeline import ObservedPipeline
@@ -211,6 +207,6 @@ def _open_pipeline(args: argparse.Namespace) -> Iterator[tuple[AnyPipeline, valu
         optimize = not args.no_optimize
         pipeline = ObservedPipeline(args.config, observers, mode=args.mode, optimize=optimize)
         try:
-            yield pipeline, _ports_of(pipeline)
+            yield pipeline
         finally:
             pipeline.stop(drain=False)

@@ -168,10 +168,10 @@ def test_outputs_for_people():
 
 
 def test_outputs_are_saved_whole_and_without_pickles():
-    results.save_outputs(OUTPUTS, "out.npz")
+    results.save_chunks([OUTPUTS], "out.npz", ())
     with np.load("out.npz") as saved:
         assert saved["file"].tobytes() == OUTPUTS["file"].tobytes()
         names = ("half", "text", "blob", "items[0]")
         assert [saved[name].tolist() for name in names] == [[1.5], ["é"], [255, 0], [True]]
     with pytest.raises(InputError, match="ending in NUL"):
-        results.save_outputs({"blobs": np.array([b"a\0", b"b"], object)}, "out.npz")
+        results.save_chunks([{"blobs": np.array([b"a\0", b"b"], object)}], "out.npz", ())
