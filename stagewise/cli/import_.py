@@ -5,11 +5,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .options import Subparsers
+
 if TYPE_CHECKING:
     from ..importers.draft import Draft
 
 
-def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "import",
         help="write a pipeline from a Triton ensemble or a TVM pipeline",

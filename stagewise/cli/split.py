@@ -6,11 +6,13 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from .options import Subparsers, number
+
 if TYPE_CHECKING:
     from ..split.splitter import Split
 
 
-def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+def add_parser(subparsers: Subparsers) -> None:
     parser = subparsers.add_parser(
         "split",
         help="cut an ONNX model into a pipeline of balanced parts",
@@ -20,7 +22,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.add_argument("model", metavar="MODEL.onnx", help="a path, or hf://OWNER/REPO/PATH")
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True)
     where = parser.add_mutually_exclusive_group(required=True)
-    where.add_argument("--stages", metavar="N", type=_count, help="the number of parts")
+    where.add_argument("--stages", metavar="N", type=number(int, 2), help="the number of parts")
     where.add_argument(
         "--at", metavar="TENSOR,...", action="append", help="cut after each of these tensors"
     )
@@ -42,7 +44,7 @@ def add_parser(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]"
     parser.set_defaults(run=run)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from ..executor.backends.registry import find_backend
     from ..output_folder import PIPELINE_FILE
     from ..scheduler.graph import ModuleSpec
@@ -63,7 +65,6 @@ def run(args: argparse.Namespace) -> int:
     )
     print(_report(split))
     print(f"wrote {args.output / PIPELINE_FILE}")
-    return 0
 
 
 def _report(split: "Split") -> str:
@@ -83,12 +84,6 @@ def _report(split: "Split") -> str:
     if split.unchecked_outputs:
         lines.append(f"not compared, because random: {', '.join(split.unchecked_outputs)}")
     return "\n".join(lines)
-
-
-def _count(text: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,9}", text) or int(text) < 2:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 2 or more")
-    return int(text)
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
