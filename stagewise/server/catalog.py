@@ -70,12 +70,21 @@ class Catalog:
 
     @property
     def healthy(self) -> bool:
-        running = (engine for engine in self.engines.values() if not engine.stopped)
-        return self.ready and not any(engine.problem for engine in running)
+        return self.ready and not any(engine.problem for engine in self.running.values())
 
     @property
-    def starting(self) -> list[str]:
-        return [name for name in list(self._loads) if not self._running(name)]
+    def running(self) -> dict[str, Engine]:
+        return {name: engine for name, engine in self.engines.items() if not engine.stopped}
+
+    def status(self, name: str) -> dict[str, str]:
+        """Its `name` and `state`, and the `problem` of one that is unhealthy."""
+        if (engine := self._running(name)) is None:
+            return {"name": name, "state": "starting" if name in self._loads else "stopped"}
+        if problem := engine.problem:
+            # A module's exception can hold lone surrogates.
+            problem = problem.encode(errors="backslashreplace").decode()
+            return {"name": name, "state": "unhealthy", "problem": problem}
+        return {"name": name, "state": "ready"}
 
     def max_bytes_of(self, name: str) -> int:
         """The pipeline's memory limit; for an unknown one, the largest of all."""
@@ -94,15 +103,15 @@ class Catalog:
             return await on_thread(read, self, data, *args)
 
     def is_serving(self, name: str) -> bool:
-        engine = self.engines.get(name)
-        return not (engine is None or engine.stopped or engine.problem or self.closing.is_set())
+        engine = self._running(name)
+        return not (engine is None or engine.problem or self.closing.is_set())
 
     def engine(self, name: str) -> Engine:
         """The pipeline's latest engine, stopped or not."""
         if engine := self.engines.get(name):
             return engine
         self.check_known(name)
-        if name in self.starting or (name in self._files and not self.ready):
+        if name in self._loads or (name in self._files and not self.ready):
             raise UnavailableError(f"pipeline {name!r} is starting")
         raise StoppedError(f"pipeline {name!r} is not running; start it with Init")
 

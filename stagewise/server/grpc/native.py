@@ -155,17 +155,10 @@ class _PipelineExecutor:
 
     async def list_pipelines(self, call: pb.ListRequest, _: str | None) -> pb.ListReply:
         await self._catalog.rescan()
-        return pb.ListReply(pipelines=map(self._status_of, self._catalog.names))
-
-    def _status_of(self, name: str) -> pb.PipelineStatus:
-        engine = self._catalog.engines.get(name)
-        if name in self._catalog.starting:
-            return pb.PipelineStatus(name=name, state=pb.PipelineStatus.STARTING)
-        if engine is None or engine.stopped:
-            return pb.PipelineStatus(name=name, state=pb.PipelineStatus.STOPPED)
-        if problem := engine.problem:
-            return pb.PipelineStatus(name=name, state=pb.PipelineStatus.UNHEALTHY, problem=problem)
-        return pb.PipelineStatus(name=name, state=pb.PipelineStatus.READY)
+        reply = pb.ListReply()
+        for status in map(self._catalog.status, self._catalog.names):
+            reply.pipelines.add(**status | {"state": status["state"].upper()})
+        return reply
 
 
 class _InferStream(Stream[_Entry]):

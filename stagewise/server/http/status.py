@@ -19,11 +19,8 @@ def status_of(catalog: Catalog) -> dict[str, Any]:
 
 
 def _pipeline(catalog: Catalog, name: str) -> dict[str, Any]:
-    engine = catalog.engines.get(name)
-    if engine is None or engine.stopped:
-        return {"name": name, "state": "starting" if name in catalog.starting else "stopped"}
-    state = "unhealthy" if engine.problem else "ready"
-    return {"name": name, "state": state, "problem": engine.problem, **_running(engine)}
+    engine = catalog.running.get(name)
+    return catalog.status(name) | (_running(engine) if engine else {})
 
 
 def _running(engine: Engine) -> dict[str, Any]:
@@ -32,6 +29,7 @@ def _running(engine: Engine) -> dict[str, Any]:
     given: dict[str, Origins] = {source_of(INPUTS, name): [None] for name in plan.root.inputs}
     outputs = _trace(plan.root, given, [], feeders)
     return {
+        "problem": engine.problem,
         "inputs": list(plan.root.inputs),
         "outputs": list(outputs),
         "outputs_from": _merged(outputs.values()),

@@ -95,10 +95,10 @@ def index_entry(catalog: Catalog, name: str) -> pb.RepositoryIndexResponse.Model
     entry = pb.RepositoryIndexResponse.ModelIndex(name=name, version=version, state="UNAVAILABLE")
     if catalog.is_serving(name):
         entry.state = "READY"
-    elif name in catalog.starting:
+    elif (status := catalog.status(name))["state"] == "starting":
         entry.state = "LOADING"
     else:
-        entry.reason = (engine and not engine.stopped and engine.problem) or "unloaded"
+        entry.reason = status.get("problem", "unloaded")
     return entry
 
 

@@ -49,8 +49,7 @@ class OpenInference:
     async def statistics(
         self, call: pb.ModelStatisticsRequest, _: object
     ) -> pb.ModelStatisticsResponse:
-        running = [name for name, engine in self._catalog.engines.items() if not engine.stopped]
-        names = [call.name] if call.name else sorted(running)
+        names = [call.name] if call.name else sorted(self._catalog.running)
         # Like Triton, it heeds a version only beside a name.
         metadata.read_version(call.version)
         engines = [self._engine(name, call.version if call.name else "") for name in names]

@@ -45,8 +45,7 @@ def routes(front: Front) -> list[Route]:
     release = version("stagewise")
 
     async def serve(_: Request) -> Response:
-        engines = front.catalog.engines.values()
-        graphs = [engine.graph for engine in engines if not engine.stopped]
+        graphs = [engine.graph for engine in front.catalog.running.values()]
         return json_response(_document(graphs, release, front.access.needs_token))
 
     return [front.route("/openapi.json", serve, ["GET"])]

@@ -17,7 +17,7 @@ from ...scheduler.describe import describe
 from ...scheduler.errors import InputError, StagewiseError
 from .bodies import decode, parse_object, read_body
 from .calls import Front, answer, encode_outputs, header, json_response
-from .errors import message_of, plain_error
+from .errors import plain_error
 from .events import event, event_stream, wants_events
 from .forms import Part, parse_form
 from .values import from_parts, inputs_from_json, outputs_as_json
@@ -59,15 +59,7 @@ def routes(front: Front) -> list[Route]:
 
     async def listing(_: Request) -> Response:
         await catalog.rescan()
-        return json_response({"pipelines": [state_of(name) for name in catalog.names]})
-
-    def state_of(name: str) -> dict[str, str]:
-        engine = catalog.engines.get(name)
-        if engine is None or engine.stopped:
-            return {"name": name, "state": "starting" if name in catalog.starting else "stopped"}
-        if problem := engine.problem:
-            return {"name": name, "state": "unhealthy", "problem": message_of(problem)}
-        return {"name": name, "state": "ready"}
+        return json_response({"pipelines": list(map(catalog.status, catalog.names))})
 
     return [
         front.route("/pipelines/{name:path}", infer, ["POST"]),

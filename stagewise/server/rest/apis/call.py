@@ -31,9 +31,8 @@ Neutral = Mapping[str, tuple[object, ...]]
 
 def offering(catalog: Catalog, api: str | None = None) -> list[str]:
     """The running pipelines that offer the API, or any API."""
-    engines = sorted(catalog.engines.items())
-    running = ((name, engine.graph.apis) for name, engine in engines if not engine.stopped)
-    return [name for name, apis in running if (api in apis if api else apis)]
+    running = ((name, engine.graph.apis) for name, engine in catalog.running.items())
+    return sorted(name for name, apis in running if (api in apis if api else apis))
 
 
 def read_fields(fields: Json, form: type[T], *, strict: bool = True) -> T:
