@@ -57,15 +57,20 @@ def message_of(error: StagewiseError | str) -> str:
     return str(error).encode(errors="backslashreplace").decode()
 
 
-def type_of(error: StagewiseError) -> str:
-    """The name of the class that a caller in Python would catch."""
+def details_of(error: StagewiseError) -> dict[str, object]:
+    """Also the whole of Cohere's form. `type` is the class that a caller in Python would catch."""
     public = (base for base in type(error).__mro__ if base.__module__ == errors.__name__)
-    return next(base for base in public if base is not CodedError).__name__
+    kind = next(base for base in public if base is not CodedError).__name__
+    module = getattr(error, "module", None) or None
+    return {"message": message_of(error), "type": kind, "module": module}
 
 
 def plain_error(error: StagewiseError) -> object:
-    module = getattr(error, "module", None) or None
-    return {"error": {"message": message_of(error), "type": type_of(error), "module": module}}
+    return {"error": details_of(error)}
+
+
+def openai_error(error: StagewiseError) -> object:
+    return {"error": {**details_of(error), "param": None, "code": None}}
 
 
 def error_response(error: StagewiseError, body: ErrorBody = plain_error) -> Response:

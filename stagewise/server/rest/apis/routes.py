@@ -8,10 +8,9 @@ from starlette.routing import Route
 
 from ....scheduler.errors import ModuleError, NotFoundError
 from ..calls import Front, json_response
-from ..errors import ErrorBody, error_response
+from ..errors import ErrorBody, details_of, error_response, openai_error
 from .call import Call, Json, offering
 from .embeddings import Embeddings
-from .errors import cohere_error, openai_error
 from .rerank import FirstRerank, Rerank
 from .speech import Speech
 from .text import Chat, Completions, Transcriptions
@@ -48,8 +47,8 @@ def routes(front: Front) -> list[Route]:
         post("/v1/embeddings", Embeddings),
         post("/v1/chat/completions", Chat),
         post("/v1/completions", Completions),
-        post("/v1/rerank", FirstRerank, cohere_error),
-        post("/v2/rerank", Rerank, cohere_error),
+        post("/v1/rerank", FirstRerank, details_of),
+        post("/v2/rerank", Rerank, details_of),
         post("/v1/audio/transcriptions", Transcriptions),
         post("/v1/audio/speech", Speech),
         front.route("/v1/models", models, ["GET"], error_body=openai_error),

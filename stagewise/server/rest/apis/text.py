@@ -12,11 +12,11 @@ from ....executor.tensors.arrays import Data
 from ....scheduler.errors import InputError
 from ....scheduler.signature import JSON, TensorType
 from ..calls import header, json_response
+from ..errors import openai_error
 from ..events import event, event_stream
 from ..forms import Part, parse_form
 from ..values import from_parts
 from .call import Call, Json, Neutral, new_id, read_fields
-from .errors import openai_error
 
 _COUNTS = ("prompt_tokens", "completion_tokens")
 _TEXT_NEUTRAL: Neutral = {"n": (1,), "logprobs": (False,), "stop": ([], ""), "logit_bias": ({},)}
