@@ -16,6 +16,8 @@ from functools import partial
 from time import monotonic
 from typing import Generic, TypeVar
 
+from msgspec import Struct
+
 from ...executor.engine.engine import Engine
 from ...executor.engine.request import DONE, RUNNING, Outcome, Request
 from ...scheduler.errors import StagewiseError, UnavailableError
@@ -43,36 +45,22 @@ BURST_BYTES = 1 << 20
 _CHUNKS_A_TURN = 8
 
 
-class _Slot(Generic[M]):
+class _Slot(Struct, Generic[M], eq=False):
     """A request's position in the order of replies."""
 
-    __slots__ = (
-        "chunks",
-        "error",
-        "in_window",
-        "is_answered",
-        "lane",
-        "message",
-        "pipeline",
-        "reply",
-        "size",
-        "submission",
-    )
-
-    def __init__(self, message: M, size: int, lane: Hashable) -> None:
-        self.message = message
-        self.lane = lane
-        self.in_window = False
-        # Those that are not yet written. They come before `reply`.
-        self.chunks: list[tuple[Request, Outcome]] = []
-        # A chunk could not be encoded, and that failure was its last reply.
-        self.is_answered = False
-        self.size = size
-        self.pipeline = ""
-        self.submission: Submission | None = None
-        self.reply: bytes | None = None
-        # Ends the stream when the slot's turn comes.
-        self.error: StagewiseError | None = None
+    message: M
+    size: int
+    lane: Hashable
+    in_window: bool = False
+    # Those that are not yet written. They come before `reply`.
+    chunks: list[tuple[Request, Outcome]] = []
+    # A chunk could not be encoded, and that failure was its last reply.
+    is_answered: bool = False
+    pipeline: str = ""
+    submission: Submission | None = None
+    reply: bytes | None = None
+    # Ends the stream when the slot's turn comes.
+    error: StagewiseError | None = None
 
 
 class Stream(ABC, Generic[M]):
@@ -115,6 +103,10 @@ class Stream(ABC, Generic[M]):
     @abstractmethod
     def encode_failure(self, message: M, error: StagewiseError) -> bytes: ...
 
+    @abstractmethod
+    def pack(self, replies: list[bytes]) -> list[bytes]:
+        """The messages that carry these replies."""
+
     def lane_of(self, message: M) -> Hashable:
         """Replies wait only for the earlier ones of their lane. It must not raise."""
         return None
@@ -122,10 +114,6 @@ class Stream(ABC, Generic[M]):
     def encode_chunk(self, message: M, chunk: Outcome) -> bytes:
         """For a protocol whose `prepare` makes requests that stream."""
         raise NotImplementedError
-
-    def pack(self, replies: list[bytes]) -> list[bytes]:
-        """The messages that carry these replies."""
-        return replies
 
     async def serve(self) -> None:
         reader = asyncio.create_task(self._read())
