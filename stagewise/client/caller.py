@@ -10,7 +10,7 @@ from typing import Self
 from ..proto import pipeline_executor_pb2 as pb
 from ..scheduler.errors import InputError, NotFoundError, SessionError, StoppedError
 from .chunks import AsyncChunkIterator, ChunkCall, ChunkIterator
-from .requests import Inputs, Outputs, checked_text, decode_reply, encode_options, encode_request
+from .requests import Inputs, Outputs, checked_seconds, checked_text, decode_reply, encode_request
 from .signature import Signature, is_refusal
 
 # Tickets that another client fetches, or nobody does, must not pile up for ever.
@@ -155,7 +155,18 @@ class RemoteCaller:
         deadline: float | None = None,
         request_id: str | None = None,
     ) -> bytes:
-        return encode_options(self._signature.name, outputs, deadline, request_id, self._session)
+        """A RunRequest but for its inputs."""
+        request = pb.RunRequest(pipeline=self._signature.name, session=self._session)
+        if outputs is not None:
+            if isinstance(outputs, str) or not isinstance(outputs, Iterable):
+                raise InputError(f"outputs must be a list of names, not {type(outputs).__name__}")
+            request.outputs.extend(checked_text(name, "an output's name") for name in outputs)
+            request.no_outputs = not request.outputs
+        if deadline is not None:
+            request.deadline_s = checked_seconds(deadline, "deadline")
+        if request_id is not None:
+            request.request_id = checked_text(request_id, "request_id")
+        return request.SerializeToString()
 
     def _wait_for_earlier(self) -> None:
         if settled := self._settled:

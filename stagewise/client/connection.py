@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from ..executor.engine.inbox import Mailbox
 from ..executor.rpc.channels import bearer_metadata, open_channel
 from ..executor.rpc.status import ERROR_BYTES_HEADER, MAX_ERROR_BYTES, error_of
 from ..proto import pipeline_executor_pb2 as pb
@@ -61,18 +62,12 @@ class Connection:
 
     async def asend(self, method: str, request: bytes) -> bytes:
         """Works on any event loop, where a grpc.aio channel would be tied to one."""
-        loop = asyncio.get_running_loop()
-        ended = asyncio.Event()
-
-        def wake(_: object) -> None:
-            with suppress(RuntimeError):  # The loop has closed.
-                loop.call_soon_threadsafe(ended.set)
-
+        ended: Mailbox[None] = Mailbox()
         try:
             call = self._methods[method].future(request, metadata=self._metadata)
-            call.add_done_callback(wake)
+            call.add_done_callback(lambda _: ended.put(None))
             try:
-                await ended.wait()
+                await ended.aget()
             except asyncio.CancelledError:
                 call.cancel()
                 raise

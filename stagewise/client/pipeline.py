@@ -14,14 +14,7 @@ from ..scheduler.errors import InputError, RejectedError, WaitTimeout
 from ..scheduler.signature import TensorType
 from .caller import RemoteCaller, RemoteSession, Tickets
 from .connection import Connection
-from .requests import (
-    Inputs,
-    Outputs,
-    Ports,
-    checked_seconds,
-    checked_text,
-    decode_reply,
-)
+from .requests import Inputs, Outputs, Ports, checked_seconds, checked_text, decode_reply
 from .signature import Signature
 from .stream import stream_replies
 

@@ -1,6 +1,6 @@
 """Turns a caller's arguments into messages, and replies into arrays."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -31,27 +31,6 @@ class Sent(NamedTuple):
             return encode_request(options, self.inputs, self.ports) == self.data
         except InputError:
             return False
-
-
-def encode_options(
-    pipeline: str,
-    outputs: Iterable[str] | None = None,
-    deadline: float | None = None,
-    request_id: str | None = None,
-    session: str | None = None,
-) -> bytes:
-    """A RunRequest but for its inputs."""
-    request = pb.RunRequest(pipeline=pipeline, session=session)
-    if outputs is not None:
-        if isinstance(outputs, str) or not isinstance(outputs, Iterable):
-            raise InputError(f"outputs must be a list of names, not {type(outputs).__name__}")
-        request.outputs.extend(checked_text(name, "an output's name") for name in outputs)
-        request.no_outputs = not request.outputs
-    if deadline is not None:
-        request.deadline_s = checked_seconds(deadline, "deadline")
-    if request_id is not None:
-        request.request_id = checked_text(request_id, "request_id")
-    return request.SerializeToString()
 
 
 def encode_request(options: bytes, inputs: Inputs, ports: Ports) -> bytes:
