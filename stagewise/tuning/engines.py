@@ -23,6 +23,7 @@ from ..scheduler.graph import Graph, Module
 from ..scheduler.passes.costs import counted
 from .accuracy import error_of
 from .load import Requests
+from .placements import leaves_of
 
 # With fewer, more than one new request in ten may have a larger error than any that was checked.
 _ENOUGH_SAMPLES = 20
@@ -212,8 +213,7 @@ class EngineSearch:
 
 
 def _models_in(module: Module) -> list[Module]:
-    leaves = module.body.leaves() if module.body else (module,)
-    return [leaf for leaf in leaves if leaf.traits.has_engines]
+    return [leaf for leaf in leaves_of(module) if leaf.traits.has_engines]
 
 
 def _has_dense_layers(module: Module) -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from ..executor.backends.registry import find_backend
 from ..scheduler.graph import Graph, Module, Worker
 from ..scheduler.passes.costs import counted
 from ..scheduler.passes.workers import free_name
@@ -41,8 +42,7 @@ class Placements:
         worker_of = {part: stage.worker for stage in plan.root.walk() for part in stage.modules}
         members: dict[str, list[str]] = {}
         for name, module in self._modules.items():
-            leaves = module.body.leaves() if module.body else (module,)
-            own = [leaf.name for leaf in leaves if leaf.worker == module.worker]
+            own = [leaf.name for leaf in leaves_of(module) if leaf.worker == module.worker]
             if workers := [home for leaf in own if (home := worker_of.get(leaf))]:
                 largest = max(workers, key=lambda worker: plan.workers[worker].replicas)
                 members.setdefault(largest, []).append(name)
@@ -104,8 +104,11 @@ class Placements:
 
 def modules_to_place(graph: Graph, *, replace_workers: bool) -> dict[str, Module]:
     def is_open(module: Module) -> bool:
-        leaves = module.body.leaves() if module.body else (module,)
+        leaves = leaves_of(module)
         if all(leaf.worker != module.worker for leaf in leaves):
+            return False
+        # Such a kind takes many calls at once in the worker that the planner gives it.
+        if any(find_backend(leaf.spec.kind).concurrency > 1 for leaf in leaves):
             return False
         if module.worker is None:
             return True
@@ -115,6 +118,9 @@ def modules_to_place(graph: Graph, *, replace_workers: bool) -> dict[str, Module
     return {name: module for name, module in graph.modules.items() if is_open(module)}
 
 
+def leaves_of(module: Module) -> list[Module]:
+    return list(module.body.leaves()) if module.body else [module]
+
+
 def _needs_own_worker(module: Module) -> bool:
-    leaves = module.body.leaves() if module.body else (module,)
-    return any(leaf.side_effects or leaf.timeout_s is not None for leaf in leaves)
+    return any(leaf.side_effects or leaf.timeout_s is not None for leaf in leaves_of(module))

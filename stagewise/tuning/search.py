@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..executor.backends.registry import find_backend
 from ..executor.engine.engine import Engine
 from ..executor.engine.inbox import call
 from ..executor.pipeline import Pipeline
@@ -15,7 +14,7 @@ from ..executor.planning.meter import private_bytes
 from ..executor.planning.planner import make_plan, scratch_folder
 from ..executor.system.budget import cpu_budget, memory_budget
 from ..scheduler.errors import InputError, StagewiseError
-from ..scheduler.graph import Graph, Module
+from ..scheduler.graph import Graph
 from ..scheduler.passes.costs import counted
 from .engines import Choices, EngineSearch
 from .load import Load, Requests, apply_load, running, saturating_concurrency
@@ -75,9 +74,6 @@ class Tuner:
         self._output = output
         self._file = PipelineFile(config, graph.name, output.parent)
         modules = modules_to_place(graph, replace_workers=replace_workers)
-        modules = {
-            name: module for name, module in modules.items() if not _has_remote_calls(module)
-        }
         kept = {leaf.worker for leaf in graph.leaves()} - {m.worker for m in modules.values()}
         taken = {name for name in kept if name}
         self._placements = Placements(modules, taken, cpu_budget())
@@ -197,9 +193,3 @@ def _is_better(trial: Trial, best: Trial) -> bool:
     if trial.load and best.load and not trial.is_within_bound and not best.is_within_bound:
         return trial.load.latency_s(99) < best.load.latency_s(99)
     return trial.score > best.score * _MARGIN
-
-
-def _has_remote_calls(module: Module) -> bool:
-    """Such a kind takes many calls at once in the worker that the planner gives it."""
-    leaves = module.body.leaves() if module.body else (module,)
-    return any(find_backend(leaf.spec.kind).concurrency > 1 for leaf in leaves)
