@@ -60,20 +60,17 @@ def profile(model: Model, sample: Mapping[str, Array], scratch: Path) -> Profile
 
 
 def _optimise(model: Model, path: Path) -> onnx.ModelProto:
-    settings = runtime.options(mapped=True)
-    settings.optimized_model_filepath = str(path)
-    settings.add_session_config_entry(
-        "session.optimized_model_external_initializers_file_name", "optimised.data"
-    )
-    runtime.open_session(model.path, settings, model.path)
+    options = {
+        "optimized_model_filepath": str(path),
+        "session.optimized_model_external_initializers_file_name": "optimised.data",
+    }
+    runtime.open_session(model.path, runtime.MAPPED | options, model.path)
     return onnx.load(path, load_external_data=False)
 
 
 def _time_nodes(path: Path, sample: Mapping[str, Array], count: int) -> dict[str, float]:
-    settings = runtime.options(optimize=False)
-    settings.enable_profiling = True
-    settings.profile_file_prefix = str(path.with_name("profile"))
-    session = runtime.open_session(path, settings, "the optimised model")
+    options = {"enable_profiling": True, "profile_file_prefix": str(path.with_name("profile"))}
+    session = runtime.open_session(path, runtime.UNOPTIMISED | options, "the optimised model")
     give_up = time.monotonic() + _BUDGET_S
     for runs in range(1, _MOST_RUNS + 1):
         runtime.run(session, sample)

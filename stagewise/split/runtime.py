@@ -1,58 +1,42 @@
 """Runs models under ONNX Runtime, on one thread, and reports its refusals without a traceback."""
 
-import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx_ir as ir
 
+from ..executor.backends.onnx import runtime
+from ..executor.backends.onnx.settings import read_settings
 from ..executor.tensors.arrays import Data
-from ..scheduler.errors import InputError
+from ..scheduler.errors import ConfigError, InputError
 
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-
-import onnxruntime as ort
-
-_ONLY_FATAL_LOGS = 4
-
-
-def options(*, optimize: bool = True, mapped: bool = False) -> ort.SessionOptions:
-    """With `mapped`, external weights stay in their file, at some cost in speed."""
-    settings = ort.SessionOptions()
-    settings.intra_op_num_threads = 1
-    settings.log_severity_level = _ONLY_FATAL_LOGS
-    if not optimize:
-        settings.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    if mapped:
-        settings.add_session_config_entry("session.disable_prepacking", "1")
-    return settings
+# External weights stay in their file, at some cost in speed.
+MAPPED = {"session.disable_prepacking": "1"}
+UNOPTIMISED = {"graph_optimization_level": "ORT_DISABLE_ALL"}
 
 
 def open_session(
-    source: Path | bytes, settings: ort.SessionOptions, label: object
-) -> ort.InferenceSession:
+    source: Path | bytes, options: Mapping[str, object], label: object
+) -> runtime.OnnxSession:
+    """`options` are as under a module's `options.session`."""
     try:
-        return ort.InferenceSession(
-            source, settings, providers=["CPUExecutionProvider"], enable_fallback=False
-        )
-    except Exception as error:  # The runtime's errors have no base class of their own.
-        raise InputError(f"ONNX Runtime cannot load {label}: {str(error).strip()}") from None
+        return runtime.open_session(source, read_settings({"session": options}), threads=1)
+    except ConfigError as error:
+        raise InputError(f"ONNX Runtime cannot load {label}: {error}") from None
 
 
 def open_unoptimised(
     model: ir.Model, external: Sequence[ir.ExternalTensor], label: object
-) -> ort.InferenceSession:
+) -> runtime.OnnxSession:
     """An unoptimised ONNX session of a model that is held in memory."""
-    settings = options(optimize=False, mapped=True)
+    options = MAPPED | UNOPTIMISED
     if external:
-        settings.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(external[0].base_dir)
-        )
-    return open_session(ir.to_proto(model).SerializeToString(), settings, label)
+        options["session.model_external_initializers_file_folder_path"] = str(external[0].base_dir)
+    return open_session(ir.to_proto(model).SerializeToString(), options, label)
 
 
-def run(session: ort.InferenceSession, tensors: Mapping[str, Data]) -> dict[str, Any]:
+def run(session: runtime.OnnxSession, tensors: Mapping[str, Data]) -> dict[str, Any]:
     """All outputs by name. `tensors` may hold more than the ONNX session needs."""
     feed = {port.name: tensors[port.name] for port in session.get_inputs()}
     names = [port.name for port in session.get_outputs()]

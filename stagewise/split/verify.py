@@ -26,7 +26,7 @@ class Reference:
 
 
 def run_whole(path: Path, sample: Mapping[str, Array]) -> Reference:
-    session = runtime.open_session(path, runtime.options(mapped=True), path)
+    session = runtime.open_session(path, runtime.MAPPED, path)
     first, second = runtime.run(session, sample), runtime.run(session, sample)
     return Reference(first, tuple(name for name in first if difference(first[name], second[name])))
 
@@ -36,8 +36,7 @@ def check_parts(paths: Iterable[Path], sample: Mapping[str, Array], whole: Refer
     tensors: dict[str, Any] = dict(sample)
     for path in paths:
         try:
-            settings = runtime.options(mapped=True)
-            tensors |= runtime.run(runtime.open_session(path, settings, path.name), tensors)
+            tensors |= runtime.run(runtime.open_session(path, runtime.MAPPED, path.name), tensors)
         except InputError as error:
             reason = str(error).splitlines()[0]
             raise StagewiseError(
