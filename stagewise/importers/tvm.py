@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import onnx
-from google.protobuf.message import DecodeError
 from msgspec import Struct
 
+from ..executor.backends.onnx import protos
 from ..executor.config.writer import format_pipeline
 from ..output_folder import PIPELINE_FILE, path_from
 from ..scheduler.errors import ConfigError
@@ -65,14 +64,7 @@ class _StandIn:
 
     def __init__(self, index: int, path: Path) -> None:
         self.name, self.path = f"mod{index}", path
-        try:
-            graph = onnx.load(path, format="protobuf", load_external_data=False).graph
-        except OSError as error:
-            raise ConfigError(f"cannot read {path}: {error.strerror}") from None
-        except DecodeError:
-            graph = onnx.GraphProto()
-        if not graph.output:
-            raise ConfigError(f"{path} is not an ONNX model")
+        graph = protos.parse(str(path)).graph
         self.inputs = [port.name for port in graph.input]
         self.weights = {tensor.name for tensor in graph.initializer}
         self.outputs = [port.name for port in graph.output]
