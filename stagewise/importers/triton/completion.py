@@ -34,7 +34,7 @@ def complete(model: Model, draft: Draft) -> None:
     if model.backend not in ("onnxruntime", "openvino", "python"):
         return
     try:
-        path = model.file(model.version(-1))
+        path = model.file()
     except ConfigError:
         return  # A mistake only if the model is to run here, and reported then.
     try:
@@ -94,7 +94,7 @@ def _complete_onnx(model: Model, path: Path, draft: Draft) -> None:
 def _complete_from(
     model: Model, inputs: dict[str, Port], outputs: dict[str, Port], draft: Draft
 ) -> None:
-    if not (model.inputs and model.outputs) and "sequence_batching" not in model.config:
+    if not (model.inputs and model.outputs) and not model.has_sequences:
         _complete_batching(model, [*inputs.values(), *outputs.values()], draft)
     model.inputs = _complete_ports(model.inputs, inputs, model.max_batch_size > 0)
     model.outputs = _complete_ports(model.outputs, outputs, model.max_batch_size > 0)

@@ -1,6 +1,5 @@
 """A model's config.pbtxt, and the JSON form of it that a Python model is given and may complete."""
 
-import io
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -25,9 +24,7 @@ def read_config(folder: Path, read: Callable[[Path], bytes] = Path.read_bytes) -
     """A model may have no configuration, and leave it to its backend."""
     path = folder / CONFIG_FILE
     try:
-        return parse(
-            io.TextIOWrapper(io.BytesIO(read(path)), "utf-8-sig", "replace").read(), str(path)
-        )
+        return parse(read(path).decode("utf-8-sig", "replace"), str(path))
     except FileNotFoundError:
         return Message(str(path))
     except OSError as error:

@@ -28,7 +28,7 @@ def import_triton(repository: Path, name: str, folder: Path, choices: Choices) -
     job = _Import(repository, folder, choices)
     root = _Pipeline(job, job.repository.find(name), folder, ())
     models = job.repository.models.values()
-    if idle := [idle_seconds(model) for model in models if "sequence_batching" in model.config]:
+    if idle := [idle_seconds(model) for model in models if model.has_sequences]:
         # A sequence is of no use once any step has forgotten it.
         root.limits["session_ttl_s"] = min(idle)
     for version in job.repository.find(name).served_versions()[:-1]:
@@ -47,8 +47,7 @@ class _Import:
         self.folder, self.choices = folder, choices
         self.draft = Draft()
         self.repository = Repository(repository, partial(complete, draft=self.draft))
-        self._nested: dict[str, str] = {}
-        self._pipelines: dict[str, _Pipeline] = {}
+        self._nested: dict[str, tuple[Path, _Pipeline]] = {}
 
     def nested(self, model: Model, parents: tuple[str, ...]) -> "tuple[Path, _Pipeline]":
         """The ensemble's file, and what is in it."""
@@ -56,12 +55,12 @@ class _Import:
             raise ConfigError(f"an ensemble contains itself: {' > '.join([*parents, model.name])}")
         if model.name not in self._nested:
             pipeline = _Pipeline(self, model, self.folder / _NESTED_FOLDER, parents)
-            self._nested[model.name] = unique(model.name, self._nested.values())
-            self._pipelines[model.name] = pipeline
+            stem = unique(model.name, [path.stem for path, _ in self._nested.values()])
+            file = f"{_NESTED_FOLDER}/{stem}.yaml"
             text = pipeline.text([f"Imported from the Triton model {model.name}."])
-            self.draft.files[f"{_NESTED_FOLDER}/{self._nested[model.name]}.yaml"] = text
-        path = self.folder / _NESTED_FOLDER / f"{self._nested[model.name]}.yaml"
-        return path, self._pipelines[model.name]
+            self.draft.files[file] = text
+            self._nested[model.name] = self.folder / file, pipeline
+        return self._nested[model.name]
 
 
 class _Pipeline:

@@ -67,16 +67,16 @@ def make_template(
     else:
         template = _local(model, wanted, folder, draft)
     template.is_decoupled = model.is_decoupled
-    template.has_sequences = "sequence_batching" in model.config
+    template.has_sequences = model.has_sequences
     if template.has_sequences and template.kind != "onnx":
         template.keys["stateful"] = "session"
     return template
 
 
 def _local(model: Model, wanted: int, folder: Path, draft: Draft) -> Template:
-    if "sequence_batching" in model.config and model.max_batch_size > 1:
+    if model.has_sequences and model.max_batch_size > 1:
         draft.lose(f"{model.name}: batches across sequences; a call has one request")
-    path = model.file(model.version(wanted))
+    path = model.file(wanted)
     draft.sources.append(path)
     worker = _worker(model, draft)
     if model.backend == "python":
@@ -123,16 +123,14 @@ def _why_remote(model: Model, wanted: int, choices: Choices) -> str | None:
     if any(group.get("kind", "") == "KIND_GPU" for group in config.all("instance_group", Message)):
         return "it is a Python model on a GPU"
     missing = missing_features(
-        model.file(model.version(wanted)),
-        decoupled=model.is_decoupled,
-        sequence="sequence_batching" in config,
+        model.file(wanted), decoupled=model.is_decoupled, sequence=model.has_sequences
     )
     return f"the adapter lacks {', '.join(missing)}" if missing else None
 
 
 def _why_not_its_kind(model: Model, wanted: int) -> str | None:
     """For the PyTorch and OpenVINO backends."""
-    if "sequence_batching" in model.config:
+    if model.has_sequences:
         return f"it uses sequence_batching on the {model.backend} backend"
     if model.config.get("runtime", "").endswith(".py"):
         return "its runtime is Python code"
@@ -141,7 +139,7 @@ def _why_not_its_kind(model: Model, wanted: int) -> str | None:
         if parameters.get(key, "NO").upper() != "NO":
             return f"it sets {key}"
     try:
-        path = model.file(model.version(wanted))
+        path = model.file(wanted)
     except ConfigError:
         return "it has no TorchScript or IR file here"
     if model.backend == "pytorch":
@@ -224,9 +222,7 @@ def _threads(model: Model, draft: Draft) -> int:
 def _list_python_losses(model: Model, draft: Draft) -> None:
     # The adapter hands these to the model.
     model.config.dismiss("parameters", "dynamic_batching")
-    if "sequence_batching" in model.config and "oldest" not in model.config.child(
-        "sequence_batching"
-    ):
+    if model.has_sequences and "oldest" not in model.config.child("sequence_batching"):
         draft.lose(
             f"{model.name}: the direct strategy's fixed slots. Each live sequence has a model "
             "object of its own, and these share global variables; `limits.max_sessions` bounds them"

@@ -32,6 +32,7 @@ class Model:
         config.dismiss("name", "version_policy")
         self.max_batch_size = config.get("max_batch_size", 0)
         self.batches_dynamically = "dynamic_batching" in config
+        self.has_sequences = "sequence_batching" in config
         self.is_decoupled = config.child("model_transaction_policy").get("decoupled", False)
         self.inputs, self.outputs = self._ports("input"), self._ports("output")
         # Why the model could not be asked for the rest of its configuration.
@@ -56,16 +57,13 @@ class Model:
             sorted(policy.child("specific").all("versions", int)) or self.versions[-count:] or [1]
         )
 
-    def version(self, wanted: int) -> int:
-        """`wanted`, or for -1 the newest version that is served."""
-        if wanted == -1:
-            wanted = self.served_versions()[-1]
-        if wanted not in self.versions:
+    def file(self, version: int = -1) -> Path:
+        """Of that version, or for -1 of the newest that is served."""
+        if version == -1:
+            version = self.served_versions()[-1]
+        if version not in self.versions:
             found = ", ".join(map(str, self.versions)) or "none"
-            raise ConfigError(f"{self.folder} has no version {wanted}; it has: {found}")
-        return wanted
-
-    def file(self, version: int) -> Path:
+            raise ConfigError(f"{self.folder} has no version {version}; it has: {found}")
         usual = _FILES[self.backend]
         path = self.folder / str(version) / (self._filename or usual)
         # An ONNX model with external weights is a folder.
