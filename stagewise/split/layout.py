@@ -23,12 +23,8 @@ def keep_blocked_layout(part: ir.Model) -> None:
         sums = [use for use in uses if use.node.op_type in _SUMS]
         if is_image and sums and any(use.node.op_type == "Conv" and not use.idx for use in uses):
             pool = ir.node("AveragePool", [value], {"kernel_shape": [1, 1]})
-            pool.outputs[0].name = free_name(f"{name_of(value)}/blocked", _tensor_names(graph))
+            taken = ir.convenience.create_value_mapping(graph)
+            pool.outputs[0].name = free_name(f"{name_of(value)}/blocked", taken)
             graph.insert_before(graph[0], pool)
             for use in sums:
                 use.node.replace_input_with(use.idx, pool.outputs[0])
-
-
-def _tensor_names(graph: ir.Graph) -> set[str]:
-    values = (value for node in graph.all_nodes() for value in (*node.inputs, *node.outputs))
-    return {name_of(value) for value in values if value}

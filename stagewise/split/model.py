@@ -167,18 +167,8 @@ def _external_tensors(model: ir.Model) -> list[ir.ExternalTensor]:
     return [tensor for tensor in tensors if isinstance(tensor, ir.ExternalTensor)]
 
 
-def _subgraphs(node: ir.Node) -> Iterator[ir.Graph]:
-    for attribute in node.attributes.values():
-        if attribute.type == ir.AttributeType.GRAPH:
-            yield attribute.as_graph()
-        elif attribute.type == ir.AttributeType.GRAPHS:
-            yield from attribute.as_graphs()
-
-
 def _with_inner_nodes(node: ir.Node) -> Iterator[ir.Node]:
-    yield node
-    for subgraph in _subgraphs(node):
-        yield from subgraph.all_nodes()
+    return ir.traversal.RecursiveGraphIterator(ir.GraphView([], [], nodes=[node]))
 
 
 def _outer_values(node: ir.Node, graph: ir.Graph) -> list[ir.Value]:
