@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from .options import Subparsers
+from .options import Subparsers, hide_tokens
 
 if TYPE_CHECKING:
     from ..importers.draft import Draft
@@ -58,6 +58,7 @@ def _run_triton(args: argparse.Namespace) -> None:
     from ..importers.triton.ensemble import import_triton
     from ..importers.triton.modules import Choices
 
+    hide_tokens()
     choices = Choices(args.remote, python_is_remote=args.python == "remote")
     _finish(import_triton(args.repository, args.model, args.output, choices), args)
 

@@ -105,6 +105,21 @@ def test_what_cannot_run_here_is_a_marked_remote_module(tmp_path, capsys, config
     assert module["outputs"] == {"y": {"dtype": "float32", "shape": [2]}}
 
 
+def test_a_model_that_completes_its_configuration_sees_no_token(tmp_path, monkeypatch):
+    methods = """
+    @staticmethod
+    def auto_complete_config(config):
+        import os
+        name = os.environ.get("STAGEWISE_TOKEN", "hidden")
+        config.add_output({"name": name, "data_type": "TYPE_FP32", "dims": [2]})
+        return config
+    """
+    write_model(tmp_path / "models", "m", PORTS, {"1/model.py": python_model("pass", methods)})
+    monkeypatch.setenv("STAGEWISE_TOKEN", "s3cret")
+    assert run_import(tmp_path, "m") == 0
+    assert list(read(tmp_path)["outputs"]) == ["y", "hidden"]
+
+
 def test_adapted_models_keep_their_neighbours_apart_and_are_finalized(tmp_path):
     methods = """
     @staticmethod
