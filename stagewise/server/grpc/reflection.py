@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 import grpc
 from google.protobuf import descriptor_pool
-from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import DescriptorProto, FileDescriptorProto
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
@@ -45,14 +44,9 @@ def reflection_pool(services: Iterable[str]) -> descriptor_pool.DescriptorPool:
         if name in made:
             pool.AddSerializedFile(made[name].SerializeToString())
         else:
-            _copy(descriptor_pool.Default().FindFileContainingSymbol(name), pool)
+            file = descriptor_pool.Default().FindFileContainingSymbol(name)
+            pool.AddSerializedFile(file.serialized_pb)
     return pool
-
-
-def _copy(file: FileDescriptor, pool: descriptor_pool.DescriptorPool) -> None:
-    for dependency in file.dependencies:
-        _copy(dependency, pool)
-    pool.AddSerializedFile(file.serialized_pb)
 
 
 def _moved(serialized: bytes, service_name: str) -> FileDescriptorProto:
