@@ -131,7 +131,8 @@ def test_unread_streams_pause_and_hold_nobody_up(start, steps):
     streams = [pipeline.stream(ask(prompt(3, seed), 60)) for seed in range(2)]
     firsts = [next(stream) for stream in streams]
     wait_until(lambda: all(each.is_paused for each in steps.added))
-    assert max(each.reply_length for each in steps.added) < 20
+    # The stream's window, the unread tokens that pause it, and those not yet handed over.
+    assert max(each.reply_length for each in steps.added) <= 2 + 12 + 8
     assert tokens_of(pipeline.infer(ask(prompt(5), 4))) == reference(prompt(5), 4)
     for seed, (first, stream) in enumerate(zip(firsts, streams, strict=True)):
         tokens = [int(chunk["token"]) for chunk in (first, *stream) if "token" in chunk]
