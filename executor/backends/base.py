@@ -55,8 +55,6 @@ class Call:
     # It gets those of the delivered elements, joined, as `resumes_from`, and gives the rest.
     checkpoint: bytes | None = None
     resumes_from = b""
-    # Such a generator may also say that its next element is ready, to be sent with this one.
-    has_more = False
     # For the stats: what a generator's instance holds for all of its calls.
     cache_bytes = 0
     # The module's `Backend.tensor_device`, and the outputs that a later module would read there.

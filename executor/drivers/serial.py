@@ -10,7 +10,7 @@ from functools import partial
 from queue import SimpleQueue
 
 from ...scheduler.machine.events import Received, Start
-from ...scheduler.machine.messages import Order, Ready, Reply, Resumed, Revoke, RunTask
+from ...scheduler.machine.messages import Order, Ready, Reply, Revoke, RunTask
 from ..worker.context import TaskContext
 from ..worker.runner import Job, Runner
 from ..worker.setup import Setup
@@ -37,8 +37,8 @@ class _Thread(Link, TaskContext):
         if self.is_revoked(task):
             callback()
 
-    def announce(self, reply: Resumed) -> None:
-        self._reply(reply)
+    def announce(self, reply: Reply) -> None:
+        self._owner.post(self._owner.handle, Received(self._replica, [reply]))
 
     def send(self, order: Order) -> None:
         if isinstance(order, Revoke):
@@ -66,7 +66,7 @@ class _Thread(Link, TaskContext):
     def _serve(self) -> None:
         runner, cause = self._runner, "ended"
         try:
-            self._reply(outcome := runner.load())
+            self.announce(outcome := runner.load())
             while isinstance(outcome, Ready) and (order := self._orders.get()):
                 self._obey(order)
         except BaseException as error:
@@ -77,13 +77,10 @@ class _Thread(Link, TaskContext):
             self._owner.post(self._end, cause)
 
     def _obey(self, order: Job) -> None:
-        self._reply(self._runner.obey(order))
+        self.announce(self._runner.obey(order))
         if isinstance(order, RunTask):
             self._wanted.discard(order.task)
             self._on_revoke.pop(order.task, None)
-
-    def _reply(self, reply: Reply) -> None:
-        self._owner.post(self._owner.handle, Received(self._replica, [reply]))
 
 
 class SerialDriver(Driver[_Thread]):

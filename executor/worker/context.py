@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ...scheduler.machine.messages import Resumed
+from ...scheduler.machine.messages import Reply
 from ..tensors.arrays import Array
 
 
@@ -38,8 +38,8 @@ class TaskContext:
     def on_revoke(self, task: int, callback: Callable[[], object]) -> None:
         """Calls back, on any thread, if the task is revoked while it runs."""
 
-    def announce(self, reply: Resumed) -> None:
-        """Tells the dispatcher, from any thread, of something that happened between tasks."""
+    def announce(self, reply: Reply) -> None:
+        """Tells the dispatcher, from any thread, of something that cannot wait for a report."""
         raise NotImplementedError
 
     def before_step(self, position: int) -> None:

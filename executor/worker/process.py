@@ -23,7 +23,6 @@ from ...scheduler.machine.messages import (
     Ready,
     Reply,
     Report,
-    Resumed,
     Revoke,
     RunTask,
     Unpin,
@@ -87,7 +86,7 @@ class _Process(TaskContext):
         except OSError:
             raise _Closed from None
 
-    def announce(self, reply: Resumed) -> None:
+    def announce(self, reply: Reply) -> None:
         with suppress(_Closed):
             self.send(reply)
 

@@ -21,6 +21,7 @@ from ...scheduler.machine.messages import (
     RunTask,
     StartFailed,
     Step,
+    Yielded,
 )
 from ...scheduler.signature import JSON
 from ...scheduler.values import TensorList, Value
@@ -45,6 +46,8 @@ from .transfer import Transfer
 # The orders that a replica obeys one after another.
 Job = RunTask | ApplyParams
 
+# After this long a step makes no further element, so that other calls get their turn.
+_STEP_S = 0.0005
 # What a class's `set_params` raises when it is given the wrong thing.
 _REFUSALS = (InputError, LookupError, TypeError, ValueError)
 
@@ -240,16 +243,16 @@ class Runner:
             )
             at += count
         del row
-        earlier: list[tuple[Row, bytes]] = []
         is_open = False
         try:
-            while True:
+            for left in reversed(range(step.most)):
                 values, progress = self._advance(call, feeds, program, transfer, report)
                 # A task has one buffer for each output, so a large element is its last.
-                if not call.has_more or len(earlier) + 1 >= step.most or report.sizes:
+                is_last = not left or progress.has_ended or report.sizes
+                if is_last or report.compute_s > _STEP_S or self._context.is_revoked(task.task):
                     break
-                earlier.append((values, progress.checkpoint or b""))
-            report.results, report.progress, progress.earlier = [values], progress, earlier
+                self._context.announce(Yielded(task.task, values, progress))
+            report.results, report.progress = [values], progress
             is_open = not progress.has_ended
         finally:
             if not is_open:

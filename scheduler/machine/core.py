@@ -43,6 +43,7 @@ from .messages import (
     Resumed,
     StartFailed,
     Unpin,
+    Yielded,
 )
 from .params import ParamChanges
 from .recovery import Recovery
@@ -247,6 +248,10 @@ class Machine:
                 return
             if type(reply) is Report:
                 self._tasks.commit(replica, reply)
+            elif type(reply) is Yielded:
+                task = replica.tasks[reply.task]
+                if task.open_call and task.calls and not task.calls[0].is_withdrawn:
+                    task.open_call.on_yielded(task.calls[0], reply.results, reply.progress)
             elif isinstance(reply, NeedBuffer):
                 self._tasks.grant(replica, reply)
             elif isinstance(reply, Unpin):

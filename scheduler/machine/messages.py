@@ -1,4 +1,4 @@
-"""What the dispatcher and a replica say to each other. A report on a task is its only commit."""
+"""What the dispatcher and a replica say to each other. Only `Report` and `Yielded` commit."""
 
 from msgspec import Struct
 
@@ -24,7 +24,7 @@ class Step(Struct, array_like=True, gc=False):
     ends: list[bool] = []
     # When it is opened again after a death: the checkpoints of its elements, joined.
     resumes_from: bytes = b""
-    # How many elements it may give.
+    # How many elements it may give. All but the last come as `Yielded`.
     most: int = 1
 
 
@@ -42,8 +42,6 @@ class Progress(Struct, array_like=True, gc=False):
     checkpoint: bytes | None = None
     # What its module holds in that replica, for all of its calls.
     cache_bytes: int = 0
-    # Elements that came before the reported one in the same step, each with its checkpoint.
-    earlier: list[tuple[Row, bytes]] = []
 
 
 class RunTask(Message, tag=0):
@@ -195,6 +193,14 @@ class Resumed(Message, tag=22):
     call: int
 
 
+class Yielded(Message, tag=23):
+    """An element of a step that goes on to make another. It lies in no shared buffer."""
+
+    task: int
+    results: Row
+    progress: Progress
+
+
 Reply = (
     Ready
     | Report
@@ -209,4 +215,5 @@ Reply = (
     | Exiting
     | Receiving
     | Resumed
+    | Yielded
 )

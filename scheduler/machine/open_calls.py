@@ -3,11 +3,11 @@
 The rules:
 - An open call advances in steps. Each is a task, which ends when the module yields, needs an
   element that it has not been sent, or returns. Between steps its replica runs other tasks.
-- A generator gets a step only if its channel has credit.
+- A generator gets a step only if its channel has credit. With more credit, a quick one gives
+  several elements in a step. Each is sent and committed as soon as it is made.
 - After a death it is opened again and fed what it had read. The elements that it had given are
   passed over, and must have the same digest. One with side effects fails instead.
-- One that gives a checkpoint with each element is sent those, and goes on after its last. Its step
-  may give several elements, if they are ready and there is credit.
+- One that gives a checkpoint with each element is sent those, and goes on after its last.
 """
 
 from collections.abc import Iterable
@@ -27,7 +27,8 @@ MAX_ATTEMPTS = 3
 # How much of what a call has read is kept, to feed it again after a death.
 REPLAY_BYTES = 64 << 20
 # Steps that may be under way at once, which hides the time that dispatch takes.
-_STEPS_AHEAD = 8
+_STEPS_AHEAD = 2
+_ELEMENTS_A_STEP = 8
 
 
 class _Feed:
@@ -70,7 +71,8 @@ class OpenCall(Run):
         self._given, self._digest = 0, b""
         self._checkpoints = bytearray()
         self._deaths = 0
-        self._steps: dict[Call, None] = {}
+        # The steps under way, and how many elements each may still give.
+        self._steps: dict[Call, int] = {}
         self._reset()
         self.request.open_calls[self] = None
 
@@ -100,6 +102,10 @@ class OpenCall(Run):
         self._has_resumed = True
         self.wake()
 
+    def on_yielded(self, step: Call, results: Row, progress: Progress) -> None:
+        self._steps[step] -= 1
+        self._on_element(results, progress)
+
     def on_progress(self, step: Call, results: Row, progress: Progress) -> None:
         del self._steps[step]
         if progress.cache_bytes and self.replica:
@@ -116,18 +122,12 @@ class OpenCall(Run):
             self._drop_log()
         self._wanted = [feeds[at] for at in progress.wanted]
         self._has_returned = progress.has_ended
-        for row, checkpoint in progress.earlier:
-            self._checkpoints += checkpoint
-            self._on_element(row, b"")
-            if self.request.finished:
-                return
         if progress.has_ended and self._made < self._given:
             self.fail(self._mismatch(f"it ended after {self._made} elements"))
         elif progress.has_ended:
             self._end(results)
         elif not progress.wanted:
-            self._checkpoints += progress.checkpoint or b""
-            self._on_element(results, progress.digest)
+            self._on_element(results, progress)
         self.wake()
 
     def on_died(self, text: str, *, is_blamed: bool, has_begun: bool) -> None:
@@ -167,18 +167,21 @@ class OpenCall(Run):
             self._close_at_replica()
 
     def _work(self) -> None:
-        replica, feeds = self.replica, self._feeds.values()
-        is_in_order = replica and not (feeds or replica.node or replica.worker.concurrency > 1)
-        # Few at first, so that they do not compete with the first element's way to its caller.
-        ahead = min(_STEPS_AHEAD, self._made) if is_in_order else 0
-        while len(self._steps) < (ahead or 1):
+        replica = self.replica
+        # In a cluster, only its reports come in order.
+        is_local = replica and not (self._feeds or replica.node)
+        # The timeout is for each element.
+        most = _ELEMENTS_A_STEP if is_local and self._head.timeout_s is None else 1
+        ahead = _STEPS_AHEAD if replica and is_local and replica.worker.concurrency == 1 else 1
+        while len(self._steps) < ahead:
             if self._wanted and not (self._has_news() or self._has_resumed):
                 return
-            is_replay = self._made + len(self._steps) < self._given
-            credit = self.channel.credit(len(self._steps)) if self.channel and not is_replay else 1
+            promised = sum(self._steps.values())
+            if (credit := self._given - self._made - promised) <= 0:
+                credit = self.channel.credit(promised) if self.channel else 1
             if credit <= 0:
                 return
-            self._issue_step(1 if is_in_order else min(credit, _STEPS_AHEAD))
+            self._issue_step(min(credit, most))
             if self.error or self.request.finished:
                 return
 
@@ -211,7 +214,7 @@ class OpenCall(Run):
         if self._head.traits.batches_steps:
             # So it keeps its place in the batch, and later calls wait until one is free.
             new.rank = call.rank
-        self._steps[new] = None
+        self._steps[new] = most
         self._flow.queues.enqueue(new)
 
     def _next_elements(self, feed: _Feed) -> Row:
@@ -244,8 +247,10 @@ class OpenCall(Run):
             self._flow.leases.drop_all(self.request, feed.log)
             feed.log = []
 
-    def _on_element(self, row: Row, digest: bytes) -> None:
+    def _on_element(self, row: Row, progress: Progress) -> None:
         assert self.channel is not None
+        digest = progress.digest
+        self._checkpoints += progress.checkpoint or b""
         self._made += 1
         if self._made > self._given:
             self._given, self._digest, self._deaths = self._made, digest, 0

@@ -48,7 +48,8 @@ class SimulatedReplica(TaskContext):
         return task in self.revoked
 
     def announce(self, reply):
-        raise AssertionError("no simulated module gets on between its steps")
+        assert isinstance(reply, messages.Yielded), "no simulated module gets on between its steps"
+        self.unsent.append(reply)
 
     def ask_for_buffer(self, task, output, size):
         self.granted = None

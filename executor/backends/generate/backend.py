@@ -168,10 +168,9 @@ class _Generator(Instance):
                     return
                 token, text, reason = element
                 call.checkpoint = token.to_bytes(_CHECKPOINT.itemsize, "little")
-                call.cache_bytes, call.has_more = batcher.cache_bytes, generation.has_unread()
+                call.cache_bytes = batcher.cache_bytes
                 yield {"token": token, "text": text}
         finally:
-            call.has_more = False
             batcher.drop(generation)
         finals = {
             "finish_reason": reason,

@@ -43,10 +43,6 @@ class Generation:
     def reply_length(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def has_unread(self) -> bool:
-        """Whether an element is ready. In this order, since an error is queued after the drop."""
-        return not self.unread.empty() and not self.is_dropped
-
     def sample(self, logits: Array) -> Element:
         if suppressed := self._export.suppressed:
             logits[suppressed] = -np.inf

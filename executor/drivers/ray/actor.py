@@ -21,8 +21,8 @@ from ....scheduler.machine.messages import (
     Exiting,
     Failure,
     InputsLost,
+    Reply,
     Report,
-    Resumed,
     RunTask,
     StartFailed,
 )
@@ -60,7 +60,7 @@ class _ActorContext(TaskContext):
 
     def __init__(self) -> None:
         self.buffers = _Buffers()
-        self.announcements: SimpleQueue[Resumed] = SimpleQueue()
+        self.announcements: SimpleQueue[Reply] = SimpleQueue()
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._revoked: set[int] = set()
@@ -94,7 +94,7 @@ class _ActorContext(TaskContext):
                 return
         callback()
 
-    def announce(self, reply: Resumed) -> None:
+    def announce(self, reply: Reply) -> None:
         self.announcements.put(reply)
 
     def after_step(self) -> None:
