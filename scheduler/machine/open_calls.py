@@ -173,6 +173,9 @@ class OpenCall(Run):
         # The timeout is for each element.
         most = _ELEMENTS_A_STEP if is_local and self._head.timeout_s is None else 1
         ahead = _STEPS_AHEAD if replica and is_local and replica.worker.concurrency == 1 else 1
+        # Few at first, so that they do not compete with the first element's way to its caller.
+        if self._made < _ELEMENTS_A_STEP:
+            ahead, most = 1, min(most, self._made or 1)
         while len(self._steps) < ahead:
             if self._wanted and not (self._has_news() or self._has_resumed):
                 return
