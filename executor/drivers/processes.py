@@ -10,14 +10,15 @@ from contextlib import ExitStack, suppress
 
 from ...scheduler.errors import ConfigError
 from ...scheduler.machine.events import Received, Start
-from ...scheduler.machine.messages import Order, Receiving, Reply
+from ...scheduler.machine.messages import Order, Receiving, Reply, Report
 from ...scheduler.plan import Plan
 from ..system.budget import usable_cpus
 from ..system.child import Child
 from ..system.framing import READ_BYTES, BadFrame, FrameReader, frame
 from ..tensors.arena import Arena, nameless_file
+from ..worker.notes import NOTES_BYTES, read_notes
 from ..worker.process import serve
-from ..worker.setup import PROGRESS_BYTES, Setup
+from ..worker.setup import Setup
 from .base import Driver, Link, Owner
 
 # A process that has closed its socket is exiting, and is given this long to show how.
@@ -37,9 +38,9 @@ class _Process(Link):
         # Why we killed it, where its exit status would not say.
         self._cause: str | None = None
         with ExitStack() as undo:
-            self._progress = nameless_file(PROGRESS_BYTES)
-            undo.callback(os.close, self._progress)
-            self._child = Child(serve, setup.worker, (arena.descriptor, self._progress))
+            self._notes = nameless_file(NOTES_BYTES)
+            undo.callback(os.close, self._notes)
+            self._child = Child(serve, setup.worker, (arena.descriptor, self._notes))
             undo.callback(self._child.close)
             threading.Thread(target=self._watch, name="stagewise-child", daemon=True).start()
             undo.pop_all()
@@ -136,19 +137,23 @@ class _Process(Link):
         self._owner.post(self._on_exit)
 
     def _on_exit(self) -> None:
+        step = 0
         try:
             self.kill()
-            # A report that it got out before it died still counts.
+            # A report that it got out before it died still counts, as does one that it held.
             while self._read():
                 pass
+            step, held = read_notes(self._notes)
+            with suppress(BadFrame):
+                if reports := FrameReader[Reply](Report).feed(held):
+                    self._owner.handle(Received(self._replica, reports))
         finally:
             self._stop_reading()
             self._owner.loop.remove_writer(self._socket.fileno())
             self._unsent.clear()
             self._is_writing = False
             ending, self.pid = self._child.close(), None
-            step = int.from_bytes(os.pread(self._progress, PROGRESS_BYTES, 0), sys.byteorder)
-            os.close(self._progress)
+            os.close(self._notes)
             self._end(self._cause or ending, step)
 
 

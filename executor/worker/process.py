@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import mmap
 import os
 import select
 import socket
@@ -27,15 +26,20 @@ from ...scheduler.machine.messages import (
     RunTask,
     Unpin,
 )
-from ..system.framing import READ_BYTES, FrameReader, frame
+from ..system.framing import READ_BYTES, FrameReader
 from ..system.logs import configure_logging
 from ..tensors.arena import Arena
 from ..tensors.arrays import Array
 from .context import TaskContext
 from .failures import describe_exit
+from .notes import Notes
+from .outbox import Outbox
 from .runner import Job, Runner
-from .setup import PROGRESS_BYTES, Setup
+from .setup import Setup
 from .threads import Threads
+
+# After a task this short, its report may wait for that of the next one of its stage.
+_BRIEF_S = 0.0002
 
 
 class _Closed(BaseException):
@@ -48,10 +52,11 @@ class _Process(TaskContext):
     shares_memory = True
     fatal = (SystemExit, _Closed)
 
-    def __init__(self, channel: socket.socket, arena: Arena, progress: int) -> None:
+    def __init__(self, channel: socket.socket, arena: Arena, notes: int) -> None:
         self._channel = channel
         self._arena = arena
-        self._progress = memoryview(mmap.mmap(progress, PROGRESS_BYTES)).cast("Q")
+        self._notes = Notes(notes)
+        self._outbox = Outbox(channel, self._notes)
         self._reader: FrameReader[Order] = FrameReader(Order)
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
@@ -64,7 +69,7 @@ class _Process(TaskContext):
         self._is_fork = False
         # Held by whoever reads the channel: a module may ask from any thread if it is cancelled.
         self._reading = threading.Lock()
-        self._sending = threading.RLock()
+        self._unpinning = threading.Lock()
         # The buffers that the dispatcher has been told are pinned.
         self._pinned: list[int] = []
         os.register_at_fork(after_in_child=self._disown)
@@ -77,12 +82,9 @@ class _Process(TaskContext):
                     self._has_just_read = self._receive() < READ_BYTES
             self._obey(runner, self._orders.popleft())
 
-    def send(self, reply: Reply) -> None:
+    def send(self, reply: Reply, *, may_wait: bool = False) -> None:
         try:
-            with self._sending:
-                self._channel.sendall(frame(reply))
-                if type(reply) is Report:
-                    self._pinned += reply.pinned
+            self._outbox.send(reply, may_wait=may_wait)
         except OSError:
             raise _Closed from None
 
@@ -117,7 +119,7 @@ class _Process(TaskContext):
         return not self._wanted.get(task)
 
     def before_step(self, position: int) -> None:
-        self._progress[0] = position
+        self._notes.set_step(position)
 
     def after_step(self) -> None:
         # A module's fork that returns must not go on to write the task's results.
@@ -143,15 +145,27 @@ class _Process(TaskContext):
 
     def _obey(self, runner: Runner, order: Job) -> None:
         reply = runner.obey(order)
-        if type(order) is RunTask:
-            del self._wanted[order.task]
-        self.send(reply)
+        if type(reply) is not Report:
+            return self.send(reply)
+        del self._wanted[reply.task]
+        self.send(reply, may_wait=self._is_next_brief(order, reply))
+        if reply.pinned:
+            with self._unpinning:
+                self._pinned += reply.pinned
         if runner.unpinned:
             self._unpin(runner.unpinned)
 
+    def _is_next_brief(self, order: Job, report: Report) -> bool:
+        if not self._orders or report.ended_at - report.started_at > _BRIEF_S:
+            return False
+        following = self._orders[0]
+        if type(order) is not RunTask or type(following) is not RunTask:
+            return False
+        return order.stage == following.stage
+
     def _unpin(self, buffers: deque[int]) -> None:
         """Another thread's report, which pins one of them, may still be on its way."""
-        with self._sending:
+        with self._unpinning:
             due = []
             for buffer in [buffers.popleft() for _ in range(len(buffers))]:
                 if buffer in self._pinned:
@@ -189,8 +203,8 @@ class _Process(TaskContext):
 class _ConcurrentProcess(_Process):
     """A thread reads the channel, and hands each task to the main thread or to one of its own."""
 
-    def __init__(self, channel: socket.socket, arena: Arena, progress: int, setup: Setup) -> None:
-        super().__init__(channel, arena, progress)
+    def __init__(self, channel: socket.socket, arena: Arena, notes: int, setup: Setup) -> None:
+        super().__init__(channel, arena, notes)
         self._setup = setup
         self._on_revoke: dict[int, Callable[[], object]] = {}
 
@@ -210,6 +224,9 @@ class _ConcurrentProcess(_Process):
 
     def _await_grant(self, answer: SimpleQueue[int]) -> int:
         return answer.get()
+
+    def _is_next_brief(self, order: Job, report: Report) -> bool:
+        return False
 
     def _route(self, runner: Runner, ordinary: "SimpleQueue[Job | None]") -> None:
         threads = Threads()
@@ -242,7 +259,7 @@ class _ConcurrentProcess(_Process):
             callback()
 
 
-def serve(channel: socket.socket, arena_descriptor: int, progress: int) -> None:
+def serve(channel: socket.socket, arena_descriptor: int, notes: int) -> None:
     # Nothing follows the setup until this replica has said that it is ready.
     reader: FrameReader[Setup] = FrameReader(Setup)
     while not (setups := reader.feed(data := channel.recv(READ_BYTES))):
@@ -251,9 +268,9 @@ def serve(channel: socket.socket, arena_descriptor: int, progress: int) -> None:
     setup, arena = setups[0], Arena(arena_descriptor)
     configure_logging(setup.log, in_worker=True)
     if setup.concurrency > 1:
-        process: _Process = _ConcurrentProcess(channel, arena, progress, setup)
+        process: _Process = _ConcurrentProcess(channel, arena, notes, setup)
     else:
-        process = _Process(channel, arena, progress)
+        process = _Process(channel, arena, notes)
     runner = Runner(setup, process)
     with suppress(_Closed):
         outcome = runner.load()

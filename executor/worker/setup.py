@@ -8,9 +8,6 @@ from ...scheduler.machine.messages import ParamUpdate, RunTask
 from ...scheduler.plan import Plan, Stage
 from ..system.logs import LogSettings, log_settings
 
-# A shared word, in which a process notes the step that it has reached.
-PROGRESS_BYTES = 8
-
 
 class Setup(Struct):
     """The first message to a replica."""

@@ -1,0 +1,80 @@
+"""Reports on brief tasks share a write. Neither a slow task nor a death may cost them."""
+
+import os
+import socket
+
+import pytest
+from support.behaviour import module
+from support.waiting import wait_until
+
+import stagewise
+from stagewise.executor.system.framing import FrameReader
+from stagewise.executor.tensors.arena import nameless_file
+from stagewise.executor.worker.notes import NOTES_BYTES, Notes, read_notes
+from stagewise.executor.worker.outbox import Outbox
+from stagewise.scheduler.machine.messages import Failure, Report
+
+
+@pytest.fixture
+def always_held(bench, monkeypatch):
+    """Starts a worker to which every task is brief, however busy the machine is."""
+    monkeypatch.setattr("stagewise.scheduler.machine.prefetch._BRIEF_S", 60)
+
+    def start(longest_hold_s):
+        with open(bench.folder / "stages.py", "a") as file:
+            file.write(
+                "\nfrom stagewise.executor.worker import outbox, process\n"
+                f"process._BRIEF_S, outbox._LONGEST_HOLD_S = 60, {longest_hold_s}\n"
+                "def step(x, folder):\n"
+                "    gated(x, folder)\n"
+                "    if x == 8: time.sleep(600)\n"
+                "    return os._exit(1) if x == 9 else x\n"
+            )
+        pipeline = bench.start({"m": module("step", args=bench.args, worker={})})
+        pipeline.infer({"x": 0})
+        return pipeline
+
+    return start
+
+
+def run_together(bench, pipeline, numbers):
+    bench.hold(pipeline)
+    tickets = [pipeline.run({"x": x}) for x in numbers]
+    bench.open_gate()
+    return tickets
+
+
+def test_a_death_loses_no_held_report_and_is_blamed_on_the_running_call(bench, always_held):
+    pipeline = always_held(600)
+    one, two, poison, after = run_together(bench, pipeline, [1, 2, 9, 3])
+    with pytest.raises(stagewise.ModuleError, match="tried 3 times"):
+        pipeline.get_output(poison)
+    assert [pipeline.get_output(ticket)["y"] for ticket in (one, two, after)] == [1, 2, 3]
+    assert bench.lines() == ["0", "-1", "1", "2", "9", "9", "9", "3"]
+
+
+def test_a_call_that_turns_out_slow_does_not_keep_earlier_results(bench, always_held):
+    pipeline = always_held(0.003)
+    one, two, _ = run_together(bench, pipeline, [1, 2, 8])
+    assert [pipeline.get_output(ticket, timeout=30)["y"] for ticket in (one, two)] == [1, 2]
+    wait_until(lambda: bench.lines()[-1] == "8")
+    os.kill(pipeline.stats()["workers"]["m"]["pids"][0], 9)
+
+
+def test_held_reports_leave_in_order_when_there_are_eight_or_no_more_fit(monkeypatch):
+    monkeypatch.setattr("stagewise.executor.worker.outbox._LONGEST_HOLD_S", 600)
+    ours, theirs = socket.socketpair()
+    notes = nameless_file(NOTES_BYTES)
+    with ours, theirs, open(notes):
+        outbox = Outbox(theirs, Notes(notes))
+
+        def tasks_in(data):
+            return [report.task for report in FrameReader(Report).feed(data)]
+
+        for task in range(10):
+            outbox.send(Report(task), may_wait=True)
+        assert tasks_in(ours.recv(1 << 16)) == [*range(8)]
+        assert tasks_in(read_notes(notes)[1]) == [8, 9]
+        outbox.send(Report(10, failure=Failure("m", "x" * NOTES_BYTES)), may_wait=True)
+        assert tasks_in(ours.recv(1 << 16)) == [8, 9, 10]
+        assert read_notes(notes) == (0, b"")
