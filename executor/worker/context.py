@@ -10,6 +10,8 @@ class TaskContext:
     """As they are where nothing is shared and nothing is called off."""
 
     shares_memory = False
+    # After this long a step begins no further element, so that other calls get their turn.
+    longest_step_s = 0.0005
     # Exceptions that end the replica instead of failing the call.
     fatal: tuple[type[BaseException], ...] = ()
 

@@ -46,8 +46,6 @@ from .transfer import Transfer
 # The orders that a replica obeys one after another.
 Job = RunTask | ApplyParams
 
-# After this long a step makes no further element, so that other calls get their turn.
-_STEP_S = 0.0005
 # What a class's `set_params` raises when it is given the wrong thing.
 _REFUSALS = (InputError, LookupError, TypeError, ValueError)
 
@@ -249,7 +247,8 @@ class Runner:
                 values, progress = self._advance(call, feeds, program, transfer, report)
                 # A task has one buffer for each output, so a large element is its last.
                 is_last = not left or progress.has_ended or report.sizes
-                if is_last or report.compute_s > _STEP_S or self._context.is_revoked(task.task):
+                is_late = report.compute_s > self._context.longest_step_s
+                if is_last or is_late or self._context.is_revoked(task.task):
                     break
                 self._context.announce(Yielded(task.task, values, progress))
             report.results, report.progress = [values], progress

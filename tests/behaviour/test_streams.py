@@ -66,13 +66,14 @@ def test_every_kind_of_reader(bench, mode):
 
 
 @in_both_modes
-def test_the_first_element_does_not_wait_for_the_last(bench, mode):
-    source = streaming("count", args={**bench.args, "pauses_at": 1}, worker={})
+@pytest.mark.parametrize("ready", [1, 21])
+def test_no_element_waits_for_a_later_one(bench, mode, ready):
+    source = streaming("count", args={**bench.args, "pauses_at": ready}, worker={})
     pipeline = bench.start({"count": source}, mode=mode)
-    chunks = pipeline.stream({"x": 3})
-    assert next(chunks) == {"y": 0}
+    chunks = pipeline.stream({"x": ready + 2})
+    assert [next(chunks) for _ in range(ready)] == [{"y": number} for number in range(ready)]
     bench.open_gate()
-    assert column(chunks) == [1, 2]
+    assert column(chunks) == [ready, ready + 1]
 
 
 @in_both_modes

@@ -183,7 +183,7 @@ def test_cancelled_requests_do_not_pile_up_behind_one_that_waits(start, steps, m
     wait_until(lambda: list(steps.batcher._waiting) == steps.added[:1])
 
 
-def test_tokens_that_are_ready_travel_in_one_message(start, monkeypatch):
+def test_tokens_that_are_ready_share_a_task(start, monkeypatch):
     add = Batcher.add
 
     def add_and_wait(batcher, generation):
@@ -191,9 +191,11 @@ def test_tokens_that_are_ready_travel_in_one_message(start, monkeypatch):
         wait_until(lambda: generation.unread.qsize() == 8)
 
     monkeypatch.setattr(Batcher, "add", add_and_wait)
+    monkeypatch.setattr("stagewise.executor.worker.context.TaskContext.longest_step_s", 60)
     pipeline = start()
     assert tokens_of(pipeline.infer(ask(prompt(3), 8))) == Reference("grouped")(prompt(3), 8)
-    assert pipeline.stats()["stages"]["llm"]["tasks"] == 2  # The second gives the final outputs.
+    # Steps of 1, 1, 2 and 4 tokens, and one for the final outputs.
+    assert pipeline.stats()["stages"]["llm"]["tasks"] == 5
 
 
 def test_a_cancel_takes_effect_at_the_next_step(start, steps):
