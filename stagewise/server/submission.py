@@ -117,7 +117,7 @@ def encode_for(request: Request, encode: Callable[..., T], *args: Any) -> T:
     session loses its state, and later requests that have run on it fail too.
     """
     session = request.shared_session
-    if session is None or request.outcome.error or not request.graph.needs_session:
+    if session is None or request.outcome.error:
         return encode(*args)
     if session.unanswered_at < request.accepted_at:
         raise SessionError(f"session {session.id!r} {session.loss}")
@@ -126,8 +126,9 @@ def encode_for(request: Request, encode: Callable[..., T], *args: Any) -> T:
     except LongWork:
         raise
     except Exception as error:
-        lose_state(request, error)
-        session.unanswered_at = min(session.unanswered_at, request.accepted_at)
+        if request.graph.needs_session:
+            lose_state(request, error)
+            session.unanswered_at = min(session.unanswered_at, request.accepted_at)
         raise
 
 

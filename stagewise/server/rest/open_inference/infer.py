@@ -141,7 +141,8 @@ def _read(
     if len(text) > QUICK_BYTES:
         leave_loop()
     name = path["name"]
-    parse = _parse_once if tail and len(text) <= _REMEMBERED_BYTES else _parse
+    is_repeated = len(text) <= _REMEMBERED_BYTES and (tail or b"shared_memory_region" in text)
+    parse = _parse_once if is_repeated else _parse
     asked, form, message = parse(text, name, path.get("version", ""), catalog.max_bytes_of(name))
     raws = read_tensors(asked.inputs, tail, "input")
     call = InferCall(catalog, pb.ModelInferRequest.FromString(message), raws)
@@ -159,7 +160,7 @@ def _parse(text: bytes, name: str, version: str, max_bytes: int) -> tuple[Header
     return asked, form, _message_of(asked, name, version, max_bytes).SerializeToString()
 
 
-# With binary tensors, a caller sends the same JSON again and again.
+# With binary tensors or shared memory, a caller sends the same JSON again and again.
 _parse_once = lru_cache(maxsize=256)(_parse)
 
 
