@@ -38,6 +38,7 @@ from ...scheduler.machine.events import (
     Start,
     Store,
     Submit,
+    SubmitAll,
     Tick,
 )
 from ...scheduler.machine.messages import Exiting, ParamsApplied, Report, StartFailed
@@ -54,6 +55,9 @@ from .version import Version
 _LOGGED_EVENTS = 32
 # More than this takes milliseconds to copy, so a thread does it.
 LONG_WORK_BYTES = 16 << 20
+# Requests that arrive together take each step together, up to this many. The CPU predicts the
+# branches of several short loops much better than those of one long one.
+BURST_REQUESTS = 32
 _READY_POLL_S = 0.005
 
 
@@ -95,6 +99,7 @@ class Dispatcher:
         self._wake_at = inf
         self._timer: asyncio.Handle | None = None
         self._reserved = 0
+        self._burst: list[Submit] = []
         self._copies: set[asyncio.Task[None]] = set()
 
     async def start(self, begin: Begin) -> None:
@@ -113,6 +118,8 @@ class Dispatcher:
 
     def handle(self, event: Event) -> None:
         """The one way into the machine."""
+        if self._burst:
+            self._submit_burst()
         if self._closing:
             return
         try:
@@ -146,6 +153,8 @@ class Dispatcher:
         if not request.unpacked:
             self._start_request(request, ())
             return
+        # It must not wait while the next one is copied.
+        request.is_followed = False
         leases: list[int] = []
         try:
             targets = {s: self._reserve(s, p, leases) for s, p in request.unpacked.items()}
@@ -318,7 +327,20 @@ class Dispatcher:
             self.handle(Release(unused))
         options = request.deadline, request.is_warmup, request.streams, request.shared_session
         ends_session = request.session is not None and request.session.ends
-        self.handle(Submit(request.ticket, inputs, request.outputs, *options, ends_session))
+        event = Submit(request.ticket, inputs, request.outputs, *options, ends_session)
+        if not (request.is_followed or self._burst):
+            return self.handle(event)
+        self._burst.append(event)
+        if not request.is_followed or len(self._burst) == BURST_REQUESTS:
+            self._submit_burst()
+        elif len(self._burst) == 1:
+            # The next may never come.
+            self.loop.call_soon(self._submit_burst)
+
+    def _submit_burst(self) -> None:
+        if burst := self._burst:
+            self._burst = []
+            self.handle(SubmitAll(burst))
 
     def _redact(self, event: Event) -> None:
         """Every error, log line and statistic that quotes a replica has its text from here."""

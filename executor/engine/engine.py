@@ -95,6 +95,10 @@ class Engine:
         return self._current.problem
 
     @property
+    def is_busy(self) -> bool:
+        return self._versions.current.open_requests > 0
+
+    @property
     def last_result_bytes(self) -> int:
         return self._table.last_result_bytes
 

@@ -92,6 +92,8 @@ class Request(Struct, eq=False, weakref=True):
     streams: bool = False
     on_chunk: Callable[[Outcome], object] | None = None
     is_warmup: bool = False
+    # Its front may submit another in this turn of the loop, and the two can then begin together.
+    is_followed: bool = False
 
     state: int = NEW
     # The dispatcher that runs it.

@@ -26,6 +26,7 @@ from .events import (
     Reserved,
     SetParams,
     Submit,
+    SubmitAll,
     Tick,
 )
 from .flow import Flow
@@ -99,6 +100,7 @@ class Machine:
             Reserve: self._reserve,
             Release: lambda event: self.pool.release(event.buffers, shared.now),
             Submit: self._submit,
+            SubmitAll: self._submit_all,
             Credit: self._credit,
             EndSession: lambda event: self._tasks.stateful.end_session(event.session),
             Cancel: self._cancel,
@@ -217,6 +219,10 @@ class Machine:
                 return
             request.timer = self._shared.timers.add(event.deadline, partial(self._expire, request))
         self._flow.begin(request)
+
+    def _submit_all(self, event: SubmitAll) -> None:
+        for request in event.requests:
+            self._submit(request)
 
     def _credit(self, event: Credit) -> None:
         if (request := self._flow.requests.get(event.ticket)) and request.chunks:

@@ -48,6 +48,12 @@ class Submit(Struct):
     ends_session: bool = False
 
 
+class SubmitAll(Struct):
+    """Requests that arrived together. All begin before any is dispatched."""
+
+    requests: list[Submit]
+
+
 class Credit(Struct):
     """The caller has read this many more of a request's chunks."""
 
@@ -104,6 +110,7 @@ Event = (
     | Reserve
     | Release
     | Submit
+    | SubmitAll
     | Credit
     | EndSession
     | Cancel

@@ -24,7 +24,7 @@ from stagewise.scheduler.passes.merge import merge_stages
 from stagewise.scheduler.passes.storage import separate_storage, share_storage
 from stagewise.scheduler.passes.workers import place_apart, share_threads
 
-PROGRESS = ["submit"] * 3 + ["step"] * 8 + ["receive"] * 8 + ["cancel", "set_params", "pause"]
+PROGRESS = ["submit"] * 2 + ["step"] * 8 + ["receive"] * 8 + ["cancel", "set_params", "pause"]
 FAULTS = ["kill", "kill_mid_call", "stall"]
 
 
@@ -49,7 +49,8 @@ class Scenario:
         replicas = list(world.replicas.values())
         self.has_had_faults |= action in FAULTS
         if action == "submit":
-            self._submit()
+            for _ in range(count := choose([1, 1, 1, 3])):
+                self._submit(is_followed=count > 1)
         elif action == "cancel" and self.requests:
             self.cancelled.add(ticket := choose(list(self.requests)))
             world.handle(Cancel(ticket))
@@ -66,7 +67,7 @@ class Scenario:
             victim = choose([r for r in replicas if r.orders] or replicas)
             world.kill(victim, mid_call=action == "kill_mid_call")
 
-    def _submit(self):
+    def _submit(self, is_followed):
         ticket = str(len(self.requests))
         inputs, outputs = self.pipeline.request(self.random, len(self.requests))
         self.requests[ticket] = inputs, outputs, len(self.offsets)
@@ -74,7 +75,8 @@ class Scenario:
         if self.random.random() < 0.2:
             self.with_deadline.add(ticket)
             deadline = self.world.now + self.random.choice([0, 0.002, 1])
-        self.world.submit(ticket, inputs, outputs or self.pipeline.outputs, deadline)
+        outputs = outputs or self.pipeline.outputs
+        self.world.submit(ticket, inputs, outputs, deadline, is_followed=is_followed)
 
     def check_outcomes(self):
         world = self.world

@@ -3,6 +3,8 @@
 import re
 import shutil
 import subprocess
+import threading
+from itertools import islice
 from pathlib import Path
 
 import grpc
@@ -88,6 +90,21 @@ def test_a_stream_gives_one_reply_a_request_in_order_and_outlives_failures(stub)
     kinds = [pb.Error.Kind.Name(r.error.kind) if r.HasField("error") else "ok" for r in replies]
     assert kinds == ["ok", "INPUT", "MODULE", "NOT_FOUND", *["ok"] * 600]
     assert replies[-1].outputs[0].data == b"\0\0\0\x40"
+
+
+def test_requests_are_not_left_waiting_for_a_last_one_that_is_refused(stub):
+    good, done = pb.RunRequest(pipeline="scale", inputs=[ONE]), threading.Event()
+
+    def one_message():
+        yield pb.StreamRequests(requests=[good, good, pb.RunRequest()])
+        done.wait()
+
+    messages = stub.InferStream(one_message(), timeout=30)
+    try:
+        replies = islice((reply for message in messages for reply in message.replies), 3)
+        assert [reply.HasField("error") for reply in replies] == [False, False, True]
+    finally:
+        done.set()
 
 
 def test_reflection_lists_the_services(server):

@@ -67,6 +67,8 @@ class SimulatedReplica(TaskContext):
         elif self.orders:
             order = self.orders[0]
             is_task = isinstance(order, messages.RunTask)
+            if is_task and order.step:
+                self.longest_step_s = self.world.random.choice([-1, inf, inf])
             reply = self.runner.obey(order)
             if is_task:
                 self.has_run = True
@@ -97,7 +99,7 @@ class World:
         self.trace = []
         # The leases that the machine has given out.
         self.lent = Counter()
-        self._leased, self._sent = set(), {}
+        self._leased, self._sent, self._burst = set(), {}, []
         self.handle(events.Begin())
 
     def memory_of(self, buffer):
@@ -106,13 +108,15 @@ class World:
         return self.memory[buffer]
 
     def handle(self, event):
+        self._submit_burst()
         in_use = {b for replica in self.replicas.values() for b in replica.buffers_in_use()}
         commands = self.machine.handle(event, self.now)
         self.trace.append((event, commands))
         if isinstance(event, events.Release):
             self.lent.subtract(event.buffers)
-        elif isinstance(event, events.Submit):
-            self.lent.subtract({b for value in event.inputs.values() for b in buffers_of(value)})
+        elif isinstance(event, events.Submit | events.SubmitAll):
+            for each in getattr(event, "requests", [event]):
+                self.lent.subtract({b for value in each.inputs.values() for b in buffers_of(value)})
         self._check_no_needless_rerun(event)
         for command in commands:
             self._carry_out(command, in_use)
@@ -169,7 +173,7 @@ class World:
                 assert in_use.isdisjoint(getattr(order, "grants", {}).values())
                 replica.orders.append(order)
 
-    def submit(self, ticket, inputs, outputs, deadline=None, **options):
+    def submit(self, ticket, inputs, outputs, deadline=None, *, is_followed=False, **options):
         values = {}
         for name, array in inputs.items():
             source, packer = f"inputs.{name}", Packer(array)
@@ -179,7 +183,16 @@ class World:
                 values[source] = packer.pack_into(buffer, self.memory_of(buffer))
             else:
                 values[source] = packer.pack()
-        self.handle(events.Submit(ticket, values, tuple(outputs), deadline, **options))
+        event = events.Submit(ticket, values, tuple(outputs), deadline, **options)
+        if is_followed:
+            self._burst.append(event)
+        else:
+            self.handle(event)
+
+    def _submit_burst(self):
+        burst, self._burst = self._burst, []
+        if burst:
+            self.handle(events.SubmitAll(burst))
 
     def set_params(self, module, **params):
         update = messages.ParamUpdate({k: pack(np.array(v)) for k, v in params.items()})
@@ -191,6 +204,7 @@ class World:
 
     def kill(self, replica, *, mid_call=False):
         """With `mid_call`, its next task has had its effects, and the report comes too late."""
+        self._submit_burst()
         while replica.unsent:
             self.receive(replica)
         if mid_call:
@@ -212,6 +226,7 @@ class World:
 
     def settle(self, within_s=inf):
         """Lets everything run its course, with no further fault."""
+        self._submit_burst()
         while True:
             busy = [
                 replica

@@ -18,6 +18,7 @@ from typing import Generic, TypeVar
 
 from msgspec import Struct
 
+from ...executor.engine.dispatcher import BURST_REQUESTS
 from ...executor.engine.engine import Engine
 from ...executor.engine.request import DONE, RUNNING, Outcome, Request
 from ...scheduler.errors import StagewiseError, UnavailableError
@@ -34,6 +35,7 @@ from ..submission import (
 from .calls import Context
 
 M = TypeVar("M")
+_Prepared = Submission | StagewiseError | LongWork
 
 _WINDOW_REQUESTS = 256
 _WINDOW_BYTES = 64 << 20
@@ -146,31 +148,49 @@ class Stream(ABC, Generic[M]):
         received_at = monotonic()
         with self.catalog.backlog.hold(len(data), calls=0):
             messages = await run_anywhere(self.unpack, data)
-            for number, message in enumerate(messages, start=1):
-                slot = _Slot(message, len(data) // len(messages), self.lane_of(message))
-                await self._accept(slot, received_at, len(data))
+            for start in range(0, len(messages), BURST_REQUESTS):
+                group = messages[start : start + BURST_REQUESTS]
+                prepared = [self._try_prepare(message, received_at) for message in group]
+                for message, submission in zip(group, prepared, strict=True):
+                    slot = _Slot(message, len(data) // len(messages), self.lane_of(message))
+                    is_followed = submission is not prepared[-1]
+                    await self._accept(slot, submission, is_followed, received_at, len(data))
                 # Requests that finish at once would otherwise never let the loop go on.
-                if not number % _WINDOW_REQUESTS:
+                if not (start + len(group)) % _WINDOW_REQUESTS:
                     await asyncio.sleep(0)
 
-    async def _accept(self, slot: _Slot[M], received_at: float, message_bytes: int) -> None:
+    def _try_prepare(self, message: M, received_at: float) -> _Prepared:
+        try:
+            return self.prepare(message, received_at)
+        except Exception as error:
+            failure = error if isinstance(error, LongWork) else as_stagewise_error(error)
+            # Its frames lead back to it, and would keep the message until the next collection.
+            return failure.with_traceback(None)
+
+    async def _accept(
+        self,
+        slot: _Slot[M],
+        prepared: _Prepared,
+        is_followed: bool,
+        received_at: float,
+        message_bytes: int,
+    ) -> None:
         try:
             while self._in_window >= _WINDOW_REQUESTS:
                 await self._wait_for_window()
-            try:
-                engine, request = self.prepare(slot.message, received_at)
-            except LongWork:
-                engine, request = await on_thread(self.prepare, slot.message, received_at)
+            if isinstance(prepared, LongWork):
+                prepared = await on_thread(self.prepare, slot.message, received_at)
+            elif isinstance(prepared, StagewiseError):
+                return self._refuse(slot, prepared)
+            engine, request = prepared
+            request.is_followed = is_followed
             while (self._in_window or self._is_writing) and self._is_full(engine, slot):
                 await self._wait_for_window()
             if request.streams:
                 request.on_chunk = partial(self._on_chunk, slot, request)
             request = engine.submit(request, wait=True, held_bytes=message_bytes)
         except Exception as error:
-            self._append(slot)
-            self._enter_window(slot)
-            self._settle(slot, self.encode_failure(slot.message, as_stagewise_error(error)))
-            return
+            return self._refuse(slot, as_stagewise_error(error))
         self._append(slot)
         slot.pipeline = engine.name
         if not request.streams:
@@ -179,6 +199,11 @@ class Stream(ABC, Generic[M]):
         request.watch(DONE, partial(self._on_finished, slot))
         if request.state < RUNNING:
             await request.until(RUNNING)
+
+    def _refuse(self, slot: _Slot[M], error: StagewiseError) -> None:
+        self._append(slot)
+        self._enter_window(slot)
+        self._settle(slot, self.encode_failure(slot.message, error))
 
     def _is_full(self, engine: Engine, slot: _Slot[M]) -> bool:
         version, backlog = engine.version, self.catalog.backlog

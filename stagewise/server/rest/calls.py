@@ -109,6 +109,7 @@ def json_response(value: object) -> Response:
 async def answer(request: Request, engine: Engine, engine_request: EngineRequest) -> Outcome:
     """Submits and waits. A hang-up cancels this task, and so the work."""
     engine_request.traceparent = header(request, "traceparent") or None
+    engine_request.is_followed = engine.is_busy
     return await engine.outcome(engine.submit(engine_request))
 
 
