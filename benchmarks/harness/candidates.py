@@ -29,7 +29,9 @@ HOP = Candidates(PLAIN, Setup(batch=8), (TWO_INSTANCES, Setup(batch=16)))
 BIG = one(HEAP, Setup(instances=2, keep_heap=True))
 # Two threads shorten a lone request, and two instances waste less under load.
 EMBED = Candidates(
-    TWO_THREADS, TWO_INSTANCES, (Setup(instances=2, batch=4), Setup(threads=2, batch=8))
+    TWO_THREADS,
+    TWO_INSTANCES,
+    (Setup(instances=2, batch=2), Setup(instances=2, batch=4), Setup(threads=2, batch=8)),
 )
 DIRECT = Setup(direct=True)
 # The reader's batches share its messages, and a second source can send while the first waits.

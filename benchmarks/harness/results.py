@@ -17,6 +17,7 @@ from .candidates import CANDIDATES, PLAIN, TUNED_AS, one
 
 # By turn, then by measure: a value for each round.
 Figures = dict[str, dict[str, list[float]]]
+_INSTRUCTIONS = {"avx512_bf16": "AVX-512 and bfloat16", "avx512f": "AVX-512", "avx2": "AVX2"}
 
 
 class Results:
@@ -81,10 +82,12 @@ def describe_commit() -> str:
 
 
 def describe_machine() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    model = re.search(r"model name\s*: (.*)", facts := Path("/proc/cpuinfo").read_text())
+    # A virtual machine gives several generations one name.
+    widest = next((f" with {name}" for flag, name in _INSTRUCTIONS.items() if flag in facts), "")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / (1 << 30)
     return (
-        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}, "
-        f"{memory:.0f} GB, Linux, Python {platform.python_version()}, "
+        f"{len(os.sched_getaffinity(0))} cores of {model[1] if model else platform.machine()}"
+        f"{widest}, {memory:.0f} GB, Linux, Python {platform.python_version()}, "
         f"ONNX Runtime {version('onnxruntime')}, grpcio {version('grpcio')}"
     )

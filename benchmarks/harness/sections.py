@@ -38,8 +38,8 @@ class Bench:
         entrants: dict[object, Entrant] = {}
         for system in systems:
             for turn in turns:
-                # The floor of batches has no meaning for a lone request.
-                if (alone := turn.concurrency == 1) and system == "batches":
+                # The floors of batches have no meaning for a lone request.
+                if (alone := turn.concurrency == 1) and system in ("batches", "http-batches"):
                     continue
                 setup = self.results.best_setup(system, workload, alone=alone)
                 entrants.setdefault((system, setup), Entrant(system, setup, [])).turns.append(turn)
@@ -145,13 +145,14 @@ class Section:
 SERVERS = ("split", "stream", "stagewise", "triton", "mosec", "ray-serve")
 FRONTS = ("triton", "rest", "triton-rest")
 LIBRARIES = ("api", "api-split", "ray-graph", "plain")
+EMBED_LIBRARIES = ("api", "ray-graph", "plain", "batches")
 SECTIONS = {
     "hop": Section(head_to_head, ("hop",), (*SERVERS, "echo", *LIBRARIES)),
     "big": Section(head_to_head, ("big",), (*SERVERS, "echo", *LIBRARIES)),
     "embed": Section(
         head_to_head,
         ("embed",),
-        (*SERVERS, "rest", "infinity", "api", "ray-graph", "plain", "batches"),
+        (*SERVERS[:-1], "rest", "http-batches", "ray-serve", "infinity", *EMBED_LIBRARIES),
     ),
     "ocr": Section(head_to_head, ("ocr",), ("api", "rapidocr")),
     "streams": Section(head_to_head, ("streams",), ("split", "stagewise", "chunks", *FRONTS)),

@@ -17,6 +17,7 @@ from .load import Client, SessionClient, StreamClient
 from .processes import Family, free_port
 from .protocols import Script, Wire
 from .regions import RegionClient, RegionServer
+from .rewritten import write_converted
 from .running import Library, Running, Server
 from .streaming import GrpcioStreams, GrpcStreams
 from .workloads import PAGES, ROOT, pipeline_file
@@ -201,6 +202,12 @@ def start_http_plain(launch: Launch, *, shared: bool = False) -> Running:
     return launch.server(launch.module("peers.http_plain", launch.port), wire, shared=shared)
 
 
+def start_http_batches(launch: Launch, pipeline: Path | None = None) -> Running:
+    write_converted(pipeline or pipeline_file(launch.workload.folder), launch.folder)
+    launch.variables |= {"BENCH_CONVERTED": str(launch.folder), "OPENBLAS_NUM_THREADS": "1"}
+    return launch.server(launch.module("peers.http_batches", launch.port), protocols.HTTP)
+
+
 def start_plain(launch: Launch) -> Running:
     return launch.library(launch.module("peers.plain_calls"), launch.setup.instances)
 
@@ -246,5 +253,6 @@ SYSTEMS = {
     "ray-graph": System("Ray Compiled Graph", start_ray_graph, "ray"),
     "rapidocr": System("RapidOCR in a loop", start_rapidocr),
     "plain": System("Floor: plain calls", start_plain),
+    "http-batches": System("Floor: uvicorn and the rewritten model, no worker", start_http_batches),
     "batches": System("Floor: two processes, sorted batches", start_plain),
 }

@@ -8,11 +8,9 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
-from peers import converted
 from peers.setups import Setup
 from peers.workload import Array, Workload, WrongAnswer
 
@@ -20,9 +18,10 @@ from .. import protocols
 from ..contest import Contest, Entrant
 from ..processes import BenchError
 from ..results import Results
+from ..rewritten import write_converted
 from ..running import Running
 from ..sections import FEW_ROUNDS, Bench, Section
-from ..systems import SYSTEMS, Launch, System
+from ..systems import SYSTEMS, Launch, System, start_http_batches
 from ..tables import COSTS, SPEED, by_system
 from ..targets import PEERS, RATE, Verdict, ratios
 from ..workloads import PAGES, WORDS, pipeline_file
@@ -33,6 +32,7 @@ SAMPLE_SENTENCES, SAMPLE_PAGES = 128, 12
 TUNED = "tuned.yaml"
 # The two peers that are fastest in float32.
 CONVERTED = {f"{peer}-converted": peer for peer in ("triton", "mosec")}
+FLOOR = "tuned-batches"
 # Padding costs the converted model little, so batches pay.
 BATCHED = Setup(instances=2, batch=4)
 
@@ -75,26 +75,6 @@ def tune(workload: Workload, samples: list[dict[str, object]], trials: int) -> C
     return Chosen(report="; ".join(line[2:] for line in said.splitlines() if line[:2] == "- "))
 
 
-def write_converted(folder: Path) -> None:
-    """The tuned pipeline's model as it runs, with its padding skipped, for the peers."""
-    from stagewise.executor.backends.onnx import engines, int8
-    from stagewise.executor.backends.onnx.backend import file_of
-    from stagewise.executor.backends.onnx.settings import INT8, OPENVINO, settings_of
-    from stagewise.executor.config.loader import load_graph
-
-    os.environ["HF_HUB_OFFLINE"] = "1"
-    module = load_graph(folder / TUNED).modules["encode"]
-    settings, model = settings_of(module.spec), file_of(module.spec, module.signature).read()
-    if settings.precision == INT8:
-        int8.quantize(model, settings.engine)
-    (folder / converted.GRAPH).write_bytes(model.SerializeToString())
-    if settings.engine == OPENVINO:
-        (folder / converted.PROPERTIES).write_text(json.dumps(engines.properties_for(settings, 1)))
-        (folder / converted.PACKAGES).mkdir()
-        package = Path(find_spec("openvino").origin).parent
-        (folder / converted.PACKAGES / "openvino").symlink_to(package)
-
-
 async def play(
     bench: Bench, workload: Workload, systems: list[str], chosen: Chosen, rounds: int
 ) -> list[Entrant]:
@@ -104,9 +84,10 @@ async def play(
             entrant.setup = BATCHED
     async with Contest(bench.site, workload, entrants) as contest:
         for entrant in contest.standing():
-            # OpenVINO prepares its kernels for each shape that it meets.
+            # OpenVINO prepares its kernels for each shape that it meets, and there are hundreds.
+            turns = 30 if entrant.system in (*CONVERTED, "tuned", FLOOR) else 2
             with entrant.awake() as running:
-                await running.turn(workload.concurrency, 2 * bench.seconds)
+                await running.turn(workload.concurrency, turns * bench.seconds)
         await contest.play(rounds)
     for entrant in entrants:
         if entrant.system in ("tuned", "tuned-api"):
@@ -118,7 +99,7 @@ async def embed(bench: Bench, section: str, systems: list[str]) -> list[Entrant]
     workload, rng = bench.workload("embed"), random.Random(1)
     texts = (rng.choices(WORDS.split(), k=rng.randint(8, 30)) for _ in range(SAMPLE_SENTENCES))
     chosen = tune(workload, [{"text": [" ".join(words)]} for words in texts], trials=3)
-    write_converted(workload.folder)
+    write_converted(workload.folder / TUNED, workload.folder)
     return await play(bench, workload, systems, chosen, bench.rounds)
 
 
@@ -157,6 +138,11 @@ def start_converted(peer: str, launch: Launch) -> Running:
     return SYSTEMS[peer].start(launch)
 
 
+def start_floor(launch: Launch) -> Running:
+    launch.workload = WithinTolerance(launch.workload.folder)
+    return start_http_batches(launch, launch.workload.folder / TUNED)
+
+
 def table(section: str, system: str, columns: list[tuple[str, str, str]], results: Results) -> str:
     text = by_system(section, columns[:1], columns[1:], results)
     if entry := results.section(section).get(system):
@@ -178,11 +164,12 @@ def ocr_targets(results: Results) -> Iterator[Verdict]:
 
 add_section(
     "tuned-embed",
-    Section(embed, ("embed",), (*CONVERTED, "tuned", *PEERS)),
+    Section(embed, ("embed",), (FLOOR, *CONVERTED, "tuned", *PEERS)),
     partial(table, "tuned-embed", "tuned", [SPEED[1], *COSTS[:2]]),
     targets=embed_targets,
     systems={
         "tuned": System("Stagewise, after `tune`", start_tuned),
+        FLOOR: System(SYSTEMS["http-batches"].title, start_floor),
         **{
             name: System(
                 f"{SYSTEMS[peer].title}, with the converted model",
