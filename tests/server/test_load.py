@@ -1,16 +1,22 @@
 """Limits, hang-ups, deadlines and slow readers."""
 
 import asyncio
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import numpy as np
 import pytest
+from support.behaviour import module
 from support.servers import write_pipeline
 from support.waiting import wait_until
 
 import stagewise
 from stagewise.proto import pipeline_executor_pb2 as pb
+from stagewise.server.grpc.native import _InferStream
+from stagewise.server.submission import Backlog
 
 
 def message_for(door, key, **fields):
@@ -121,6 +127,51 @@ def test_a_slow_stream_reader_holds_back_only_itself(server, client):
     assert count(zeros, "accepted") - 50 - before < 150
     assert stalled["unfetched"] == 0
     assert sum(len(message.replies) for message in call) == 200
+
+
+def test_a_stream_keeps_no_result_while_later_requests_of_its_message_wait(served):
+    modules = {"m": module("gated", args=served.args)}
+    pipeline = served.start(modules, mode="parallel", limits={"max_requests": 1})
+
+    def request(number):
+        data = np.full(1 << 20, number, np.int8).tobytes()
+        tensor = pb.Tensor(name="x", dtype="int8", shape=[1 << 20], data=data)
+        return pb.RunRequest(pipeline=pipeline.name, inputs=[tensor])
+
+    burst = pb.StreamRequests(requests=map(request, [1] * 12 + [-1, 1]))
+    call = served.server.stub().InferStream(iter([burst]))
+    wait_until(lambda: len(served.lines()) == 13)
+    # The input and the output of the one that runs.
+    wait_until(lambda: pipeline.stats()["memory"]["leased_bytes"] < 4 << 20, seconds=10)
+    served.open_gate()
+    assert sum(len(message.replies) for message in call) == 14
+
+
+def test_a_stream_frees_a_refused_message_without_the_collector():
+    messages = []
+
+    class Refusing(_InferStream):
+        def unpack(self, data):
+            messages.append(weakref.ref(message := memoryview(data)))
+            return [message]
+
+        def prepare(self, message, received_at):
+            try:
+                raise ValueError
+            except ValueError:
+                raise stagewise.InputError("no") from None
+
+    async def refuse():
+        stream = Refusing(SimpleNamespace(backlog=Backlog(1)), None, None)
+        await stream._accept_all(b"large")
+        stream._abandon()
+
+    gc.disable()
+    try:
+        asyncio.run(refuse())
+        assert messages[0]() is None
+    finally:
+        gc.enable()
 
 
 def test_a_request_that_can_never_fit_does_not_wait_for_room(client, folder):

@@ -35,7 +35,8 @@ from ..submission import (
 from .calls import Context
 
 M = TypeVar("M")
-_Prepared = Submission | StagewiseError | LongWork
+# A decoded request, the reply that refuses it, or None if it is too long to decode on the loop.
+_Prepared = Submission | bytes | None
 
 _WINDOW_REQUESTS = 256
 _WINDOW_BYTES = 64 << 20
@@ -150,11 +151,13 @@ class Stream(ABC, Generic[M]):
             messages = await run_anywhere(self.unpack, data)
             for start in range(0, len(messages), BURST_REQUESTS):
                 group = messages[start : start + BURST_REQUESTS]
-                prepared = [self._try_prepare(message, received_at) for message in group]
-                for message, submission in zip(group, prepared, strict=True):
+                # Taken out one by one, since a request keeps its result in shared memory alive.
+                prepared = deque([self._try_prepare(message, received_at) for message in group])
+                for message in group:
                     slot = _Slot(message, len(data) // len(messages), self.lane_of(message))
-                    is_followed = submission is not prepared[-1]
-                    await self._accept(slot, submission, is_followed, received_at, len(data))
+                    await self._accept(
+                        slot, prepared.popleft(), received_at, len(data), is_followed=bool(prepared)
+                    )
                 # Requests that finish at once would otherwise never let the loop go on.
                 if not (start + len(group)) % _WINDOW_REQUESTS:
                     await asyncio.sleep(0)
@@ -162,25 +165,27 @@ class Stream(ABC, Generic[M]):
     def _try_prepare(self, message: M, received_at: float) -> _Prepared:
         try:
             return self.prepare(message, received_at)
+        except LongWork:
+            return None
         except Exception as error:
-            failure = error if isinstance(error, LongWork) else as_stagewise_error(error)
-            # Its frames lead back to it, and would keep the message until the next collection.
-            return failure.with_traceback(None)
+            # Not the error itself, whose frames would keep the message until the next collection.
+            return self.encode_failure(message, as_stagewise_error(error))
 
     async def _accept(
         self,
         slot: _Slot[M],
         prepared: _Prepared,
-        is_followed: bool,
         received_at: float,
         message_bytes: int,
+        *,
+        is_followed: bool,
     ) -> None:
         try:
             while self._in_window >= _WINDOW_REQUESTS:
                 await self._wait_for_window()
-            if isinstance(prepared, LongWork):
+            if prepared is None:
                 prepared = await on_thread(self.prepare, slot.message, received_at)
-            elif isinstance(prepared, StagewiseError):
+            elif isinstance(prepared, bytes):
                 return self._refuse(slot, prepared)
             engine, request = prepared
             request.is_followed = is_followed
@@ -190,7 +195,7 @@ class Stream(ABC, Generic[M]):
                 request.on_chunk = partial(self._on_chunk, slot, request)
             request = engine.submit(request, wait=True, held_bytes=message_bytes)
         except Exception as error:
-            return self._refuse(slot, as_stagewise_error(error))
+            return self._refuse(slot, self.encode_failure(slot.message, as_stagewise_error(error)))
         self._append(slot)
         slot.pipeline = engine.name
         if not request.streams:
@@ -200,10 +205,10 @@ class Stream(ABC, Generic[M]):
         if request.state < RUNNING:
             await request.until(RUNNING)
 
-    def _refuse(self, slot: _Slot[M], error: StagewiseError) -> None:
+    def _refuse(self, slot: _Slot[M], reply: bytes) -> None:
         self._append(slot)
         self._enter_window(slot)
-        self._settle(slot, self.encode_failure(slot.message, error))
+        self._settle(slot, reply)
 
     def _is_full(self, engine: Engine, slot: _Slot[M]) -> bool:
         version, backlog = engine.version, self.catalog.backlog
