@@ -30,6 +30,9 @@ class Owner(Protocol):
     def post(self, action: Callable[..., object], *args: Any) -> None:
         """From any thread: has the loop call `action`, guarded."""
 
+    def count_tasks(self, replica: int) -> int:
+        """Those that it has been sent, and has not reported on."""
+
 
 class Memory(Protocol):
     """The dispatcher's access to shared buffers."""

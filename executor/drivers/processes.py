@@ -1,5 +1,6 @@
 """Runs each replica as a process, with a socket of its own and the pipeline's shared memory."""
 
+import asyncio
 import os
 import select
 import socket
@@ -26,6 +27,8 @@ _EXIT_S = 1.0
 # How long a timeout waits for more of a reply that has begun to arrive.
 _REST_OF_REPLY_MS = 20
 _MOST_POLLED_READS = 256
+# How often the notes of a replica that may hold reports are looked at.
+_LOOK_S = 0.025
 
 
 class _Process(Link):
@@ -37,6 +40,8 @@ class _Process(Link):
         self._is_reading = True
         # Why we killed it, where its exit status would not say.
         self._cause: str | None = None
+        self._next_look: asyncio.Handle | None = None
+        self._last_held = b""
         with ExitStack() as undo:
             self._notes = nameless_file(NOTES_BYTES)
             undo.callback(os.close, self._notes)
@@ -55,6 +60,7 @@ class _Process(Link):
     def flush(self) -> None:
         if self._unsent and not self._is_writing:
             self._write()
+        self._look_later()
 
     def poll(self) -> None:
         if self._is_writing:
@@ -117,6 +123,35 @@ class _Process(Link):
             self._owner.handle(Received(self._replica, replies))
         return True
 
+    def _look_later(self) -> None:
+        owner = self._owner
+        # A report is held only while another task follows it.
+        if not self._next_look and self._is_reading and owner.count_tasks(self._replica) > 1:
+            self._next_look = owner.loop.call_later(_LOOK_S, owner.guard, self._look_at_notes)
+
+    def _look_at_notes(self) -> None:
+        """A replica cannot send what it holds while a call keeps the interpreter's lock."""
+        self._next_look, (_, held) = None, read_notes(self._notes)
+        # Bytes that are the same twice were not read in the middle of a change.
+        is_stuck, self._last_held = held and held == self._last_held, held
+        if is_stuck:
+            self._read_all()
+            self._take_held(held)
+        self._look_later()
+
+    def _read_all(self) -> None:
+        while self._read():
+            pass
+
+    def _take_held(self, held: bytes) -> None:
+        """After the replies that were sent before them. The machine ignores a report's repeat."""
+        with suppress(BadFrame):
+            reports = FrameReader[Report](Report).feed(held)
+            # If we killed it, replies may be lost, and a stream must not go on after the gap.
+            replies: list[Reply] = [r for r in reports if not (self._cause and r.progress)]
+            if replies:
+                self._owner.handle(Received(self._replica, replies))
+
     def _more_arrives(self) -> bool:
         poll = select.poll()
         if self._is_reading:
@@ -141,14 +176,13 @@ class _Process(Link):
         try:
             self.kill()
             # A report that it got out before it died still counts, as does one that it held.
-            while self._read():
-                pass
+            self._read_all()
             step, held = read_notes(self._notes)
-            with suppress(BadFrame):
-                if reports := FrameReader[Reply](Report).feed(held):
-                    self._owner.handle(Received(self._replica, reports))
+            self._take_held(held)
         finally:
             self._stop_reading()
+            if self._next_look:
+                self._next_look.cancel()
             self._owner.loop.remove_writer(self._socket.fileno())
             self._unsent.clear()
             self._is_writing = False

@@ -99,6 +99,7 @@ class Dispatcher:
         self._wake_at = inf
         self._timer: asyncio.Handle | None = None
         self._reserved = 0
+        # Requests that wait, within one turn of the loop, for those that follow them.
         self._burst: list[Submit] = []
         self._copies: set[asyncio.Task[None]] = set()
 
@@ -118,6 +119,7 @@ class Dispatcher:
 
     def handle(self, event: Event) -> None:
         """The one way into the machine."""
+        # First, so that no cancel or change of parameters overtakes a request.
         if self._burst:
             self._submit_burst()
         if self._closing:
@@ -147,6 +149,9 @@ class Dispatcher:
             self._is_inbox_due = True
             with suppress(RuntimeError):
                 self.loop.call_soon_threadsafe(self._read_inbox)
+
+    def count_tasks(self, replica: int) -> int:
+        return 0 if self._closing else self._machine.count_tasks(replica)
 
     def submit(self, request: Request) -> None:
         """Copies the request's large inputs, and gives it to the machine."""

@@ -35,7 +35,7 @@ class Notes:
 
 
 def read_notes(descriptor: int) -> tuple[int, bytes]:
-    """A dead process's step, and its held reports, of which some may have been sent as well."""
+    """A process's step, and its held reports, of which some may have been sent as well."""
     data = os.pread(descriptor, NOTES_BYTES, 0)
     words = memoryview(data).cast("Q")
     return words[_STEP], data[_START : _START + words[_HELD]]

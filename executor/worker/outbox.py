@@ -1,7 +1,8 @@
 """Writes a replica's replies to its channel, and lets the reports on brief tasks share a write.
 
 Reports that trickle in one by one cost the dispatcher a wake-up each, and break up its bursts.
-Those that are held lie in the replica's notes, where the dispatcher finds them if it dies.
+Those that are held lie in the replica's notes, where the dispatcher finds them if the replica
+dies, or is stuck in a call that keeps the interpreter's lock.
 """
 
 import socket
@@ -25,6 +26,7 @@ class Outbox:
         self._channel = channel
         self._notes = notes
         self._lock = threading.Lock()
+        # How many reports lie in the notes.
         self._held = 0
         self._is_holding = threading.Event()
         threading.Thread(target=self._flush_late, name="stagewise-outbox", daemon=True).start()

@@ -215,7 +215,7 @@ class Runner:
     def _step(
         self, task: RunTask, step: Step, program: Program, transfer: Transfer, report: Report
     ) -> None:
-        """Advances an open call to its next element, its next wait for input, or its end."""
+        """Advances an open call by its next elements, to its next wait for input, or to its end."""
         (instruction,), row = program.instructions, transfer.unpack(task.calls[0])
         module = instruction.step.module
         if self._context.is_revoked(task.task):

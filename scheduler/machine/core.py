@@ -141,6 +141,10 @@ class Machine:
         when = self._shared.timers.earliest()
         return when is not None and when <= now
 
+    def count_tasks(self, replica: int) -> int:
+        found = self._replicas.by_id.get(replica)
+        return len(found.tasks) if found else 0
+
     @property
     def problem(self) -> str | None:
         return next((worker.problem for worker in self.workers.values() if worker.problem), None)
@@ -255,9 +259,7 @@ class Machine:
             if type(reply) is Report:
                 self._tasks.commit(replica, reply)
             elif type(reply) is Yielded:
-                task = replica.tasks[reply.task]
-                if task.open_call and task.calls and not task.calls[0].is_withdrawn:
-                    task.open_call.on_yielded(task.calls[0], reply.results, reply.progress)
+                self._tasks.commit_element(replica, reply)
             elif isinstance(reply, NeedBuffer):
                 self._tasks.grant(replica, reply)
             elif isinstance(reply, Unpin):

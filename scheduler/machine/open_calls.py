@@ -167,19 +167,12 @@ class OpenCall(Run):
             self._close_at_replica()
 
     def _work(self) -> None:
-        replica = self.replica
-        # In a cluster, only its reports come in order.
-        is_local = replica and not (self._feeds or replica.node)
-        # The timeout is for each element.
-        most = _ELEMENTS_A_STEP if is_local and self._head.timeout_s is None else 1
-        ahead = _STEPS_AHEAD if replica and is_local and replica.worker.concurrency == 1 else 1
-        # Few at first, so that they do not compete with the first element's way to its caller.
-        if self._made < _ELEMENTS_A_STEP:
-            ahead, most = 1, min(most, self._made or 1)
+        ahead, most = self._pace()
         while len(self._steps) < ahead:
             if self._wanted and not (self._has_news() or self._has_resumed):
                 return
             promised = sum(self._steps.values())
+            # Elements that are made again after a death are passed over, and need no credit.
             if (credit := self._given - self._made - promised) <= 0:
                 credit = self.channel.credit(promised) if self.channel else 1
             if credit <= 0:
@@ -187,6 +180,21 @@ class OpenCall(Run):
             self._issue_step(min(credit, most))
             if self.error or self.request.finished:
                 return
+
+    def _pace(self) -> tuple[int, int]:
+        """How many steps may be under way, and how many elements each may give."""
+        replica = self.replica
+        # A reader's step depends on the last one's report. In a cluster, a `Yielded` could be
+        # overtaken by the report that follows it.
+        if replica is None or self._feeds or replica.node:
+            return 1, 1
+        # The timeout is for each element.
+        most = _ELEMENTS_A_STEP if self._head.timeout_s is None else 1
+        # Few at first, so that they do not compete with the first element's way to its caller.
+        if self._made < _ELEMENTS_A_STEP:
+            return 1, min(most, self._made or 1)
+        # With concurrency, two steps would run at the same time.
+        return _STEPS_AHEAD if replica.worker.concurrency == 1 else 1, most
 
     def _has_news(self) -> bool:
         found = [feed.look() for feed in self._wanted]

@@ -21,7 +21,7 @@ from .batching import choose
 from .events import Kill, Record, Send
 from .flow import Flow
 from .locality import nearest
-from .messages import Failure, Grant, NeedBuffer, Report, RunTask, Step
+from .messages import Failure, Grant, NeedBuffer, Report, RunTask, Step, Yielded
 from .open_calls import OpenCall
 from .prefetch import among_brief_tasks, is_soon_idle, may_prefetch
 from .sessions import Session
@@ -241,6 +241,7 @@ class Tasks:
     def commit(self, replica: Replica, report: Report) -> None:
         shared = self._shared
         task = replica.tasks.pop(report.task, None)
+        # A report that was held can come twice: from the replica's notes, and from its channel.
         if task is None:
             return
         if task.timer:
@@ -270,6 +271,11 @@ class Tasks:
         if task.calls and (report.results is not None or report.failure):
             self._count(task, report)
         self.move_on(task)
+
+    def commit_element(self, replica: Replica, element: Yielded) -> None:
+        task = replica.tasks[element.task]
+        if task.open_call and task.calls and not (step := task.calls[0]).is_withdrawn:
+            task.open_call.on_yielded(step, element.results, element.progress)
 
     def move_on(self, task: Task) -> None:
         """The task is off its replica's list, and the next one there is running."""

@@ -2,17 +2,45 @@
 
 import os
 import socket
+from contextlib import suppress
 
 import pytest
 from support.behaviour import module
 from support.waiting import wait_until
 
 import stagewise
+from stagewise.executor.drivers.processes import _Process
 from stagewise.executor.system.framing import FrameReader
 from stagewise.executor.tensors.arena import nameless_file
 from stagewise.executor.worker.notes import NOTES_BYTES, Notes, read_notes
 from stagewise.executor.worker.outbox import Outbox
 from stagewise.scheduler.machine.messages import Failure, Report
+
+STAGES = """
+from stagewise.executor.worker import outbox, process
+process._BRIEF_S = process._Process.longest_step_s = 60
+outbox._LONGEST_HOLD_S = {longest_hold_s}
+
+def step(x, folder):
+    gated(x, folder)
+    if x == 7:
+        ctypes.PyDLL(None).sleep(600)  # It keeps the interpreter's lock.
+    if x == 8:
+        time.sleep(600)
+    return os._exit(1) if x == 9 else x
+
+def garbling(x, folder):
+    is_first_try = not Path(folder, "log").exists()
+    for number in range(x):
+        if is_first_try and number == 9:
+            time.sleep(0.1)  # For the next step to arrive.
+            fds = [n for n in range(3, 64) if "socket" in os.path.realpath(f"/proc/self/fd/{{n}}")]
+            os.write(fds[0], b"this is no message")
+        if is_first_try and number == 16:
+            note(folder, "log", number)
+            time.sleep(600)
+        yield number
+"""
 
 
 @pytest.fixture
@@ -20,17 +48,11 @@ def always_held(bench, monkeypatch):
     """Starts a worker to which every task is brief, however busy the machine is."""
     monkeypatch.setattr("stagewise.scheduler.machine.prefetch._BRIEF_S", 60)
 
-    def start(longest_hold_s):
+    def start(longest_hold_s, function="step"):
         with open(bench.folder / "stages.py", "a") as file:
-            file.write(
-                "\nfrom stagewise.executor.worker import outbox, process\n"
-                f"process._BRIEF_S, outbox._LONGEST_HOLD_S = 60, {longest_hold_s}\n"
-                "def step(x, folder):\n"
-                "    gated(x, folder)\n"
-                "    if x == 8: time.sleep(600)\n"
-                "    return os._exit(1) if x == 9 else x\n"
-            )
-        pipeline = bench.start({"m": module("step", args=bench.args, worker={})})
+            file.write(STAGES.format(longest_hold_s=longest_hold_s))
+        modules = {"m": module(function, args=bench.args, worker={})}
+        pipeline = bench.start(modules, limits={"stream_window": 64})
         pipeline.infer({"x": 0})
         return pipeline
 
@@ -53,12 +75,28 @@ def test_a_death_loses_no_held_report_and_is_blamed_on_the_running_call(bench, a
     assert bench.lines() == ["0", "-1", "1", "2", "9", "9", "9", "3"]
 
 
-def test_a_call_that_turns_out_slow_does_not_keep_earlier_results(bench, always_held):
+@pytest.mark.parametrize("slow", [7, 8])
+def test_a_call_that_turns_out_slow_does_not_keep_earlier_results(bench, always_held, slow):
     pipeline = always_held(0.003)
-    one, two, _ = run_together(bench, pipeline, [1, 2, 8])
+    one, two, _ = run_together(bench, pipeline, [1, 2, slow])
     assert [pipeline.get_output(ticket, timeout=30)["y"] for ticket in (one, two)] == [1, 2]
-    wait_until(lambda: bench.lines()[-1] == "8")
+    wait_until(lambda: bench.lines()[-1] == str(slow))
     os.kill(pipeline.stats()["workers"]["m"]["pids"][0], 9)
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/fd"), reason="needs /proc")
+def test_a_held_report_does_not_overtake_replies_that_were_garbled(bench, always_held, monkeypatch):
+    kill = _Process._kill_because
+
+    def kill_late(link, cause):
+        with suppress(AssertionError):
+            wait_until(bench.lines, seconds=5)
+        kill(link, cause)
+
+    monkeypatch.setattr(_Process, "_kill_because", kill_late)
+    chunks = always_held(600, "garbling").stream({"x": 20})
+    for number in range(20):
+        assert next(chunks) == {"y": number}
 
 
 def test_held_reports_leave_in_order_when_there_are_eight_or_no_more_fit(monkeypatch):
