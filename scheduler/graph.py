@@ -178,6 +178,10 @@ class Module(Struct, frozen=True):
     def writes(self) -> tuple[str, ...]:
         return tuple(source_of(self.name, port) for port in self.signature.outputs)
 
+    def leaves(self) -> "list[Module]":
+        """Itself, or the modules that backends run for a nested pipeline."""
+        return list(self.body.leaves()) if self.body else [self]
+
 
 class Worker(Struct, frozen=True):
     replicas: int = 1

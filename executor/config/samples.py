@@ -15,7 +15,7 @@ from ...scheduler.linking.tensor_types import UNKNOWN, filled
 from ...scheduler.signature import JSON, TEXT_DTYPES, Signature, TensorType
 from ...scheduler.values import Value
 from ..system.files import resolve_file
-from ..tensors.arrays import NUMPY_DTYPES, conform, conform_request
+from ..tensors.arrays import conform, conform_request, from_npy
 from ..tensors.json_values import from_text, to_python
 from ..tensors.packing import pack, unpack
 from .source_file import SourceFile
@@ -141,9 +141,7 @@ def _load(reference: dict[str, Any], port: TensorType, folder: str, *, whole: bo
         if reference["file"].lower().endswith(".npy"):
             # Mapping the file checks the header's shape against its size before any allocation.
             array = np.array(np.lib.format.open_memmap(path, mode="r"))
-            # The format has no name for bfloat16, which NumPy saves as two raw bytes.
-            raw = port.dtype == "bfloat16" and array.dtype == np.dtype("V2")
-            return array.view(NUMPY_DTYPES["bfloat16"]) if raw else array
+            return from_npy(array, port)
         if port.dtype == "uint8":
             return np.fromfile(path, np.uint8)
         if port.dtype not in (None, *TEXT_DTYPES):

@@ -47,6 +47,12 @@ def dtype_name(array: Array, expected: str | None = None) -> str:
     return "bytes" if isinstance(array.flat[0], bytes) else "string"
 
 
+def from_npy(array: Array, port: TensorType) -> Array:
+    """The .npy format has no name for bfloat16, which NumPy saves as two raw bytes."""
+    is_raw = port.dtype == "bfloat16" and array.dtype == np.dtype("V2")
+    return array.view(NUMPY_DTYPES["bfloat16"]) if is_raw else array
+
+
 def is_numeric_array(value: object) -> bool:
     return type(value) is ndarray and value.dtype in DTYPE_NAMES and value.ndim <= MAX_RANK
 

@@ -31,8 +31,7 @@ def _block(graph: Graph, with_params: Collection[str], dropped: list[str]) -> Bl
     stages = []
     for module in reversed(graph.modules.values()):
         # A module in a parameter group is loaded even if it never runs, to take `set_params`.
-        leaves = module.body.leaves() if module.body else (module,)
-        has_params = any(leaf.name in with_params for leaf in leaves)
+        has_params = any(leaf.name in with_params for leaf in module.leaves())
         if read.isdisjoint(module.writes) and not module.always_runs and not has_params:
             dropped.append(module.name)
             continue

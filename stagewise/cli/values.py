@@ -11,7 +11,7 @@ from typing import TextIO
 
 import numpy as np
 
-from ..executor.tensors.arrays import NUMPY_DTYPES, Array, unknown_name
+from ..executor.tensors.arrays import Array, from_npy, unknown_name
 from ..executor.tensors.json_tensors import from_base64, with_rank
 from ..executor.tensors.json_values import from_text, to_python, without_duplicates
 from ..scheduler.errors import InputError
@@ -164,9 +164,7 @@ def _load_array(file: str, port: TensorType) -> Array:
         array = np.array(np.lib.format.open_memmap(file, "r"))
     except (OSError, ValueError, OverflowError, EOFError) as error:
         raise _unreadable(file, error) from None
-    # NumPy saves bfloat16 as nameless pairs of bytes.
-    is_bfloat16 = port.dtype == "bfloat16" and array.dtype == np.dtype("V2")
-    return array.view(NUMPY_DTYPES["bfloat16"]) if is_bfloat16 else array
+    return from_npy(array, port)
 
 
 def _unreadable(file: str, error: Exception) -> InputError:

@@ -16,7 +16,7 @@ from ..executor.config.writer import format_pipeline
 from ..output_folder import PIPELINE_FILE, path_from
 from ..scheduler.errors import ConfigError
 from ..scheduler.graph import INPUTS, source_of
-from ..scheduler.signature import closest
+from ..scheduler.signature import suggestion
 from .draft import Draft
 
 # DLPack's numbers.
@@ -168,10 +168,9 @@ class _Wiring:
         if not (model := self._find(index, source)):
             return
         if port not in model.inputs:
-            guess = closest(port, model.inputs)
             self.problems.append(
                 f"{source} goes to input {port!r} of {model}, which has: {', '.join(model.inputs)}"
-                + (f"; did you mean {guess!r}?" if guess else "")
+                + suggestion(port, model.inputs)
             )
         elif (first := model.bindings.setdefault(port, source)) != source:
             self.problems.append(f"input {port!r} of {model} gets both {first} and {source}")

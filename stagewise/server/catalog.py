@@ -22,7 +22,7 @@ from ..scheduler.errors import (
     StoppedError,
     UnavailableError,
 )
-from ..scheduler.signature import closest
+from ..scheduler.signature import suggestion
 from . import discovery
 from .regions import Regions
 from .settings import Settings
@@ -133,8 +133,7 @@ class Catalog:
         if name not in (names := self.names):
             shown = name[:200]
             text = f"there is no pipeline {shown!r}; the server has: {', '.join(names) or 'none'}"
-            guess = closest(shown, names)
-            raise NotFoundError(f"{text}; did you mean {guess!r}?" if guess else text)
+            raise NotFoundError(text + suggestion(shown, names))
 
     def count_outstanding(self) -> int:
         """Requests that are running, or whose results nobody has fetched."""

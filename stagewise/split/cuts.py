@@ -6,7 +6,7 @@ from itertools import pairwise
 import onnx_ir as ir
 
 from ..scheduler.errors import InputError
-from ..scheduler.signature import closest
+from ..scheduler.signature import suggestion
 from .balance import RunCosts, Transfer, balance
 from .model import Model, name_of
 from .profile import Profile
@@ -92,5 +92,4 @@ def _why_not(model: Model, name: str, inner: Mapping[str, ir.Value]) -> str:
     for node in model.nodes:
         if name and node.name == name:
             return f"it is a node; did you mean its output, {node.outputs[0].name!r}?"
-    guess = closest(name, inner)
-    return "the model has no such tensor" + (f"; did you mean {guess!r}?" if guess else "")
+    return "the model has no such tensor" + suggestion(name, inner)

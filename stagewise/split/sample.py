@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from ..executor.tensors.arrays import Array, conform
 from ..scheduler.errors import InputError
-from ..scheduler.signature import ITEM_SIZES, TensorType, closest, format_shape
+from ..scheduler.signature import ITEM_SIZES, TensorType, format_shape, suggestion
 from .model import name_of
 
 _IMAGE_SIDE = 224
@@ -56,10 +56,9 @@ def make_sample(
     axes: dict[str, int] = {}
     for name, shape in shapes.items():
         if name not in by_name:
-            guess = closest(name, by_name)
             raise InputError(
                 f"the model has no input {name!r}; it has: {', '.join(by_name)}"
-                + (f"; did you mean {guess!r}?" if guess else "")
+                + suggestion(name, by_name)
             )
         axes |= _named_axes(by_name[name], shape)
     random = np.random.default_rng(0)

@@ -23,7 +23,6 @@ from ..scheduler.graph import Graph, Module
 from ..scheduler.passes.costs import counted
 from .accuracy import error_of
 from .load import Requests
-from .placements import leaves_of
 
 # With fewer, more than one new request in ten may have a larger error than any that was checked.
 _ENOUGH_SAMPLES = 20
@@ -213,7 +212,7 @@ class EngineSearch:
 
 
 def _models_in(module: Module) -> list[Module]:
-    return [leaf for leaf in leaves_of(module) if leaf.traits.has_engines]
+    return [leaf for leaf in module.leaves() if leaf.traits.has_engines]
 
 
 def _has_dense_layers(module: Module) -> bool:

@@ -42,7 +42,7 @@ class Placements:
         worker_of = {part: stage.worker for stage in plan.root.walk() for part in stage.modules}
         members: dict[str, list[str]] = {}
         for name, module in self._modules.items():
-            own = [leaf.name for leaf in leaves_of(module) if leaf.worker == module.worker]
+            own = [leaf.name for leaf in module.leaves() if leaf.worker == module.worker]
             if workers := [home for leaf in own if (home := worker_of.get(leaf))]:
                 largest = max(workers, key=lambda worker: plan.workers[worker].replicas)
                 members.setdefault(largest, []).append(name)
@@ -104,7 +104,7 @@ class Placements:
 
 def modules_to_place(graph: Graph, *, replace_workers: bool) -> dict[str, Module]:
     def is_open(module: Module) -> bool:
-        leaves = leaves_of(module)
+        leaves = module.leaves()
         if all(leaf.worker != module.worker for leaf in leaves):
             return False
         # Such a kind takes many calls at once in the worker that the planner gives it.
@@ -118,9 +118,5 @@ def modules_to_place(graph: Graph, *, replace_workers: bool) -> dict[str, Module
     return {name: module for name, module in graph.modules.items() if is_open(module)}
 
 
-def leaves_of(module: Module) -> list[Module]:
-    return list(module.body.leaves()) if module.body else [module]
-
-
 def _needs_own_worker(module: Module) -> bool:
-    return any(leaf.side_effects or leaf.timeout_s is not None for leaf in leaves_of(module))
+    return any(leaf.side_effects or leaf.timeout_s is not None for leaf in module.leaves())

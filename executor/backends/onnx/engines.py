@@ -68,7 +68,7 @@ def convert(
     path = protos.write(model, folder)
     if settings.engine != OPENVINO:
         return runtime.open_session(path, settings, threads, save_to=save_to)
-    if any(map(hazards.is_random, (n for g in protos.graphs_in(model.graph) for n in g.node))):
+    if any(map(hazards.is_random, protos.nodes_in(model.graph))):
         raise ConfigError("it has a random operator, whose numbers OpenVINO could repeat")
     with reading("it in OpenVINO", openvino.reason_of):
         _check_integers(converted := openvino.core().read_model(path))

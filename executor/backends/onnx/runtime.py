@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from ....scheduler.errors import ConfigError
-from ....scheduler.signature import closest
+from ....scheduler.signature import suggestion
 from ...system.budget import describe_cpu
+from ...system.telemetry import switch_off_telemetry
 from .builds import clash
 from .session_keys import ATTRIBUTES
 from .settings import NVIDIA, Settings
@@ -33,8 +34,7 @@ _SEED_LOCK = threading.Lock()
 
 @cache
 def library() -> Any:
-    # Read once, at import.
-    telemetry_is_off = os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1") == "1"
+    switch_off_telemetry()
     try:
         import onnxruntime
 
@@ -42,7 +42,7 @@ def library() -> Any:
         from onnxruntime import disable_telemetry_events
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"cannot import ONNX Runtime: {error}{clash(is_broken=True)}") from None
-    if telemetry_is_off:
+    if os.environ["ORT_DISABLE_TELEMETRY"] == "1":
         disable_telemetry_events()
     return onnxruntime
 
@@ -77,8 +77,8 @@ def check_providers(settings: Settings) -> None:
                 text += cure
             elif name.startswith(("CUDA", "Tensorrt")):
                 text += "; a CUDA device needs onnxruntime-gpu in place of onnxruntime"
-            elif guess := closest(name, available):
-                text += f"; did you mean {guess!r}?"
+            else:
+                text += suggestion(name, available)
             raise ConfigError(text)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...scheduler.errors import ConfigError
-from ...scheduler.signature import closest
+from ...scheduler.signature import suggestion
 from .configuration import read_config
 from .pbtxt import Message
 from .ports import DTYPES, Port, read_ports
@@ -101,11 +101,10 @@ class Repository:
 
     def find(self, name: str, location: str = "") -> Model:
         if name not in self._names:
-            guess = closest(name, self._names)
             raise ConfigError(
                 f"{location or self.folder}: there is no model {name!r}; "
                 f"the repository has: {', '.join(self._names) or 'none'}"
-                + (f"; did you mean {guess!r}?" if guess else "")
+                + suggestion(name, self._names)
             )
         if name not in self.models:
             self.models[name] = Model(self.folder / name)

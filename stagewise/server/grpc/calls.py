@@ -20,8 +20,9 @@ from .bursts import Bursts
 M = TypeVar("M", bound=Message)
 Context: TypeAlias = "grpc.aio.ServicerContext[bytes, bytes]"
 Handler: TypeAlias = "grpc.RpcMethodHandler[Any, Any]"
-# All take the caller's `traceparent` last. A reply may be a message or its bytes.
-UnaryMethod = Callable[[M, str | None], Awaitable[Message | bytes]]
+# A reply may be a message or its bytes.
+UnaryMethod = Callable[[M], Awaitable[Message | bytes]]
+# These bring requests to a pipeline, and take the caller's `traceparent` last.
 RequestMethod = Callable[[bytes, str | None], Awaitable[bytes]]
 StreamMethod = Callable[[Context, str | None], Awaitable[None]]
 
@@ -48,11 +49,11 @@ class Handlers:
     ) -> Handler:
         """A call that `frees` the server of work is taken however many others wait."""
 
-        async def answer(data: bytes, traceparent: str | None) -> bytes:
+        async def answer(data: bytes, _traceparent: str | None) -> bytes:
             is_exempt = frees and len(data) <= QUICK_BYTES
             with nullcontext() if is_exempt else self._catalog.backlog.hold(len(data)):
                 call = await run_anywhere(parse, self._catalog, request_type, data)
-                reply = await method(call, traceparent)
+                reply = await method(call)
             return reply if isinstance(reply, bytes) else reply.SerializeToString()
 
         return self._unary(answer, control)

@@ -68,7 +68,7 @@ class _PipelineExecutor:
         self._catalog = catalog
         self._writers: dict[str, ChunkWriter] = {}
 
-    async def init(self, call: pb.InitRequest, _: str | None) -> pb.InitReply:
+    async def init(self, call: pb.InitRequest) -> pb.InitReply:
         graph = (await self._catalog.init(call.pipeline, reload=call.reload)).graph
         return pb.InitReply(
             inputs=encode_ports(graph.inputs),
@@ -84,7 +84,7 @@ class _PipelineExecutor:
         await request.until(RUNNING)
         return pb.RunReply(ticket=request.ticket).SerializeToString()
 
-    async def get_output(self, call: pb.GetOutputRequest, _: str | None) -> bytes:
+    async def get_output(self, call: pb.GetOutputRequest) -> bytes:
         if not call.timeout_s >= 0:
             raise InputError(f"timeout must be at least 0 seconds, not {call.timeout_s}")
         engine, request = self._catalog.find(call.pipeline, call.ticket)
@@ -93,7 +93,7 @@ class _PipelineExecutor:
             _encode_outputs, request, await engine.get_output(request, timeout)
         )
 
-    async def stop(self, call: pb.StopRequest, _: str | None) -> pb.StopReply:
+    async def stop(self, call: pb.StopRequest) -> pb.StopReply:
         await self._catalog.stop(call.pipeline, drain=call.drain or not call.HasField("drain"))
         return pb.StopReply()
 
@@ -117,17 +117,17 @@ class _PipelineExecutor:
             catalog.streams -= 1
             del self._writers[writer.name]
 
-    async def credit(self, call: pb.CreditRequest, _: str | None) -> pb.CreditReply:
+    async def credit(self, call: pb.CreditRequest) -> pb.CreditReply:
         if writer := self._writers.get(call.call):
             writer.raise_credit(call.credit)
         return pb.CreditReply()
 
-    async def cancel(self, call: pb.CancelRequest, _: str | None) -> pb.CancelReply:
+    async def cancel(self, call: pb.CancelRequest) -> pb.CancelReply:
         engine, request = self._catalog.find(call.pipeline, call.ticket)
         engine.cancel(request)
         return pb.CancelReply()
 
-    async def set_params(self, call: pb.SetParamsRequest, _: str | None) -> pb.SetParamsReply:
+    async def set_params(self, call: pb.SetParamsRequest) -> pb.SetParamsReply:
         engine = self._catalog.accepting_engine(call.pipeline)
         checker = engine.version.checker
 
@@ -141,7 +141,7 @@ class _PipelineExecutor:
         log.info("pipeline %r has new values for %r", call.pipeline, call.group)
         return pb.SetParamsReply()
 
-    async def describe(self, call: pb.DescribeRequest, _: str | None) -> pb.DescribeReply:
+    async def describe(self, call: pb.DescribeRequest) -> pb.DescribeReply:
         engine = self._catalog.engine(call.pipeline)
         return pb.DescribeReply(
             inputs=encode_ports(engine.graph.inputs),
@@ -150,10 +150,10 @@ class _PipelineExecutor:
             needs_session=engine.graph.needs_session,
         )
 
-    async def stats(self, call: pb.StatsRequest, _: str | None) -> pb.StatsReply:
+    async def stats(self, call: pb.StatsRequest) -> pb.StatsReply:
         return pb.StatsReply(json=json.dumps(self._catalog.engine(call.pipeline).stats()))
 
-    async def list_pipelines(self, call: pb.ListRequest, _: str | None) -> pb.ListReply:
+    async def list_pipelines(self, call: pb.ListRequest) -> pb.ListReply:
         await self._catalog.rescan()
         reply = pb.ListReply()
         for status in map(self._catalog.status, self._catalog.names):

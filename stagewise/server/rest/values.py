@@ -5,7 +5,7 @@ from math import inf
 
 import numpy as np
 
-from ...executor.tensors.arrays import NUMPY_DTYPES, Data
+from ...executor.tensors.arrays import NUMPY_DTYPES, Data, from_npy
 from ...executor.tensors.json_tensors import as_json, from_base64, with_rank
 from ...executor.tensors.json_values import NOT_FINITE
 from ...scheduler.errors import InputError
@@ -55,9 +55,7 @@ def _from_part(part: Part, port: TensorType, name: str) -> object:
     is_file = part.filename is not None
     if part.is_array and port.dtype != "bytes":
         array = part.array(f"input {name!r}", as_objects=port.dtype == JSON)
-        # The format has no name for bfloat16, which NumPy saves as two raw bytes.
-        is_raw = port.dtype == "bfloat16" and array.dtype == np.dtype("V2")
-        return array.view(NUMPY_DTYPES["bfloat16"]) if is_raw else array
+        return from_npy(array, port)
     if port.dtype == "bytes" or (is_file and port.dtype is None):
         return part.data
     if is_file and port.dtype == "uint8":

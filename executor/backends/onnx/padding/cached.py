@@ -47,6 +47,7 @@ def without_padding(
 def _decide(spec: ModuleSpec, mask: str, file: ModelFile, plain: Compiler) -> _Decision:
     from onnx import TensorProto
 
+    from ..protos import opsets_of
     from ..rows.proof import follow_rows
     from .checking import differs, make_up_inputs
     from .finding import has_positions, is_dense, nodes_to_pack
@@ -55,8 +56,7 @@ def _decide(spec: ModuleSpec, mask: str, file: ModelFile, plain: Compiler) -> _D
         return _Decision("the model is in ORT format, whose graph is fixed")
     model = file.read()
     file.check_unchanged(plain.cache)
-    opsets = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
-    if max(opsets, default=0) < _LEAST_OPSET:
+    if opsets_of(model).get("", 0) < _LEAST_OPSET:
         return _Decision(f"the model's opset is below {_LEAST_OPSET}")
     joined = {port: spec.input_axes.get(port, 0) for port in spec.joined or spec.inputs}
     model, facts = follow_rows(model, spec.inputs, joined)

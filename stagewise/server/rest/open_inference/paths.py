@@ -79,7 +79,7 @@ def routes(front: Front) -> list[Route]:
 
 
 def _call(
-    method: Callable[[M, None], Awaitable[R]],
+    method: Callable[[M], Awaitable[R]],
     request_type: type[M],
     respond: Callable[[dict[str, Any]], Response] = json_response,
 ) -> Handler:
@@ -96,7 +96,7 @@ def _call(
             call = ParseDict(fields, request_type(), ignore_unknown_fields=True)
         except (ParseError, ValueError) as error:
             raise InputError(str(error)[:300]) from None
-        return respond(_as_json(await method(call, None)))
+        return respond(_as_json(await method(call)))
 
     return handle
 
