@@ -28,7 +28,7 @@ _EXIT_S = 1.0
 _REST_OF_REPLY_MS = 20
 _MOST_POLLED_READS = 256
 # How often the notes of a replica that may hold reports are looked at.
-_LOOK_S = 0.025
+_LOOK_S = 0.01
 
 
 class _Process(Link):
@@ -40,8 +40,8 @@ class _Process(Link):
         self._is_reading = True
         # Why we killed it, where its exit status would not say.
         self._cause: str | None = None
+        self._may_hold = setup.concurrency == 1
         self._next_look: asyncio.Handle | None = None
-        self._last_held = b""
         with ExitStack() as undo:
             self._notes = nameless_file(NOTES_BYTES)
             undo.callback(os.close, self._notes)
@@ -60,14 +60,16 @@ class _Process(Link):
     def flush(self) -> None:
         if self._unsent and not self._is_writing:
             self._write()
-        self._look_later()
+        if self._may_hold and not self._next_look:
+            self._look_later()
 
     def poll(self) -> None:
         if self._is_writing:
             self._write_more()
         for _ in range(_MOST_POLLED_READS):
             if not self._read() and not (self._reader.has_partial and self._more_arrives()):
-                return
+                break
+        self._look_at_notes()
 
     def shut_down(self) -> None:
         with suppress(OSError):
@@ -127,21 +129,17 @@ class _Process(Link):
         owner = self._owner
         # A report is held only while another task follows it.
         if not self._next_look and self._is_reading and owner.count_tasks(self._replica) > 1:
-            self._next_look = owner.loop.call_later(_LOOK_S, owner.guard, self._look_at_notes)
+            self._next_look = owner.loop.call_later(_LOOK_S, owner.guard, self._look_again)
 
-    def _look_at_notes(self) -> None:
-        """A replica cannot send what it holds while a call keeps the interpreter's lock."""
-        self._next_look, (_, held) = None, read_notes(self._notes)
-        # Bytes that are the same twice were not read in the middle of a change.
-        is_stuck, self._last_held = held and held == self._last_held, held
-        if is_stuck:
-            self._read_all()
-            self._take_held(held)
+    def _look_again(self) -> None:
+        self._next_look = None
+        self._look_at_notes()
         self._look_later()
 
-    def _read_all(self) -> None:
-        while self._read():
-            pass
+    def _look_at_notes(self) -> None:
+        # In this order, since all that was sent before the held reports must be handled first.
+        if self._is_reading and (held := read_notes(self._notes)[1]) and not self._read():
+            self._take_held(held)
 
     def _take_held(self, held: bytes) -> None:
         """After the replies that were sent before them. The machine ignores a report's repeat."""
@@ -176,7 +174,8 @@ class _Process(Link):
         try:
             self.kill()
             # A report that it got out before it died still counts, as does one that it held.
-            self._read_all()
+            while self._read():
+                pass
             step, held = read_notes(self._notes)
             self._take_held(held)
         finally:

@@ -26,14 +26,13 @@ from ...scheduler.machine.messages import (
     RunTask,
     Unpin,
 )
-from ..system.framing import READ_BYTES, FrameReader
+from ..system.framing import READ_BYTES, FrameReader, frame
 from ..system.logs import configure_logging
 from ..tensors.arena import Arena
 from ..tensors.arrays import Array
 from .context import TaskContext
 from .failures import describe_exit
 from .notes import Notes
-from .outbox import Outbox
 from .runner import Job, Runner
 from .setup import Setup
 from .threads import Threads
@@ -56,7 +55,6 @@ class _Process(TaskContext):
         self._channel = channel
         self._arena = arena
         self._notes = Notes(notes)
-        self._outbox = Outbox(channel, self._notes)
         self._reader: FrameReader[Order] = FrameReader(Order)
         self._poll = select.poll()
         self._poll.register(channel, select.POLLIN)
@@ -69,7 +67,7 @@ class _Process(TaskContext):
         self._is_fork = False
         # Held by whoever reads the channel: a module may ask from any thread if it is cancelled.
         self._reading = threading.Lock()
-        self._unpinning = threading.Lock()
+        self._sending = threading.RLock()
         # The buffers that the dispatcher has been told are pinned.
         self._pinned: list[int] = []
         os.register_at_fork(after_in_child=self._disown)
@@ -83,8 +81,15 @@ class _Process(TaskContext):
             self._obey(runner, self._orders.popleft())
 
     def send(self, reply: Reply, *, may_wait: bool = False) -> None:
+        data, notes = frame(reply), self._notes
         try:
-            self._outbox.send(reply, may_wait=may_wait)
+            with self._sending:
+                if type(reply) is Report:
+                    self._pinned += reply.pinned
+                if may_wait and notes.hold(data):
+                    return
+                self._channel.sendall(notes.held() + data if notes.count else data)
+                notes.drop_held()
         except OSError:
             raise _Closed from None
 
@@ -149,9 +154,6 @@ class _Process(TaskContext):
             return self.send(reply)
         del self._wanted[reply.task]
         self.send(reply, may_wait=self._is_next_brief(order, reply))
-        if reply.pinned:
-            with self._unpinning:
-                self._pinned += reply.pinned
         if runner.unpinned:
             self._unpin(runner.unpinned)
 
@@ -165,7 +167,7 @@ class _Process(TaskContext):
 
     def _unpin(self, buffers: deque[int]) -> None:
         """Another thread's report, which pins one of them, may still be on its way."""
-        with self._unpinning:
+        with self._sending:
             due = []
             for buffer in [buffers.popleft() for _ in range(len(buffers))]:
                 if buffer in self._pinned:

@@ -1,7 +1,6 @@
 """Reports on brief tasks share a write. Neither a slow task nor a death may cost them."""
 
 import os
-import socket
 from contextlib import suppress
 
 import pytest
@@ -10,16 +9,12 @@ from support.waiting import wait_until
 
 import stagewise
 from stagewise.executor.drivers.processes import _Process
-from stagewise.executor.system.framing import FrameReader
 from stagewise.executor.tensors.arena import nameless_file
 from stagewise.executor.worker.notes import NOTES_BYTES, Notes, read_notes
-from stagewise.executor.worker.outbox import Outbox
-from stagewise.scheduler.machine.messages import Failure, Report
 
 STAGES = """
-from stagewise.executor.worker import outbox, process
+from stagewise.executor.worker import process
 process._BRIEF_S = process._Process.longest_step_s = 60
-outbox._LONGEST_HOLD_S = {longest_hold_s}
 
 def step(x, folder):
     gated(x, folder)
@@ -34,7 +29,7 @@ def garbling(x, folder):
     for number in range(x):
         if is_first_try and number == 9:
             time.sleep(0.1)  # For the next step to arrive.
-            fds = [n for n in range(3, 64) if "socket" in os.path.realpath(f"/proc/self/fd/{{n}}")]
+            fds = [n for n in range(3, 64) if "socket" in os.path.realpath(f"/proc/self/fd/{n}")]
             os.write(fds[0], b"this is no message")
         if is_first_try and number == 16:
             note(folder, "log", number)
@@ -48,9 +43,10 @@ def always_held(bench, monkeypatch):
     """Starts a worker to which every task is brief, however busy the machine is."""
     monkeypatch.setattr("stagewise.scheduler.machine.prefetch._BRIEF_S", 60)
 
-    def start(longest_hold_s, function="step"):
+    def start(look_s, function="step"):
+        monkeypatch.setattr("stagewise.executor.drivers.processes._LOOK_S", look_s)
         with open(bench.folder / "stages.py", "a") as file:
-            file.write(STAGES.format(longest_hold_s=longest_hold_s))
+            file.write(STAGES)
         modules = {"m": module(function, args=bench.args, worker={})}
         pipeline = bench.start(modules, limits={"stream_window": 64})
         pipeline.infer({"x": 0})
@@ -77,7 +73,7 @@ def test_a_death_loses_no_held_report_and_is_blamed_on_the_running_call(bench, a
 
 @pytest.mark.parametrize("slow", [7, 8])
 def test_a_call_that_turns_out_slow_does_not_keep_earlier_results(bench, always_held, slow):
-    pipeline = always_held(0.003)
+    pipeline = always_held(0.01)
     one, two, _ = run_together(bench, pipeline, [1, 2, slow])
     assert [pipeline.get_output(ticket, timeout=30)["y"] for ticket in (one, two)] == [1, 2]
     wait_until(lambda: bench.lines()[-1] == str(slow))
@@ -99,20 +95,21 @@ def test_a_held_report_does_not_overtake_replies_that_were_garbled(bench, always
         assert next(chunks) == {"y": number}
 
 
-def test_held_reports_leave_in_order_when_there_are_eight_or_no_more_fit(monkeypatch):
-    monkeypatch.setattr("stagewise.executor.worker.outbox._LONGEST_HOLD_S", 600)
-    ours, theirs = socket.socketpair()
-    notes = nameless_file(NOTES_BYTES)
-    with ours, theirs, open(notes):
-        outbox = Outbox(theirs, Notes(notes))
+def test_a_held_result_does_not_miss_its_deadline(bench, always_held):
+    pipeline = always_held(600)
+    bench.hold(pipeline)
+    ticket, _ = pipeline.run({"x": 1}, deadline=3), pipeline.run({"x": 7})
+    bench.open_gate()
+    assert pipeline.get_output(ticket)["y"] == 1
+    os.kill(pipeline.stats()["workers"]["m"]["pids"][0], 9)
 
-        def tasks_in(data):
-            return [report.task for report in FrameReader(Report).feed(data)]
 
-        for task in range(10):
-            outbox.send(Report(task), may_wait=True)
-        assert tasks_in(ours.recv(1 << 16)) == [*range(8)]
-        assert tasks_in(read_notes(notes)[1]) == [8, 9]
-        outbox.send(Report(10, failure=Failure("m", "x" * NOTES_BYTES)), may_wait=True)
-        assert tasks_in(ours.recv(1 << 16)) == [8, 9, 10]
-        assert read_notes(notes) == (0, b"")
+def test_notes_hold_seven_reports_that_fit_and_give_none_that_are_half_written():
+    descriptor = nameless_file(NOTES_BYTES)
+    with open(descriptor):
+        notes = Notes(descriptor)
+        assert not notes.hold(bytes(NOTES_BYTES))
+        assert [notes.hold(b"%d" % number) for number in range(8)] == [True] * 7 + [False]
+        assert read_notes(descriptor) == (0, b"0123456")
+        os.pwrite(descriptor, b"x", 16)
+        assert read_notes(descriptor) == (0, b"")
