@@ -12,6 +12,7 @@ from ...proto import open_inference_pb2 as pb
 from ...proto.wire import field_header
 from ...scheduler.errors import InputError
 from ...scheduler.signature import JSON, TensorType, format_shape
+from ...scheduler.values import Inline
 from ..tensors.arrays import NUMPY_DTYPES, Array, Data, dtype_name
 from ..tensors.json_values import from_text
 from ..tensors.raw import Piece, count_elements, numbers_from_bytes, raw_bytes
@@ -77,16 +78,20 @@ def sequence_id_of(session: str) -> int | str:
     return int(session) if _NUMBER.fullmatch(session) and int(session) < 1 << 63 else session
 
 
-def raw_tensors(tensors: Mapping[str, Data], what: str) -> list[RawTensor]:
+def raw_tensors(tensors: Mapping[str, Data | Inline], what: str) -> list[RawTensor]:
     """Large ones are views. Raises InputError, which calls the tensor a `what`."""
     raws: list[RawTensor] = []
     for name, array in tensors.items():
         if isinstance(array, list):
             raise InputError(f"{what} {name!r} {why_not_carried(TensorType(sequence=True))}")
-        dtype = dtype_name(array)
+        dtype = array.dtype if isinstance(array, Inline) else dtype_name(array)
         if (datatype := DATATYPES.get(dtype)) is None:
             raise InputError(f"{what} {name!r} {why_not_carried(TensorType(dtype))}")
-        raw = join_texts(array.flat) if datatype == "BYTES" else raw_bytes(array)
+        raw: Piece
+        if isinstance(array, Inline):
+            raw = array.data
+        else:
+            raw = join_texts(array.flat) if datatype == "BYTES" else raw_bytes(array)
         raws.append((name, datatype, array.shape, raw))
     return raws
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 from ..executor.engine.dispatcher import LONG_WORK_BYTES
 from ..executor.engine.engine import Engine
@@ -17,7 +17,7 @@ from ..executor.system.threads import in_thread
 from ..executor.tensors.arrays import Data
 from ..scheduler.errors import OverloadedError, SessionError, StagewiseError, UnavailableError
 from ..scheduler.signature import TEXT_DTYPES
-from ..scheduler.values import TensorList, size_of
+from ..scheduler.values import INLINE_BYTES, Inline, TensorList, size_of
 
 T = TypeVar("T")
 
@@ -139,6 +139,14 @@ def as_stagewise_error(error: Exception) -> StagewiseError:
     log.error("a call failed in the server", exc_info=error)
     kind = UnavailableError if isinstance(error, MemoryError | OSError) else StagewiseError
     return kind(f"the server failed: {error!r}")
+
+
+def inline_outputs(outcome: Outcome) -> dict[str, Inline] | None:
+    """The outputs, if all are small numeric tensors, which can be encoded as they are."""
+    for value in outcome.outputs.values():
+        if type(value) is not Inline or len(value.data) > INLINE_BYTES:
+            return None
+    return None if outcome.error else cast("dict[str, Inline]", outcome.outputs)
 
 
 def result_of(outcome: Outcome) -> dict[str, Data]:

@@ -185,6 +185,38 @@ def test_statistics_and_the_repository(client):
     client.unregister_cuda_shared_memory()
 
 
+def test_requests_with_the_same_json_are_each_read_and_checked(tmp_path):
+    (tmp_path / "minus.py").write_text("def minus(a, b):\n    return a - b\n")
+
+    def write(dtype):
+        ports = {"a": {"dtype": dtype}, "b": {"dtype": dtype}, "flag": {"optional": True}}
+        minus = {"python": "minus.py:minus", "inputs": {"a": "inputs.a", "b": "inputs.b"}}
+        outputs = {"y": "m.y", "flag": "inputs.flag"}
+        config = {"inputs": ports, "modules": {"m": minus | {"outputs": ["y"]}}, "outputs": outputs}
+        return write_pipeline(tmp_path, "minus", json.dumps(config))
+
+    def send(tail, *tensors):
+        given = [
+            {"name": name, "datatype": datatype, "shape": [count]}
+            | {"parameters": {"binary_data_size": count}}
+            for name, datatype, count in (("b", "INT8", 1), ("a", "INT8", 2), *tensors)
+        ]
+        text = json.dumps({"inputs": given, "outputs": [{"name": "y"}]}).encode()
+        length = {"Inference-Header-Content-Length": str(len(text))}
+        reply = post(server, "models/minus/infer", text + bytes(tail), **length).json()
+        return reply.get("error") or reply["outputs"][0]["data"]
+
+    with Server(write("int8"), "--rest-port", "0") as server, connect(server) as client:
+        assert [send([n, 10 * n, 20 * n]) for n in (1, 2, 3)] == [[9, 19], [18, 38], [27, 57]]
+        assert "bytes are left" in send([1, 2])
+        assert "belong to no input" in send([1, 2, 3, 4])
+        assert send([1, 2, 3, 1], ("flag", "BOOL", 1)) == [1, 2]
+        assert "other than 0 and 1" in send([1, 2, 3, 7], ("flag", "BOOL", 1))
+        write("uint8")
+        client.load_model("minus")
+        assert "must be uint8" in send([1, 2, 3])
+
+
 def test_tokens_on_a_model_whose_name_has_a_slash(tmp_path):
     path = write_pipeline(tmp_path, "scale", MODELS["scale"])
     path.write_text(path.read_text() + "\nname: team/scale\n")

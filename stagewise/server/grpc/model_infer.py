@@ -10,14 +10,13 @@ from ...executor.rpc.open_inference import (
     encode_tensors,
 )
 from ...executor.rpc.status import encode_error
-from ...executor.tensors.arrays import Data
 from ...executor.tensors.raw import Piece
 from ...proto import open_inference_pb2 as pb
 from ...proto.wire import field_header, joined_field, split_field
 from ...scheduler.errors import StagewiseError
 from ..catalog import Catalog
 from ..inference.requests import InferCall, flag, value_of
-from ..submission import Submission, encode_for, result_of, run_anywhere
+from ..submission import Submission, encode_for, inline_outputs, result_of, run_anywhere
 from .calls import parse
 from .stream import Stream
 
@@ -54,7 +53,7 @@ def _read(catalog: Catalog, data: bytes, traceparent: str | None) -> tuple[Infer
 
 
 def _encode_unary_reply(call: InferCall, outcome: Outcome) -> bytes:
-    return b"".join(_encode_reply(call, result_of(outcome)))
+    return b"".join(_encode_reply(call, outcome))
 
 
 class InferStream(Stream[InferCall]):
@@ -78,14 +77,14 @@ class InferStream(Stream[InferCall]):
         return message.submission(self.traceparent, received_at)
 
     def encode_reply(self, message: InferCall, request: Request, outcome: Outcome) -> bytes:
-        call, outputs = message.message, result_of(outcome)
+        call, reply = message.message, _encode_reply(message, outcome)
         is_empty = request.streams or (request.is_empty and request.graph.has_stream_outputs)
         if is_empty and not flag(call.parameters, EMPTY_FINAL_PARAMETER):
             return b""
-        return _wrap(_encode_reply(message, outputs))
+        return _wrap(reply)
 
     def encode_chunk(self, message: InferCall, chunk: Outcome) -> bytes:
-        return _wrap(_encode_reply(message, result_of(chunk)), _NOT_FINAL)
+        return _wrap(_encode_reply(message, chunk), _NOT_FINAL)
 
     def pack(self, replies: list[bytes]) -> list[bytes]:
         return [reply for reply in replies if reply]
@@ -97,8 +96,8 @@ class InferStream(Stream[InferCall]):
         return failure.SerializeToString() + _wrap([which.SerializeToString()])
 
 
-def _encode_reply(call: InferCall, outputs: dict[str, Data]) -> list[Piece]:
-    message = call.message
+def _encode_reply(call: InferCall, outcome: Outcome) -> list[Piece]:
+    message, outputs = call.message, inline_outputs(outcome) or result_of(outcome)
     pieces: list[Piece] = [_reply_head(message.model_name, message.model_version)]
     if request_id := message.id.encode():
         pieces += (field_header(pb.ModelInferResponse.ID_FIELD_NUMBER, len(request_id)), request_id)

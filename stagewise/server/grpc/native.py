@@ -25,9 +25,8 @@ from ...scheduler.describe import describe
 from ...scheduler.errors import InputError, StagewiseError
 from ...scheduler.graph import Graph, split_source
 from ...scheduler.machine.messages import ParamUpdate
-from ...scheduler.values import Inline
 from ..catalog import Catalog
-from ..submission import Submission, encode_for, leave_loop, result_of, run_anywhere
+from ..submission import Submission, encode_for, inline_outputs, leave_loop, result_of, run_anywhere
 from .calls import QUICK_BYTES, Context, Handlers, add_service, parse, read_message
 from .chunks import ChunkWriter
 from .stream import Stream
@@ -275,14 +274,8 @@ def _encode_outputs(request: Request, outcome: Outcome) -> bytes:
 
 
 def _output_pieces(request: Request, outcome: Outcome) -> list[Piece]:
-    pieces: list[Piece] = []
-    for name, value in outcome.outputs.items():
-        if type(value) is not Inline or len(value.data) > QUICK_BYTES:
-            break
-        pieces.append(encode_inline(_OUTPUTS, name, value))
-    else:
-        if not outcome.error:
-            return pieces
+    if outputs := inline_outputs(outcome):
+        return [encode_inline(_OUTPUTS, name, value) for name, value in outputs.items()]
     return encode_tensors(_OUTPUTS, result_of(outcome), request.graph.output_types)
 
 

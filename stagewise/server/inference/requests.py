@@ -22,7 +22,7 @@ from ...executor.tensors.raw import Piece
 from ...proto import open_inference_pb2 as pb
 from ...scheduler.errors import CodedError, InputError, TooLargeError
 from ...scheduler.signature import MAX_RANK
-from ...scheduler.values import INLINE_BYTES
+from ...scheduler.values import INLINE_BYTES, Inline
 from ..catalog import Catalog
 from ..parts import check_parts
 from ..regions import Span
@@ -96,7 +96,7 @@ class InferCall:
         self._raws = ()
         return Submission(engine, request)
 
-    def deliver(self, outputs: dict[str, Data]) -> list[RawTensor]:
+    def deliver(self, outputs: Mapping[str, Data | Inline]) -> list[RawTensor]:
         """The reply's tensors. Those that are written to shared memory come back with no bytes."""
         if len(outputs) > 1 and self.message.outputs:
             # Some clients take outputs by position, in the order in which they asked.

@@ -32,6 +32,7 @@ from ...submission import (
     Backlog,
     Submission,
     encode_for,
+    inline_outputs,
     leave_loop,
     result_of,
     run_anywhere,
@@ -39,6 +40,7 @@ from ...submission import (
 from ..bodies import QUICK_BYTES, read_buffer
 from ..calls import answer, header
 from ..errors import message_of
+from .repeats import Repeat
 
 NO_STREAMS = (
     "this route doesn't support models with decoupled transaction policy: "
@@ -77,6 +79,18 @@ class _Form(NamedTuple):
     binary: bool
     by_output: dict[str, bool]
     shared: set[str]
+
+
+class _Parsed(msgspec.Struct):
+    """A request's JSON, read."""
+
+    asked: Header
+    form: _Form
+    # A ModelInferRequest with no data.
+    message: bytes
+    # Whether all of its inputs follow the JSON, and all of its outputs go in the reply.
+    is_binary: bool
+    repeat: Repeat | None = None
 
 
 def error_body(error: StagewiseError) -> object:
@@ -143,13 +157,21 @@ def _read(
     name = path["name"]
     is_repeated = len(text) <= _REMEMBERED_BYTES and (tail or b"shared_memory_region" in text)
     parse = _parse_once if is_repeated else _parse
-    asked, form, message = parse(text, name, path.get("version", ""), catalog.max_bytes_of(name))
-    raws = read_tensors(asked.inputs, tail, "input")
-    call = InferCall(catalog, pb.ModelInferRequest.FromString(message), raws)
-    return call, form, call.submission(None, no_streams=NO_STREAMS)
+    parsed = parse(text, name, path.get("version", ""), catalog.max_bytes_of(name))
+    if repeat := parsed.repeat:
+        engine = catalog.accepting_engine(name)
+        if request := repeat.request(engine.version, tail):
+            return repeat.call, parsed.form, Submission(engine, request)
+    raws = read_tensors(parsed.asked.inputs, tail, "input")
+    call = InferCall(catalog, pb.ModelInferRequest.FromString(parsed.message), raws)
+    engine, request = submission = call.submission(None, no_streams=NO_STREAMS)
+    # On a thread, a reload may have come in between.
+    if is_repeated and parsed.is_binary and (version := engine.version).graph is request.graph:
+        parsed.repeat = Repeat.of(call, version, request)
+    return call, parsed.form, submission
 
 
-def _parse(text: bytes, name: str, version: str, max_bytes: int) -> tuple[Header, _Form, bytes]:
+def _parse(text: bytes, name: str, version: str, max_bytes: int) -> _Parsed:
     asked = read_json(text, Header)
     form = _Form(_flag(asked.parameters or {}, "binary_data_output", False), {}, set())
     for output in asked.outputs or ():
@@ -157,7 +179,11 @@ def _parse(text: bytes, name: str, version: str, max_bytes: int) -> tuple[Header
             form.by_output[output.name] = _flag(parameters, "binary_data", form.binary)
             if parameters.get("shared_memory_region"):
                 form.shared.add(output.name)
-    return asked, form, _message_of(asked, name, version, max_bytes).SerializeToString()
+    message = _message_of(asked, name, version, max_bytes).SerializeToString()
+    is_binary = all(
+        (each.parameters or {}).get("binary_data_size") is not None for each in asked.inputs
+    )
+    return _Parsed(asked, form, message, is_binary and not form.shared)
 
 
 # With binary tensors or shared memory, a caller sends the same JSON again and again.
@@ -182,7 +208,7 @@ def _flag(parameters: Parameters, name: str, default: bool) -> bool:
 def _encode(call: InferCall, form: _Form, outcome: Outcome) -> tuple[bytes, list[Piece]]:
     records: list[dict[str, object]] = []
     raws: list[Piece] = []
-    for tensor in call.deliver(result_of(outcome)):
+    for tensor in call.deliver(inline_outputs(outcome) or result_of(outcome)):
         name, datatype, shape, raw = tensor
         if name in form.shared:
             # Triton's C++ client takes any `parameters` here to mean a binary tensor.
