@@ -51,7 +51,7 @@ class Entrant:
     def awake(self) -> Iterator[Running]:
         """A fault in the block ends this entrant, and lets the others go on."""
         assert self.running
-        self._signal_ray(signal.SIGCONT)
+        self._pause_or_resume(signal.SIGCONT)
         try:
             yield self.running
         except* FAULTS as faults:
@@ -61,16 +61,16 @@ class Entrant:
             self.failed = True
             self.stop()
         finally:
-            self._signal_ray(signal.SIGSTOP)
+            self._pause_or_resume(signal.SIGSTOP)
 
     def stop(self) -> None:
         if self.running:
             self.running.stop()
             self.running = None
 
-    def _signal_ray(self, number: signal.Signals) -> None:
-        # Ray is busy even when idle, and would take the cores during the others' turns.
-        if self.running and SYSTEMS[self.system].is_ray:
+    def _pause_or_resume(self, number: signal.Signals) -> None:
+        # These are busy even when idle, and would take the cores during the others' turns.
+        if self.running and SYSTEMS[self.system].environment in ("ray", "litserve"):
             self.running.families[0].signal(number)
 
 
