@@ -80,5 +80,6 @@ CANDIDATES: dict[str, dict[str, Candidates]] = {
         "big": Candidates(HEAP, Setup(instances=2, keep_heap=True)),
         "embed": Candidates(TWO_THREADS, TWO_INSTANCES),
     },
+    "http-batches-direct": {"embed": one(DIRECT)},
     "batches": {"embed": one(Setup(instances=2, batch=8, keep_heap=True))},
 }

@@ -12,7 +12,7 @@ from .contest import Contest, Entrant, Turn
 from .processes import pss_mb
 from .results import Figures, Results
 from .running import Server
-from .systems import Site
+from .systems import SYSTEMS, Site
 
 STAGE_COUNTS = (1, 2, 4, 8, 16)
 CLIENT_COUNTS = (1, 4, 16, 64, 256)
@@ -39,7 +39,7 @@ class Bench:
         for system in systems:
             for turn in turns:
                 # The floors of batches have no meaning for a lone request.
-                if (alone := turn.concurrency == 1) and system in ("batches", "http-batches"):
+                if (alone := turn.concurrency == 1) and "batches" in system:
                     continue
                 setup = self.results.best_setup(system, workload, alone=alone)
                 entrants.setdefault((system, setup), Entrant(system, setup, [])).turns.append(turn)
@@ -145,6 +145,7 @@ class Section:
 SERVERS = ("split", "stream", "stagewise", "triton", "mosec", "ray-serve")
 FRONTS = ("triton", "rest", "triton-rest")
 LIBRARIES = ("api", "api-split", "ray-graph", "plain")
+EMBED_FLOORS = ("http-batches", "http-batches-direct")
 EMBED_LIBRARIES = ("api", "ray-graph", "plain", "batches")
 SECTIONS = {
     "hop": Section(head_to_head, ("hop",), (*SERVERS, "echo", *LIBRARIES)),
@@ -152,7 +153,7 @@ SECTIONS = {
     "embed": Section(
         head_to_head,
         ("embed",),
-        (*SERVERS[:-1], "rest", "http-batches", "ray-serve", "infinity", *EMBED_LIBRARIES),
+        (*SERVERS[:-1], "rest", *EMBED_FLOORS, "ray-serve", "infinity", *EMBED_LIBRARIES),
     ),
     "ocr": Section(head_to_head, ("ocr",), ("api", "rapidocr")),
     "streams": Section(head_to_head, ("streams",), ("split", "stagewise", "chunks", *FRONTS)),
@@ -183,7 +184,7 @@ async def tune(bench: Bench, names: Collection[str]) -> None:
     names = {workload for name in names for workload in SECTIONS[name].workloads}
     for system, by_workload in CANDIDATES.items():
         for name, candidates in by_workload.items():
-            is_peer = system not in ("echo", "http-echo", "http-plain", "plain", "batches")
+            is_peer = not SYSTEMS[system].title.startswith("Floor")
             if not (is_peer and system in bench.systems and name in names):
                 continue
             workload = bench.workload(name)

@@ -253,6 +253,9 @@ SYSTEMS = {
     "ray-graph": System("Ray Compiled Graph", start_ray_graph, "ray"),
     "rapidocr": System("RapidOCR in a loop", start_rapidocr),
     "plain": System("Floor: plain calls", start_plain),
-    "http-batches": System("Floor: uvicorn and the rewritten model, no worker", start_http_batches),
+    "http-batches": System(
+        "Floor: uvicorn, and the rewritten model in workers", start_http_batches
+    ),
+    "http-batches-direct": System("Floor: the same with no worker", start_http_batches),
     "batches": System("Floor: two processes, sorted batches", start_plain),
 }

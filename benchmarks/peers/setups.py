@@ -17,6 +17,7 @@ class Setup:
     # Triton: the sequence batcher's direct strategy, and not the oldest first.
     # LitServe: replies come by ZeroMQ, and not through a manager process.
     # Infinity: runs the model without fusing its operators first.
+    # The floor on embed: the serving processes run the steps themselves.
     direct: bool = False
     # Ray Serve only: a stage's response goes to the next stage without being awaited.
     by_reference: bool = False
