@@ -79,10 +79,13 @@ def _visible_part(value: Value) -> object:
     return value if isinstance(value, Inline | Texts) else (value.dtype, value.shape)
 
 
-def choose(stage: StageState, batch: Batch, idle: int, now: float) -> list[Call] | float:
+def choose(
+    stage: StageState, batch: Batch, idle: int, running: list[int], now: float
+) -> list[Call] | float:
     """The next batch, or the time until which it should be left to fill.
 
-    It always holds the oldest call, so none waits for ever. `idle` replicas share what is there.
+    It always holds the oldest call, so none waits for ever. `idle` replicas share what is there,
+    also with those that are `running` batches of so many rows.
     """
     head = next(iter(stage.queue))
     if head.batch_key is None:
@@ -99,7 +102,11 @@ def choose(stage: StageState, batch: Batch, idle: int, now: float) -> list[Call]
     if rows < batch.max_size and now < due and not head.skips_wait:
         return due
 
-    room = min(batch.max_size, -(-rows // max(idle, 1))) - head.rows
+    share = -(-rows // max(idle, 1))
+    if running and not batch.max_wait_s:
+        # Or a replica would end a small batch and find nothing, while another has taken all.
+        share = min(share, -(-(rows + sum(running)) // (max(idle, 1) + len(running))))
+    room = min(batch.max_size, share) - head.rows
     others = joinable[1:]
     if batch.pad and not in_order:
         others.sort(key=lambda call: abs(call.length - head.length))

@@ -114,7 +114,7 @@ class Tasks:
             _load(replica, stage) < stage.head.calls_at_once or is_soon_idle(replica)
             for replica in worker.ready
         )
-        choice = choose(stage, batch, idle, self._shared.now)
+        choice = choose(stage, batch, idle, _rows_running(stage, worker), self._shared.now)
         if isinstance(choice, list):
             return choice
         self._shared.timers.cancel(stage.batch_timer)
@@ -357,6 +357,14 @@ class Tasks:
             where = task.stage.name, replica.worker.name, replica.index
             times = queued_at, task.sent_at, queue_s, transfer_s
             shared.commands.append(Record(*where, tickets, *times, report))
+
+
+def _rows_running(stage: StageState, worker: WorkerState) -> list[int]:
+    """For each of the stage's batches that a replica is busy with, its rows."""
+    if len(worker.ready) == 1 or worker.concurrency > 1:
+        return []
+    tasks = (task for replica in worker.ready for task in replica.tasks.values())
+    return [sum(call.rows for call in task.calls) for task in tasks if task.stage is stage]
 
 
 def _urgency(call: Call) -> int:

@@ -86,3 +86,19 @@ def test_a_replica_that_is_ending_a_brief_task_gets_its_share_of_a_batch(bench):
         busiest.step()
         world.receive(busiest)
     assert [len(order.calls) for order in busiest.orders] == [4]
+
+
+def test_a_batch_leaves_a_share_for_a_replica_that_is_busy_with_a_small_one(bench):
+    batched = module("identity", worker={"replicas": 2}, batch={"max_size": 16})
+    world = world_of(bench.write({"m": batched}))
+    for number in range(17):
+        world.submit(str(number), {"x": np.array([number])}, ["y"])
+    sizes = []
+    for replica in world.replicas.values():
+        replica.step()
+        world.receive(replica)
+        sizes += [len(order.calls) for order in replica.orders]
+    # Fifteen were waiting, and the other replica had one.
+    assert sizes == [8, 7]
+    world.settle()
+    assert [world.fetch(str(number))["y"] for number in range(17)] == [*range(17)]
