@@ -29,8 +29,7 @@ def garbling(x, folder):
     for number in range(x):
         if is_first_try and number == 9:
             time.sleep(0.1)  # For the next step to arrive.
-            fds = [n for n in range(3, 64) if "socket" in os.path.realpath(f"/proc/self/fd/{n}")]
-            os.write(fds[0], b"this is no message")
+            garble_channel()
         if is_first_try and number == 16:
             note(folder, "log", number)
             time.sleep(600)

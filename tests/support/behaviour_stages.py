@@ -57,6 +57,16 @@ def surroundings(x):
     return repr((cpus, os.environ["OMP_NUM_THREADS"], os.environ.get("COLOUR")))
 
 
+def open_descriptors():
+    """A replica's have the numbers that they had in its parent, which may be high."""
+    return sorted(number for number in map(int, os.listdir("/dev/fd")) if number > 2)
+
+
+def garble_channel():
+    sockets = (n for n in open_descriptors() if "socket" in os.path.realpath(f"/proc/self/fd/{n}"))
+    os.write(next(sockets), b"this is no message")
+
+
 def misbehave(how, folder):
     how = np.ravel(how).tolist()
     note(folder, "log", ",".join(how))
@@ -72,8 +82,7 @@ def misbehave(how, folder):
     if "complain" in how:
         sys.exit("no licence file")
     if "garble" in how:
-        sockets = [n for n in range(3, 64) if "socket" in os.path.realpath(f"/proc/self/fd/{n}")]
-        os.write(sockets[0], b"this is no message")
+        garble_channel()
         time.sleep(600)
     if "hang" in how:
         time.sleep(600)
@@ -85,7 +94,7 @@ def misbehave(how, folder):
     if "fork" in how and os.fork() == 0:
         return ["from the fork"]
     if "close" in how:
-        os.closerange(3, 256)
+        os.closerange(3, open_descriptors()[-1] + 1)
     return how
 
 
