@@ -28,7 +28,7 @@ StreamMethod = Callable[[Context, str | None], Awaitable[None]]
 
 # A message up to this size has too few parts to hold up the loop, or to fill the memory.
 QUICK_BYTES = 32 * 1024
-_FREQUENT_METHODS = ("Run", "GetOutput", "Infer", "InferChunks", "ModelInfer")
+_OWN_QUEUES = ("Check", "Run", "GetOutput", "Infer", "InferChunks", "ModelInfer")
 
 
 class Handlers:
@@ -117,9 +117,9 @@ async def read_message(context: Context) -> bytes:
 
 def add_service(server: grpc.aio.Server, name: str, handlers: dict[str, Handler]) -> None:
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(name, handlers)])
-    # A registered method has its own queue, so that a flood of its calls holds up no health check.
-    # But grpc.aio looks at every such queue for each call, so the other methods share one.
-    own = {method: handlers[method] for method in _FREQUENT_METHODS if method in handlers}
+    # A registered method has its own queue, so that a flood of calls holds up no health check.
+    # But grpc.aio looks at every such queue for each call, so the rarer methods share one.
+    own = {method: handlers[method] for method in _OWN_QUEUES if method in handlers}
     server.add_registered_method_handlers(name, own)
 
 
