@@ -296,7 +296,8 @@ def test_a_remote_source_waits_for_its_reader_and_is_closed_with_it(streams_serv
     closed.unlink(missing_ok=True)
     with streams_caller(tmp_path, streams_server, "large", top={"mode": "parallel"}) as pipeline:
         chunks = pipeline.stream({"x": [-1]})
-        wait_until(lambda: len(log.read_text().split()) >= 32)
+        # Two windows of 16, less a turn of up to 8 chunks, which counts once all are written.
+        wait_until(lambda: len(log.read_text().split()) >= 24)
         for y in range(100):
             assert next(chunks)["y"][0] == y
             # Two windows, and what gRPC's flow control lets through.
