@@ -128,7 +128,7 @@ class _Process(Link):
     def _look_later(self) -> None:
         owner = self._owner
         # A report is held only while another task follows it.
-        if not self._next_look and self._is_reading and owner.count_tasks(self._replica) > 1:
+        if self._is_reading and owner.count_tasks(self._replica) > 1:
             self._next_look = owner.loop.call_later(_LOOK_S, owner.guard, self._look_again)
 
     def _look_again(self) -> None:

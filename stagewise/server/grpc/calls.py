@@ -28,6 +28,7 @@ StreamMethod = Callable[[Context, str | None], Awaitable[None]]
 
 # A message up to this size has too few parts to hold up the loop, or to fill the memory.
 QUICK_BYTES = 32 * 1024
+# The health check, and the methods whose calls come in floods.
 _OWN_QUEUES = ("Check", "Run", "GetOutput", "Infer", "InferChunks", "ModelInfer")
 
 

@@ -77,11 +77,11 @@ class InferStream(Stream[InferCall]):
         return message.submission(self.traceparent, received_at)
 
     def encode_reply(self, message: InferCall, request: Request, outcome: Outcome) -> bytes:
-        call, reply = message.message, _encode_reply(message, outcome)
+        parameters = message.message.parameters
         is_empty = request.streams or (request.is_empty and request.graph.has_stream_outputs)
-        if is_empty and not flag(call.parameters, EMPTY_FINAL_PARAMETER):
+        if is_empty and not outcome.error and not flag(parameters, EMPTY_FINAL_PARAMETER):
             return b""
-        return _wrap(reply)
+        return _wrap(_encode_reply(message, outcome))
 
     def encode_chunk(self, message: InferCall, chunk: Outcome) -> bytes:
         return _wrap(_encode_reply(message, chunk), _NOT_FINAL)
